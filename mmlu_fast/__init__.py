@@ -1,0 +1,52 @@
+"""MMLU for transformers models. Names load on first use, so importing the package costs nothing."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mmlu_fast.errors import MMLUFastError, MMLUFastWarning
+
+if TYPE_CHECKING:
+    from mmlu_fast.analysis.comparison import compare
+    from mmlu_fast.evaluation.evaluate import evaluate
+    from mmlu_fast.evaluation.score import score
+    from mmlu_fast.kernels.choice_softmax import choice_softmax
+    from mmlu_fast.kernels.token_logprobs import token_logprobs
+    from mmlu_fast.results.result import Result
+    from mmlu_fast.results.storage import load_result
+
+__version__ = "0.1.0"
+__all__ = [
+    "MMLUFastError",
+    "MMLUFastWarning",
+    "Result",
+    "choice_softmax",
+    "compare",
+    "evaluate",
+    "load_result",
+    "score",
+    "token_logprobs",
+]
+
+_HOMES = {
+    "Result": "results.result",
+    "choice_softmax": "kernels.choice_softmax",
+    "compare": "analysis.comparison",
+    "evaluate": "evaluation.evaluate",
+    "load_result": "results.storage",
+    "score": "evaluation.score",
+    "token_logprobs": "kernels.token_logprobs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "integrations":
+        return importlib.import_module("mmlu_fast.integrations")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mmlu_fast' has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"mmlu_fast.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,5 @@
+import sys
+
+from mmlu_fast.cli import main
+
+sys.exit(main())

@@ -1,0 +1,56 @@
+"""What the library raises and warns with. The CLI prints these without a traceback."""
+
+import importlib
+import warnings
+from types import ModuleType
+
+
+class MMLUFastError(Exception):
+    """A problem that the caller can fix; the message says how."""
+
+
+class UsageError(MMLUFastError, ValueError):
+    """An argument is out of range or does not go with another."""
+
+
+class DataError(MMLUFastError, ValueError):
+    """The questions cannot be found or read."""
+
+
+class ModelError(MMLUFastError, ValueError):
+    """The model or its tokenizer cannot be loaded or scored."""
+
+
+class BudgetError(MMLUFastError, ValueError):
+    """The run does not fit the memory that it may use."""
+
+
+class ResultError(MMLUFastError, ValueError):
+    """A result cannot be read, saved or compared."""
+
+
+class RankError(MMLUFastError, RuntimeError):
+    """Another process of a distributed run failed or stopped answering."""
+
+
+class MissingExtraError(MMLUFastError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class MMLUFastWarning(UserWarning):
+    """The score stands, but may not mean what the caller expects."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, MMLUFastWarning, stacklevel=3)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"this needs {module.partition('.')[0]} ({error}). "
+            f'In your clone of mmlu_fast, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder with the real questions (mmlu/) and the peers' answers (reference/)."""
+    folder = os.environ.get("MMLU_FAST_SHARED")
+    if not folder or not Path(folder, "mmlu").is_dir():
+        pytest.skip("needs the real questions: set MMLU_FAST_SHARED to a folder holding mmlu/ and reference/")
+    return Path(folder).resolve()
