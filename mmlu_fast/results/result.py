@@ -111,14 +111,18 @@ class Result:
     def subcategories(self) -> dict[str, Score]:
         return self._grouped(self.data.subcategories.get)
 
+    @cached_property
+    def total(self) -> Score:
+        return pooled_score(self.subjects.values())
+
     @property
     def accuracy(self) -> float:
         """The mean over questions, as a fraction."""
-        return pooled_score(self.subjects.values()).accuracy
+        return self.total.accuracy
 
     @property
     def stderr(self) -> float:
-        return pooled_score(self.subjects.values()).stderr
+        return self.total.stderr
 
     @property
     def macro_accuracy(self) -> float:
@@ -154,7 +158,7 @@ class Result:
         for scores in (self.subjects, self.categories):
             if scores:
                 rows += [*(row(name, score) for name, score in scores.items()), []]
-        rows.append(row("all", pooled_score(self.subjects.values())))
+        rows.append(row("all", self.total))
         rows.append(["mean over subjects", "", f"{100 * self.macro_accuracy:.2f}"])
         if self.accuracy_norm is not None:
             rows.append(["all, length-normalised", "", f"{100 * self.accuracy_norm:.2f}"])
@@ -175,7 +179,9 @@ class Result:
 def sample_score(correct: int, count: int) -> Score:
     """One subject's accuracy with its sample standard error."""
     accuracy = correct / count
-    return Score(accuracy, math.sqrt(accuracy * (1 - accuracy) / (count - 1)) if count > 1 else math.nan, count)
+    return Score(
+        accuracy, math.sqrt(accuracy * (1 - accuracy) / (count - 1)) if count > 1 else math.nan, count
+    )
 
 
 def pooled_score(scores: Iterable[Score]) -> Score:

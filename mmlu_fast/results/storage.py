@@ -1,0 +1,265 @@
+"""A Result as one versioned, strict JSON file. docs/results.md describes the format."""
+
+import json
+import math
+import os
+import secrets
+import types
+import typing
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from mmlu_fast.errors import ResultError
+from mmlu_fast.results.result import QuestionResult, Result, Score
+
+RESULT_FILE = "result.json"
+JOURNAL_FILE = "journal.jsonl"
+FORMAT = "mmlu-fast result"
+FORMAT_VERSION = 1
+
+_MINUS_INFINITY = "-inf"  # strict JSON has no number for it
+_ROUNDING = 1e-3  # far above float32's error in a softmax, and far below any real mistake
+_OPTIONAL_OUTPUTS = ("probs", "logprobs", "prediction_norm", "rotations")
+
+
+class _Flaw(Exception):
+    """Something that no sound result holds, and the keys that lead to it."""
+
+    def __init__(self, problem: str, *place: str | int) -> None:
+        self.problem, self.place = problem, place
+
+    def __str__(self) -> str:
+        where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.place)
+        return f"{where.lstrip('.') or 'the file'} {self.problem}"
+
+
+def write_atomically(path: Path, text: str | bytes) -> None:
+    """Replace `path` in one step: a reader, or a crash, finds the old file or the new one."""
+    content = text.encode("utf-8", "backslashreplace") if isinstance(text, str) else text
+    if path.exists() and not path.is_file():
+        path.write_bytes(content)  # a pipe or a device is written to; renaming over it would destroy it
+        return
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def save_result(result: Result, folder: str | os.PathLike[str]) -> Path:
+    """Write `result.json` in `folder`, which is made if need be, and return its path."""
+    path = Path(folder).expanduser() / RESULT_FILE
+    text = result_to_json(result)
+    try:
+        write_atomically(path, text + "\n")
+    except OSError as error:
+        raise ResultError(f"cannot save the result as {path}: {error}") from error
+    return path
+
+
+def load_result(folder_or_file: str | os.PathLike[str]) -> Result:
+    """Open a saved run, given its folder or its `result.json`."""
+    path = Path(folder_or_file).expanduser()
+    if path.is_dir():
+        path /= RESULT_FILE
+    if not path.exists():
+        if path.name == RESULT_FILE and path.with_name(JOURNAL_FILE).exists():
+            raise ResultError(
+                f"the run in {path.parent} is unfinished. Run the same command again to finish it"
+            )
+        raise ResultError(f"no result at {path}. Give the folder that a run was saved in with --output")
+    try:
+        return _decode(json.loads(path.read_bytes()), path)
+    except OSError as error:
+        raise ResultError(f"cannot read {path}: {error}") from error
+    except ResultError:
+        raise
+    except (_Flaw, ValueError, OverflowError, RecursionError) as error:
+        raise ResultError(f"{path} is damaged: {error}. Restore it, or run the evaluation again") from error
+
+
+def result_to_json(result: Result) -> str:
+    """The stored form: ASCII, with the headline first and then one question a line."""
+    try:
+        _check(result)
+        head = {"format": FORMAT, "format_version": FORMAT_VERSION, "summary": _summary(result)}
+        head |= {name: value for name, value in _record(result).items() if name != "questions"}
+        rows = ",\n".join(f"    {_dumps(question_record(question))}" for question in result.questions)
+        return _dumps(head, indent=2).removesuffix("\n}") + f',\n  "questions": [\n{rows}\n  ]\n}}'
+    except (_Flaw, TypeError, ValueError) as error:
+        raise ResultError(f"this result cannot be saved: {error}") from error
+
+
+def question_record(question: QuestionResult) -> dict[str, Any]:
+    """A question's fields as strict JSON can hold them."""
+    record = _record(question)
+    if question.logprobs is not None:
+        record["logprobs"] = [_MINUS_INFINITY if x == -math.inf else x for x in question.logprobs]
+    return record
+
+
+def _record(instance: Any) -> dict[str, Any]:
+    return {field.name: getattr(instance, field.name) for field in fields(instance)}
+
+
+def _dumps(value: object, indent: int | None = None) -> str:
+    def plain(item: Any) -> object:
+        if is_dataclass(item):
+            return _record(item)
+        if hasattr(item, "tolist"):  # NumPy's scalars and arrays
+            return item.tolist()
+        raise TypeError(f"JSON cannot hold a {type(item).__name__}")
+
+    return json.dumps(value, indent=indent, allow_nan=False, default=plain)
+
+
+def _summary(result: Result) -> dict[str, Any]:
+    def entry(score: Score) -> dict[str, Any]:
+        return _record(score) | {"stderr": None if math.isnan(score.stderr) else score.stderr}
+
+    return entry(result.total) | {
+        "macro_accuracy": result.macro_accuracy,
+        "accuracy_norm": result.accuracy_norm,
+        "categories": {name: entry(score) for name, score in result.categories.items()},
+        "subjects": {name: entry(score) for name, score in result.subjects.items()},
+    }
+
+
+def _decode(document: Any, path: Path) -> Result:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ResultError(f'{path} is damaged, or is not an mmlu-fast result: it lacks "format": "{FORMAT}"')
+    version = _member(document, "format_version", _reader(int))
+    if version > FORMAT_VERSION:
+        raise ResultError(
+            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this release reads. "
+            "Upgrade mmlu-fast to open it"
+        )
+    if version < 1:
+        raise _Flaw("is below 1", "format_version")
+    result: Result = _reader(Result)(document)
+    _check(result)
+    _check_agreement(document, {"summary": _summary(result)})
+    return result
+
+
+def _member(container: Any, key: str | int, read: Callable[[Any], Any]) -> Any:
+    if isinstance(key, str) and key not in container:
+        raise _Flaw("is missing", key)
+    try:
+        return read(container[key])
+    except _Flaw as flaw:
+        raise _Flaw(flaw.problem, key, *flaw.place) from None
+
+
+def _typed(value: Any, kind: type, name: str) -> Any:
+    if type(value) is not kind:  # not isinstance: True is no integer here
+        raise _Flaw(f"should be {name}, not {json.dumps(value)[:40]}")
+    return value
+
+
+def _read_integer(value: Any) -> int:
+    if _typed(value, int, "a whole number") < 0:  # each one is a count, a size or a position
+        raise _Flaw(f"is negative ({value})")
+    return value
+
+
+def _read_float(value: Any) -> float:
+    if value == _MINUS_INFINITY:
+        return -math.inf
+    return float(value) if type(value) is int else _typed(value, float, "a number")
+
+
+@cache
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    """A function that turns parsed JSON into the annotated type `kind`, or raises _Flaw."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if is_dataclass(kind):
+        build: Any = kind
+        members = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
+        return lambda value: build(
+            **{name: _member(_typed(value, dict, "an object"), name, read) for name, read in members.items()}
+        )
+    if origin is types.UnionType:
+        present = _reader(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is tuple:
+        item = _reader(arguments[0])
+        return lambda value: tuple(_member(value, i, item) for i in range(len(_typed(value, list, "a list"))))
+    if origin is dict:
+        entry = _reader(arguments[1])
+        return lambda value: {key: _member(value, key, entry) for key in _typed(value, dict, "an object")}
+    scalars: dict[Any, Callable[[Any], Any]] = {
+        Any: lambda value: value,
+        bool: lambda value: _typed(value, bool, "true or false"),
+        str: lambda value: _typed(value, str, "text"),
+        int: _read_integer,
+        float: _read_float,
+    }
+    return scalars[kind]
+
+
+def _check(result: Result) -> None:
+    """What types cannot say. It runs on saving too, so that no unreadable file is ever written."""
+    if not result.questions:
+        raise _Flaw("is empty", "questions")
+    if not 0 <= result.stats.seconds < math.inf:
+        raise _Flaw("is not a duration", "stats", "seconds")
+    seen = set()
+    for position, question in enumerate(result.questions):
+        try:
+            _check_question(question)
+        except _Flaw as flaw:
+            raise _Flaw(flaw.problem, "questions", position, *flaw.place) from None
+        if (question.subject, question.index) in seen:
+            raise _Flaw(f"repeats row {question.index} of {question.subject}", "questions", position)
+        seen.add((question.subject, question.index))
+        for name in _OPTIONAL_OUTPUTS:
+            if (getattr(question, name) is None) != (getattr(result.questions[0], name) is None):
+                raise _Flaw("is given for some questions only", "questions", position, name)
+
+
+def _check_question(question: QuestionResult) -> None:
+    count = len(question.choices)
+    if not 2 <= count <= 26:
+        raise _Flaw(f"has {count} entries, not 2 to 26", "choices")
+    for name in ("answer", "prediction", "prediction_norm"):
+        if (choice := getattr(question, name)) is not None and not 0 <= choice < count:
+            raise _Flaw(f"is {choice}, but the choices are 0 to {count - 1}", name)
+    for name, low, high in (
+        ("probs", 0, 1 + _ROUNDING),
+        ("logprobs", -math.inf, _ROUNDING),
+        ("rotations", 0, count - 1),
+    ):
+        if (values := getattr(question, name)) is None:
+            continue
+        if len(values) != count:
+            raise _Flaw(f"has {len(values)} entries for {count} choices", name)
+        if not all(low <= value <= high for value in values):
+            raise _Flaw(f"is out of range: {list(values)}", name)
+    if question.probs is not None:
+        if abs(sum(question.probs) - 1) > _ROUNDING:
+            raise _Flaw(f"adds up to {sum(question.probs):.4f}, not 1", "probs")
+        if question.probs[question.prediction] < max(question.probs) - _ROUNDING:
+            raise _Flaw("is not the most probable choice", "prediction")
+    if question.rotations is not None and question.rotations[0] != question.prediction:
+        raise _Flaw("does not begin with the prediction", "rotations")
+
+
+def _check_agreement(stored: Any, computed: Any) -> None:
+    """The stored headline must follow from the stored questions, or one of the two has been changed."""
+    if isinstance(computed, dict):
+        for key, value in computed.items():
+            _member(_typed(stored, dict, "an object"), key, partial(_check_agreement, computed=value))
+    elif stored is not computed and (
+        stored is None or computed is None or not math.isclose(_read_float(stored), computed, abs_tol=1e-9)
+    ):
+        raise _Flaw(f"is {stored}, but the questions give {computed}")
