@@ -1,14 +1,27 @@
 """The outcome of one evaluation."""
 
+import json
 import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from mmlu_fast.errors import UsageError
 from mmlu_fast.terminal import printable, table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+    from mmlu_fast.analysis.accuracy import Breakdown
+    from mmlu_fast.analysis.calibration import Calibration
+    from mmlu_fast.analysis.letters import LetterBias, Robustness
+
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,11 @@ class QuestionResult:
     @property
     def correct(self) -> bool:
         return self.prediction == self.answer
+
+    @property
+    def confidence(self) -> float | None:
+        """The probability, among the choices, of the model's pick."""
+        return None if self.probs is None else self.probs[self.prediction]
 
 
 @dataclass(frozen=True)
@@ -87,6 +105,8 @@ class Stats:
 
 @dataclass(frozen=True, repr=False)
 class Result:
+    """Every question's outcome, and how it was obtained. Analyses are imported and computed on first use."""
+
     questions: tuple[QuestionResult, ...]
     model: ModelInfo
     data: DataInfo
@@ -98,10 +118,10 @@ class Result:
 
     @cached_property
     def subjects(self) -> dict[str, Score]:
-        outcomes: dict[str, list[bool]] = {}
-        for question in self.questions:
-            outcomes.setdefault(question.subject, []).append(question.correct)
-        return {subject: sample_score(sum(hits), len(hits)) for subject, hits in outcomes.items()}
+        return {
+            subject: sample_score(sum(question.correct for question in members), len(members))
+            for subject, members in by_subject(self.questions).items()
+        }
 
     @cached_property
     def categories(self) -> dict[str, Score]:
@@ -136,18 +156,121 @@ class Result:
             return None
         return sum(q.prediction_norm == q.answer for q in self.questions) / len(self.questions)
 
+    @cached_property
+    def calibration(self) -> "Calibration | None":
+        """Confidence against accuracy; None where the protocol gives no probabilities."""
+        from mmlu_fast.analysis.calibration import calibration_of
+
+        return calibration_of(self.questions)
+
+    @cached_property
+    def breakdown(self) -> "Breakdown":
+        """Accuracies with 95% intervals and tests against chance. Needs the `analysis` extra."""
+        from mmlu_fast.analysis.accuracy import breakdown_of
+
+        return breakdown_of(self)
+
+    @cached_property
+    def letter_bias(self) -> "LetterBias":
+        from mmlu_fast.analysis.letters import letter_bias_of
+
+        return letter_bias_of(self)
+
+    @cached_property
+    def robustness(self) -> "Robustness | None":
+        """How the answers stand up to rotating the choices; None without permute=True."""
+        from mmlu_fast.analysis.letters import robustness_of
+
+        return robustness_of(self.questions)
+
+    @property
+    def other_scores(self) -> list[tuple[str, float]]:
+        """The figures that are printed under the accuracy, with their labels."""
+        scores = [("mean over subjects", self.macro_accuracy)]
+        if self.accuracy_norm is not None:
+            scores.append(("all, length-normalised", self.accuracy_norm))
+        if self.robustness is not None:
+            scores.append(("mean over rotations", self.robustness.accuracy))
+            scores.append(("right under every rotation", self.robustness.always_correct))
+        return scores
+
+    @property
+    def setup(self) -> str:
+        settings = self.settings
+        return f"{settings.protocol} protocol, {settings.shots}-shot{', chat' if settings.chat else ''}"
+
+    @property
+    def title(self) -> str:
+        limit = f", first {self.settings.limit:,} of each subject" if self.settings.limit else ""
+        return f"{self.model.name} on {self.data.name}, {self.data.split} split{limit}: {self.setup}"
+
+    @property
+    def work(self) -> str:
+        stats = self.stats
+        return (
+            f"{stats.computed_tokens:,} tokens computed for {stats.prompt_tokens:,} of prompts in "
+            f"{stats.seconds:.1f} s, on the {stats.path} path{', streamed' if stats.streamed else ''}"
+        )
+
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write `result.json` in `folder`, atomically, and return its path."""
         from mmlu_fast.results.storage import save_result
 
         return save_result(self, folder)
 
+    def report(self, path: str | os.PathLike[str], *, mistakes: int = 500) -> Path:
+        """Write the HTML report, listing the `mistakes` most confident wrong answers."""
+        from mmlu_fast.analysis.report import write_report
+
+        return write_report(self, path, mistakes=mistakes)
+
+    def plot(self, kind: str = "subjects") -> "Figure":
+        """A matplotlib figure: "subjects", "confidence" or "reliability"."""
+        from mmlu_fast.analysis.plots import RESULT_PLOTS
+
+        if kind not in RESULT_PLOTS:
+            raise UsageError(f"there is no plot called {kind!r}. Choose from {', '.join(RESULT_PLOTS)}")
+        return RESULT_PLOTS[kind](self)
+
+    def to_dataframe(self) -> "DataFrame":
+        """One row a question."""
+        from mmlu_fast.analysis.exports import to_dataframe
+
+        return to_dataframe(self)
+
+    def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One row a question. Like the exports below, it returns the text, and writes it if given a path."""
+        return self._export("csv", path)
+
+    def to_jsonl(self, path: str | os.PathLike[str] | None = None) -> str:
+        return self._export("jsonl", path)
+
+    def to_markdown(self, path: str | os.PathLike[str] | None = None) -> str:
+        return self._export("markdown", path)
+
+    def to_lm_eval(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+        """The contents of lm-eval's results file, also written as JSON if given a path."""
+        return json.loads(self._export("lm-eval", path))
+
+    def _export(self, kind: str, path: str | os.PathLike[str] | None) -> str:
+        from mmlu_fast.analysis.exports import EXPORTS
+        from mmlu_fast.results.storage import write_atomically
+
+        text = EXPORTS[kind](self)
+        if path is not None:
+            write_atomically(Path(path).expanduser(), text)
+        return text
+
     def _grouped(self, group_of: Callable[[str], str | None]) -> dict[str, Score]:
-        members: dict[str, list[Score]] = {}
-        for subject, score in self.subjects.items():
-            if (group := group_of(subject)) is not None:
-                members.setdefault(group, []).append(score)
-        return {group: pooled_score(scores) for group, scores in sorted(members.items())}
+        groups = grouped(self.subjects, group_of)
+        return {
+            group: pooled_score(self.subjects[name] for name in groups[group]) for group in sorted(groups)
+        }
+
+    def _repr_html_(self) -> str:
+        from mmlu_fast.analysis.notebook import result_html
+
+        return result_html(self)
 
     def __str__(self) -> str:
         def row(name: str, score: Score) -> list[str]:
@@ -159,21 +282,29 @@ class Result:
             if scores:
                 rows += [*(row(name, score) for name, score in scores.items()), []]
         rows.append(row("all", self.total))
-        rows.append(["mean over subjects", "", f"{100 * self.macro_accuracy:.2f}"])
-        if self.accuracy_norm is not None:
-            rows.append(["all, length-normalised", "", f"{100 * self.accuracy_norm:.2f}"])
-        settings, stats = self.settings, self.stats
-        title = (
-            f"{self.model.name} on {self.data.name}, {self.data.split} split: "
-            f"{settings.protocol} protocol, {settings.shots}-shot{', chat' if settings.chat else ''}"
-        )
-        work = (
-            f"{stats.computed_tokens:,} tokens computed for {stats.prompt_tokens:,} of prompts in "
-            f"{stats.seconds:.1f} s, on the {stats.path} path{', streamed' if stats.streamed else ''}"
-        )
-        return "\n\n".join([printable(title), table(rows), printable(work)])
+        rows += [[name, "", f"{100 * score:.2f}"] for name, score in self.other_scores]
+        parts = [printable(self.title), table(rows)]
+        if self.robustness is not None:
+            parts.append(
+                f"The answer survives {self.robustness.survival:.2%} of rotations, "
+                f"and all of them in {self.robustness.consistent:.2%} of questions"
+            )
+        return "\n\n".join([*parts, printable(self.work)])
 
     __repr__ = __str__
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key | None]) -> dict[_Key, list[_Item]]:
+    """The items by key, in order of first appearance. Those whose key is None are left out."""
+    groups: dict[_Key, list[_Item]] = {}
+    for item in items:
+        if (group := key(item)) is not None:
+            groups.setdefault(group, []).append(item)
+    return groups
+
+
+def by_subject(questions: Iterable[QuestionResult]) -> dict[str, list[QuestionResult]]:
+    return grouped(questions, lambda question: question.subject)
 
 
 def sample_score(correct: int, count: int) -> Score:

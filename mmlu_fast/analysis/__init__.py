@@ -1,0 +1,1 @@
+"""What a Result says beyond its accuracy. Nothing here loads a model or imports torch."""

@@ -1,0 +1,86 @@
+"""A Result in other tools' formats."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from mmlu_fast.analysis.findings import score_table
+from mmlu_fast.analysis.letters import choice_letters
+from mmlu_fast.analysis.lm_eval_results import lm_eval_results
+from mmlu_fast.errors import import_extra
+from mmlu_fast.results.result import QuestionResult, Result
+from mmlu_fast.results.storage import question_record, result_to_json
+
+_FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f]*[=+\-@＝＋－＠]")
+_NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
+
+
+def question_rows(result: Result) -> list[dict[str, Any]]:
+    """One flat record a question, with a column for each letter. Outputs that the run lacks get no column."""
+    letters = choice_letters(result.questions)
+    rows = []
+    for question in result.questions:
+        row = _description(result, question)
+        row |= {"text": question.text, "answer": question.answer, "prediction": question.prediction}
+        optional = {"prediction_norm": question.prediction_norm, "generation": question.generation}
+        row |= {name: value for name, value in optional.items() if value is not None}
+        for name, values in (
+            ("choice", question.choices),
+            ("prob", question.probs),
+            ("logprob", question.logprobs),
+        ):
+            if values is not None:
+                row |= {f"{name}_{x}": values[i] if i < len(values) else None for i, x in enumerate(letters)}
+        if (picks := question.rotations) is not None:
+            row |= {f"rotation_{i}": picks[i] if i < len(picks) else None for i in range(len(letters))}
+        rows.append(row)
+    return rows
+
+
+def to_dataframe(result: Result) -> Any:
+    return import_extra("pandas", "analysis").DataFrame(question_rows(result))
+
+
+def to_csv(result: Result) -> str:
+    rows = question_rows(result)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
+    writer.writeheader()
+    writer.writerows({name: _spreadsheet_cell(value) for name, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def to_jsonl(result: Result) -> str:
+    records = (_description(result, question) | question_record(question) for question in result.questions)
+    return "".join(json.dumps(record, allow_nan=False) + "\n" for record in records)
+
+
+# By the name that `mmlu-fast export --format` takes.
+EXPORTS: dict[str, Callable[[Result], str]] = {
+    "csv": to_csv,
+    "jsonl": to_jsonl,
+    "markdown": lambda result: score_table(result).markdown(),
+    "json": lambda result: result_to_json(result) + "\n",
+    "lm-eval": lambda result: json.dumps(lm_eval_results(result), indent=2, allow_nan=False) + "\n",
+}
+
+
+def _description(result: Result, question: QuestionResult) -> dict[str, Any]:
+    return {
+        "subject": question.subject,
+        "index": question.index,
+        "category": result.data.categories.get(question.subject),
+        "subcategory": result.data.subcategories.get(question.subject),
+        "correct": question.correct,
+        "confidence": question.confidence,
+    }
+
+
+def _spreadsheet_cell(value: object) -> object:
+    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    if isinstance(value, str) and _FORMULA.match(value) and not _NEGATIVE_NUMBER.fullmatch(value):
+        return "'" + value
+    return value

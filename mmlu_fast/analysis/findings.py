@@ -1,0 +1,173 @@
+"""One run's analysis as tables, shared by the terminal, the notebook and the report."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from mmlu_fast.analysis.accuracy import Estimate
+from mmlu_fast.analysis.tables import Table, p_value_text, parameters_text, percent, points
+from mmlu_fast.results.result import Result, Score
+
+
+def score_table(result: Result, *, subjects: bool = True) -> Table:
+    """The scores with lm-eval's standard errors. It needs no SciPy."""
+
+    def row(name: str, score: Score) -> list[str]:
+        return [name, f"{score.count:,}", percent(score.accuracy, 2), percent(score.stderr, 2)]
+
+    rows = [row("all", result.total), *([name, "", percent(x, 2), ""] for name, x in result.other_scores)]
+    rows += [row(name, score) for name, score in result.categories.items()]
+    if subjects:
+        rows += [row(name, score) for name, score in result.subjects.items()]
+    return Table(result.title, ["", "Questions", "Accuracy %", "Std. error"], rows)
+
+
+def accuracy_table(title: str, estimates: dict[str, Estimate], note: str = "") -> Table:
+    header = ["", "Questions", "Accuracy %", "95% interval", "Chance %", "p", "Against chance"]
+    rows = [
+        [
+            name,
+            f"{estimate.count:,}",
+            percent(estimate.accuracy),
+            interval_text(estimate),
+            percent(estimate.chance),
+            p_value_text(estimate.p_value),
+            estimate.versus_chance,
+        ]
+        for name, estimate in sorted(estimates.items(), key=lambda entry: -entry[1].accuracy)
+    ]
+    return Table(title, header, rows, note)
+
+
+def interval_text(estimate: Estimate) -> str:
+    return " to ".join(map(percent, estimate.interval))
+
+
+def accuracy_tables(result: Result) -> list[Table]:
+    breakdown = result.breakdown
+    near = (
+        f"{len(breakdown.near_chance)} of {len(breakdown.subjects)} subjects cannot be told from chance "
+        '("near": exact two-sided test at 5%, each subject by itself).'
+    )
+    tables = [
+        accuracy_table("Accuracy", {"all": breakdown.total}),
+        accuracy_table("Accuracy by category", breakdown.categories),
+        accuracy_table("Accuracy by subcategory", breakdown.subcategories),
+        accuracy_table("Accuracy by subject", breakdown.subjects, near),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def calibration_tables(result: Result) -> list[Table]:
+    """The total, then the subjects; nothing where there are no probabilities."""
+    total = result.calibration
+    if total is None:
+        return []
+    facts = [
+        ["Mean confidence %", percent(total.confidence)],
+        ["Accuracy %", percent(total.accuracy)],
+        ["Expected calibration error (ECE), points", percent(total.ece)],
+        ["RMS calibration error, points", percent(total.rms)],
+        ["Brier score", f"{total.brier:.3f}"],
+    ]
+    if total.correlation is not None:
+        facts.append(["Correlation of confidence and accuracy over subjects", f"{total.correlation:z.2f}"])
+    if total.largest_gap is not None:
+        facts.append([f"Largest gap, points ({total.largest_gap[0]})", points(total.largest_gap[1])])
+    header = ["", "Confidence %", "Accuracy %", "Gap", "ECE", "RMS", "Brier"]
+    rows = [
+        [
+            name,
+            percent(c.confidence),
+            percent(c.accuracy),
+            points(c.gap),
+            percent(c.ece),
+            percent(c.rms),
+            f"{c.brier:.3f}",
+        ]
+        for name, c in sorted(total.subjects.items(), key=lambda entry: -abs(entry[1].gap))
+    ]
+    note = "A gap is confidence minus accuracy: positive means overconfident."
+    return [Table("Calibration", [], facts, note), Table("Calibration by subject", header, rows)]
+
+
+def letter_table(result: Result) -> Table:
+    bias = result.letter_bias
+    header = ["", "Picked %", "Right %", "Bias", "Accuracy %", "Probability %"]
+    rows = [
+        [
+            name,
+            percent(x.picked),
+            percent(x.expected),
+            points(x.bias),
+            percent(x.accuracy),
+            percent(x.probability),
+        ]
+        for name, x in bias.letters.items()
+    ]
+    note = "Bias is how much more often a letter is picked than it is right, in points."
+    if bias.outside is not None:
+        note += f" On average, {percent(bias.outside)}% of the probability falls outside the letters."
+    return Table("Letter bias", header, rows, note)
+
+
+def rotation_tables(result: Result) -> list[Table]:
+    robustness = result.robustness
+    if robustness is None:
+        return []
+    rows = [
+        ["Answer survives a rotation %", percent(robustness.survival)],
+        ["Answer survives every rotation %", percent(robustness.consistent)],
+        ["Accuracy, mean over rotations %", percent(robustness.accuracy)],
+        ["Right under every rotation %", percent(robustness.always_correct)],
+    ]
+    picked = ", ".join(f"{letter} {percent(share)}%" for letter, share in robustness.picked.items())
+    return [Table("Rotating the choices", [], rows, f"Letters picked over all rotations: {picked}.")]
+
+
+def method_facts(result: Result) -> dict[str, str]:
+    """How the score was obtained."""
+    model, data, settings, stats = result.model, result.data, result.settings, result.stats
+    scope = "the whole MMLU test" if data.is_whole_test else "part of MMLU" if data.is_mmlu else "not MMLU"
+    chat = [json.dumps(settings.chat_template_args)] if settings.chat_template_args else []
+    chat += [f"dated {settings.chat_date}"] if settings.chat_date else []
+    facts = {
+        "Model": f"{model.name}, {parameters_text(model.parameters)} parameters, {model.dtype}",
+        "Revision": model.revision,
+        "Data": f"{data.name}, {data.split} split, from {data.source}",
+        "Questions": f"{result.total.count:,} in {len(result.subjects)} subjects: {scope}",
+        "Limit": settings.limit and f"the first {settings.limit:,} of each subject",
+        "Protocol": f"{settings.protocol}, {settings.shots}-shot",
+        "Chat template": settings.chat and ", ".join(["applied", *chat]),
+        "Length limit": settings.max_length
+        and f"{settings.max_length:,} tokens; {stats.shortened_prompts:,} prompts shortened",
+        "Work": result.work,
+        "Why this path": stats.path_reason,
+        "Device": stats.device and f"{stats.device}, peak memory {stats.peak_memory / 2**30:.2f} GiB",
+        "Versions": ", ".join(f"{name} {version}" for name, version in result.versions.items()),
+        "Fingerprint": data.fingerprint[:16],
+        "Finished": result.created,
+    }
+    return {name: str(fact) for name, fact in facts.items() if fact}
+
+
+def all_tables(result: Result) -> list[Table]:
+    return [
+        *accuracy_tables(result),
+        *calibration_tables(result),
+        letter_table(result),
+        *rotation_tables(result),
+    ]
+
+
+def findings_record(result: Result) -> dict[str, Any]:
+    """The same findings as JSON can hold them."""
+    calibration, robustness = result.calibration, result.robustness
+    return {
+        "accuracy": asdict(result.breakdown) | {"near_chance": result.breakdown.near_chance},
+        "calibration": calibration
+        and asdict(calibration)
+        | {"correlation": calibration.correlation, "largest_gap": calibration.largest_gap},
+        "letter_bias": asdict(result.letter_bias),
+        "robustness": robustness and asdict(robustness),
+    }

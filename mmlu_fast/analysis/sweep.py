@@ -1,0 +1,91 @@
+"""Accuracy against shots and against model size."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mmlu_fast.analysis.tables import Table, parameters_text, percent, tables_as_text
+from mmlu_fast.errors import UsageError
+from mmlu_fast.results.result import Result, grouped
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One model at one or more numbers of shots."""
+
+    label: str
+    parameters: int | None
+    runs: dict[int, Result]  # by shots, ascending
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Runs on the same questions under the same protocol, which may therefore share a table or a plot."""
+
+    title: str
+    curves: list[Curve]  # the smallest model first
+
+    @property
+    def shots(self) -> list[int]:
+        return sorted({shots for curve in self.curves for shots in curve.runs})
+
+    def table(self) -> Table:
+        def cell(run: Result | None) -> str:
+            return "-" if run is None else f"{percent(run.accuracy, 2)} ± {percent(run.stderr, 2)}"
+
+        rows = [
+            [curve.label, parameters_text(curve.parameters), *(cell(curve.runs.get(k)) for k in self.shots)]
+            for curve in self.curves
+        ]
+        header = ["Model", "Parameters", *(f"{shots}-shot" for shots in self.shots)]
+        return Table(self.title, header, rows, "Accuracy in per cent ± its standard error.")
+
+
+def sweep_table(results: Sequence[Result]) -> str:
+    """A row for each model, by size, and a column for each number of shots. It needs no SciPy."""
+    if not results:
+        raise UsageError("a sweep table needs at least one result")
+    return tables_as_text(sweep.table() for sweep in sweeps_of(results))
+
+
+def sweeps_of(results: Sequence[Result]) -> list[Sweep]:
+    def conditions(result: Result) -> object:
+        # The data's fingerprint will not do: it covers the shots.
+        questions = frozenset((q.subject, q.index, q.text, q.choices, q.answer) for q in result.questions)
+        return questions, result.settings.protocol, result.settings.chat
+
+    sweeps = []
+    for members in grouped(results, conditions).values():
+        first = members[0]
+        title = (
+            f"{first.data.name}, {first.data.split} split, {first.total.count:,} questions: "
+            f"{first.settings.protocol} protocol{', chat' if first.settings.chat else ''}"
+        )
+        sweeps.append(Sweep(title, _curves(members)))
+    return sweeps
+
+
+def _curves(results: Sequence[Result]) -> list[Curve]:
+    repeats: Counter[object] = Counter()
+
+    def identity(result: Result) -> object:
+        """A repeated run starts a curve of its own, so that it hides no other."""
+        settings = result.settings
+        setup = (result.model, settings.max_length, json.dumps(settings.chat_template_args, default=str))
+        repeats[setup, settings.shots] += 1
+        return setup, repeats[setup, settings.shots]
+
+    groups = list(grouped(results, identity).values())
+    used: Counter[str] = Counter()
+    curves = []
+    for runs in groups:
+        model = runs[0].model
+        dtypes = {other[0].model.dtype for other in groups if other[0].model.name == model.name}
+        label = f"{model.name} ({model.dtype})" if len(dtypes) > 1 else model.name
+        used[label] += 1
+        by_shots = {run.settings.shots: run for run in sorted(runs, key=lambda run: run.settings.shots)}
+        curves.append(
+            Curve(label if used[label] == 1 else f"{label} #{used[label]}", model.parameters, by_shots)
+        )
+    return sorted(curves, key=lambda curve: (curve.parameters is None, curve.parameters or 0))

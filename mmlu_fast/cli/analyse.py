@@ -1,0 +1,144 @@
+"""The commands that read saved runs: `show`, `compare`, `report` and `export`."""
+
+import argparse
+import json
+import math
+import sys
+from pathlib import Path
+
+from mmlu_fast.errors import UsageError
+from mmlu_fast.terminal import printable
+
+_FORMATS = ("csv", "jsonl", "markdown", "json", "lm-eval")
+_FORMAT_OF_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".md": "markdown", ".json": "json"}
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    show = commands.add_parser("show", help="print a saved run's intervals, calibration and letter bias")
+    show.add_argument("run", metavar="RUN", help="a result folder")
+    show.add_argument("--json", action="store_true", help="print JSON in place of the tables")
+    show.set_defaults(handler=_show)
+
+    compare = commands.add_parser("compare", help="test whether run B differs from run A")
+    compare.add_argument(
+        "a", metavar="A", help="the baseline: a result folder, or lm-eval's with --log_samples"
+    )
+    compare.add_argument("b", metavar="B", help="the changed run, of either kind")
+    compare.add_argument(
+        "--fail-if-worse",
+        type=_points,
+        metavar="POINTS",
+        help="exit with status 1 if B's accuracy is more than POINTS percentage points below A's",
+    )
+    compare.add_argument("--flips", action="store_true", help="also list the questions gained and lost")
+    compare.add_argument("--json", action="store_true", help="print JSON in place of the tables")
+    compare.set_defaults(handler=_compare)
+
+    report = commands.add_parser("report", help="write an HTML report on saved runs")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="a result folder, or a folder of them")
+    report.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s")
+    report.add_argument(
+        "--mistakes",
+        type=int,
+        default=500,
+        metavar="N",
+        help="list the N most confident mistakes; 0 leaves out all question text (default: %(default)s)",
+    )
+    report.add_argument("--plots", metavar="FOLDER", help="also save each plot as a file in FOLDER")
+    report.add_argument("--plot-format", choices=("png", "svg"), help="for --plots (default: png)")
+    report.set_defaults(handler=_report)
+
+    export = commands.add_parser(
+        "export", help="write a saved run as CSV, JSON Lines, Markdown or lm-eval's JSON"
+    )
+    export.add_argument("run", metavar="RUN", help="a result folder")
+    export.add_argument("--format", choices=_FORMATS, help="default: by the suffix of FILE, or markdown")
+    export.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
+    export.set_defaults(handler=_export)
+
+
+def _points(text: str) -> float:
+    try:
+        if 0 <= (value := float(text)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected 0 or more percentage points, such as 0.5, not {text!r}")
+
+
+def _show(args: argparse.Namespace) -> None:
+    from mmlu_fast.analysis.findings import all_tables, findings_record, method_facts
+    from mmlu_fast.analysis.tables import tables_as_text
+    from mmlu_fast.results.storage import load_result
+
+    result = load_result(args.run)
+    if args.json:
+        print(json.dumps(findings_record(result), indent=2, allow_nan=False))
+        return
+    facts = [*method_facts(result).items(), *(("Warning", warning) for warning in result.warnings)]
+    head = "\n".join(printable(f"{name + ':':15}{fact}") for name, fact in facts)
+    print(head, tables_as_text(all_tables(result)), sep="\n\n")
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from mmlu_fast.analysis.comparison import compare
+
+    comparison = compare(args.a, args.b)
+    if args.json:
+        print(json.dumps(comparison.to_dict(), indent=2, allow_nan=False))
+    else:
+        if args.flips:
+            print(comparison.flip_table().text(), end="\n\n")
+        print(comparison)
+    if args.fail_if_worse is None or not comparison.is_worse(args.fail_if_worse):
+        return 0
+    drop = -100 * comparison.difference
+    print(
+        f"mmlu-fast: b is {drop:.4g} points worse than a, over the {args.fail_if_worse:g} allowed",
+        file=sys.stderr,
+    )
+    return 1
+
+
+def _report(args: argparse.Namespace) -> None:
+    from mmlu_fast.analysis.report import save_plots, write_report
+    from mmlu_fast.analysis.runs import load_runs
+
+    if args.plot_format and not args.plots:
+        raise UsageError("--plot-format needs --plots FOLDER, to say where the plots go")
+    output = _output_file(args.output)
+    results = load_runs(args.runs)
+    paths = [write_report(results, output, mistakes=args.mistakes)]
+    if args.plots:
+        paths += save_plots(results, args.plots, args.plot_format or "png")
+    print("\n".join(printable(str(path)) for path in paths))
+
+
+def _export(args: argparse.Namespace) -> None:
+    from mmlu_fast.analysis.exports import EXPORTS
+    from mmlu_fast.results.storage import load_result, write_atomically
+
+    output = _output_file(args.output) if args.output else None
+    kind = args.format or (_FORMAT_OF_SUFFIX.get(output.suffix.lower()) if output else "markdown")
+    if kind is None:
+        raise UsageError(
+            f"cannot tell a format from the name {output}. Add --format, one of {', '.join(_FORMATS)}"
+        )
+    text = EXPORTS[kind](load_result(args.run))
+    if output:
+        write_atomically(output, text)
+    elif sys.stdout.isatty():
+        sys.stdout.write(printable(text.replace("\r\n", "\n"), keep="\n"))
+    else:  # the same bytes as in a file, whatever the locale
+        sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
+
+
+def _output_file(name: str) -> Path:
+    from mmlu_fast.results.storage import RESULT_FILE
+
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Give --output the name of a file")
+    if path.name == RESULT_FILE and path.exists():
+        raise UsageError(f"writing {path} would replace a saved run. Give --output another name")
+    return path
