@@ -1,0 +1,42 @@
+"""The flags that say which questions to score. Only the standard library is imported, to keep --help instant."""
+
+import argparse
+from typing import Any
+
+_SELECTION: dict[str, dict[str, Any]] = {
+    "data": {
+        "default": "cais/mmlu",
+        "help": "a hub data set, a folder, an archive, a file, or 'sample' (default: %(default)s)",
+    },
+    "split": {"default": "test", "help": "test, validation or dev (default: %(default)s)"},
+    "subjects": {"metavar": "A,B", "help": "subjects or categories, separated by commas (default: all)"},
+    "limit": {"type": int, "metavar": "N", "help": "only the first N questions of each subject"},
+    "shots_data": {"metavar": "DATA", "help": "where the shots come from (default: the data's dev split)"},
+    "data_revision": {"metavar": "REVISION", "help": "a hub data set's commit, tag or branch"},
+    "language": {"help": "for Global-MMLU and MMMLU, such as de"},
+    "sound_only": {"action": "store_true", "help": "only the questions that MMLU-Redux found sound"},
+}
+_READING: dict[str, dict[str, Any]] = {
+    "answer_base": {"type": int, "choices": (0, 1), "help": "the number that stands for the first choice"},
+    "answer_format": {"choices": ("letter", "text"), "help": "whether answers are letters or choices' texts"},
+    "columns": {"metavar": "ROLE=NAME,...", "help": "as in question=Frage,choices=Eins+Zwei,answer=Richtig"},
+    "header": {"action": argparse.BooleanOptionalAction, "help": "whether the table has a header row"},
+    "ragged_rows": {"action": "store_true", "help": "rows without a header vary in their number of choices"},
+    "delimiter": {"metavar": "CHARACTER", "help": "the separator in a text file, or 'tab'"},
+    "encoding": {"help": "of a text file, such as cp1251"},
+    "sheet": {"metavar": "NAME", "help": "the workbook's sheet of questions"},
+    "shots_sheet": {"metavar": "NAME", "help": "the sheet to read from --shots-data"},
+}
+
+
+def add_data_flags(parser: argparse.ArgumentParser) -> None:
+    groups = {"questions": _SELECTION, "reading your own files (needed only when a message asks)": _READING}
+    for title, flags in groups.items():
+        group = parser.add_argument_group(title)
+        for name, details in flags.items():
+            group.add_argument("--" + name.replace("_", "-"), **{"default": None, **details})
+
+
+def data_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags as keyword arguments for `evaluate` or `load_questions`; None where one was not given."""
+    return {name: getattr(args, name) for name in (*_SELECTION, *_READING)}

@@ -1,0 +1,67 @@
+"""A row's choices, from a column each or from one list."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from string import ascii_uppercase
+from typing import Any
+
+from mmlu_fast.data.options import named
+from mmlu_fast.data.records import cell_text, is_blank, quoted
+from mmlu_fast.errors import DataError
+
+_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
+# pandas writes a list as ['a', 'b'] and an array as ['a' 'b'], which Python would join into one string.
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_STRING.pattern})\s*+,?\s*+)*+\]")
+
+
+def read_choices(cells: Sequence[Any], place: str) -> tuple[str, ...]:
+    """Empty cells at the end are no choices, since rows may differ in how many they have."""
+    values = list(cells)
+    while values and is_blank(values[-1]):
+        values.pop()
+    if not 2 <= len(values) <= len(ascii_uppercase):
+        raise DataError(f"{place}: a question needs 2 to 26 choices, and this has {len(values)}")
+    for letter, value in zip(ascii_uppercase, values, strict=False):
+        if is_blank(value):
+            raise DataError(f"{place}: choice {letter} is empty, but a later one is not")
+    return tuple(cell_text(value, place, f"choice {ascii_uppercase[i]}") for i, value in enumerate(values))
+
+
+def unpack_choices(value: Any, place: str) -> list[Any]:
+    """The items of one cell that holds all the choices."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if is_blank(value):
+        return []
+    if isinstance(value, str):
+        value = _parse_list(cell_text(value, place, "the list of choices").strip(), place)
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, Mapping):
+        by_letter = {str(key).strip().upper(): item for key, item in value.items()}
+        letters = ascii_uppercase[: len(value)]
+        if sorted(by_letter) == list(letters):
+            return [by_letter[letter] for letter in letters]
+    raise DataError(
+        f"{place}: the choices must be a list, or a mapping from A, B, ... to texts; got {quoted(str(value))}"
+    )
+
+
+def _parse_list(text: str, place: str) -> Any:
+    try:
+        return json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        if _PRINTED_LIST.fullmatch(text):
+            with warnings.catch_warnings(action="error"):  # an unknown escape: Python did not print this
+                return [ast.literal_eval(item) for item in _STRING.findall(text)]
+    except (SyntaxError, ValueError):
+        pass
+    raise DataError(
+        f'{place}: the choices {quoted(text)} are not a list such as ["one", "two"]. '
+        f"If each choice has its own column, list those with {named('columns')}"
+    )

@@ -1,0 +1,130 @@
+"""What file names say: each file's split, subject and language."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath, PurePosixPath
+
+from mmlu_fast.data.formats import SUFFIXES, file_records
+from mmlu_fast.data.options import Settings, named
+from mmlu_fast.data.sources.source import File, Part, split_name
+from mmlu_fast.data.subjects import mmlu_subjects
+from mmlu_fast.errors import DataError, UsageError, warn
+
+Splits = dict[str, Callable[[], Sequence[Part]]]
+
+_SPLIT = "auxiliary_train|test|dev|val|valid|validation|train"
+_SPLIT_ALONE = re.compile(rf"({_SPLIT})(?:-[0-9]+(?:-of-[0-9]+.*)?)?", re.I)
+_SUBJECT_AND_SPLIT = re.compile(r"(.+)_(test|dev|val|validation)", re.I)
+_LANGUAGE = re.compile(r"(?:mmlu_)?((?:[a-z]{2}|fil)(?:[-_][a-z]{2})?)", re.I)
+_NOT_DATA = re.compile(r"(^|/)(\.[^./]|~\$|__MACOSX/)|(^|/)(dataset_infos?|dataset_dict|state)\.json$")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: PurePosixPath
+    file: File
+    split: str | None
+    subject: str | None
+    language: str | None
+
+    @property
+    def is_table(self) -> bool:
+        return self.path.suffix.lower() in SUFFIXES
+
+
+def file_parts(name: str, read: Callable[[], bytes], settings: Settings) -> Splits:
+    """A file given by itself. Only the authors' SUBJECT_SPLIT naming says anything about it."""
+    match = _SUBJECT_AND_SPLIT.fullmatch(PurePath(name.removesuffix(".gz")).stem)
+    part = _part(File(name, read), match[1] if match else None, settings)
+    return {split_name(match[2]) if match else "test": lambda: [part]}
+
+
+def tree_parts(files: Mapping[str, File], place: str, settings: Settings) -> tuple[Splits, str | None]:
+    """The splits of a folder, an archive or a repository, and the language chosen."""
+    entries = [_entry(name, file) for name, file in files.items() if not _NOT_DATA.search(name)]
+    tables = [entry for entry in entries if entry.is_table]
+    if not tables:
+        raise DataError(f"{place} holds no files of questions ({', '.join(SUFFIXES)})")
+    language = _choose_language(
+        sorted({entry.language for entry in tables if entry.language}), place, settings
+    )
+    tables = [entry for entry in tables if not language or entry.language == language]
+    # cais/mmlu has every question twice: under its subject and under all/.
+    tables = [entry for entry in tables if entry.path.parent.name == "all" and entry.split] or tables
+    by_split: dict[str, list[_Entry]] = {}
+    has_test = any(entry.split == "test" for entry in tables)
+    for entry in tables:
+        if entry.split or not has_test:
+            by_split.setdefault(entry.split or "test", []).append(entry)
+    strays = [entry for entry in entries if not entry.language and bool(entry.split) != entry.is_table]
+    splits: Splits = {
+        split: partial(_parts, group, strays, split, settings) for split, group in by_split.items()
+    }
+    return splits, language
+
+
+def _entry(name: str, file: File) -> _Entry:
+    path = PurePosixPath(name.removesuffix(".gz"))
+    folders = list(reversed(path.parent.parts))
+    if match := _SUBJECT_AND_SPLIT.fullmatch(path.stem):
+        subject, word = match[1], match[2]
+    else:
+        subject = next((part for part in (path.stem, *folders) if part in mmlu_subjects()), None)
+        word = next(
+            (found[1] for part in (path.stem, *folders) if (found := _SPLIT_ALONE.fullmatch(part))), None
+        )
+    tagged = [*folders, path.stem] if path.stem.startswith("mmlu_") else folders
+    language = next((found[1] for part in tagged if (found := _LANGUAGE.fullmatch(part))), None)
+    if subject and language and subject.lower() == language.lower():  # cs/cs_test.csv
+        language = None
+    return _Entry(path, file, split_name(word) if word else None, subject, language)
+
+
+def _choose_language(languages: Sequence[str], place: str, settings: Settings) -> str | None:
+    if not languages:
+        return None
+    wanted = settings.use("language")
+    if wanted is None:
+        if len(languages) == 1:
+            return None
+        raise UsageError(f"{place} needs a {named('language')}, one of: {', '.join(languages)}")
+    tags = {language: language.lower().replace("_", "-") for language in languages}
+    tag = wanted.strip().lower().replace("_", "-")
+    matches = [language for language in languages if tags[language] == tag] or [
+        # "de" stands for "DE-DE" and the reverse, but "pt-PT" never for "PT-BR".
+        language
+        for language in languages
+        if tags[language].startswith(f"{tag}-") or tag.startswith(f"{tags[language]}-")
+    ]
+    if len(matches) != 1:
+        raise UsageError(
+            f"{named('language')}: {place} has no {wanted!r}; choose among: {', '.join(languages)}"
+        )
+    return matches[0]
+
+
+def _parts(entries: Sequence[_Entry], strays: Sequence[_Entry], split: str, settings: Settings) -> list[Part]:
+    first: dict[str | None, _Entry] = {}
+    for entry in entries:
+        other = first.setdefault(entry.subject, entry)
+        same_stem = other.path.stem == entry.path.stem
+        if other is not entry and (other.path.parent != entry.path.parent or same_stem):
+            raise DataError(
+                f"{other.file.name} and {entry.file.name} may be two versions of the same {split} questions; "
+                f"give {named('data')} the one file or folder that you mean"
+            )
+    folders = {entry.path.parent for entry in entries}
+    skipped = [
+        stray.file.name
+        for stray in strays
+        if stray not in entries and stray.path.parent in folders and (stray.split or "test") == split
+    ]
+    if skipped:
+        warn(f"not read as part of the {split} split, for its name or type: {', '.join(skipped[:5])}")
+    return [_part(entry.file, entry.subject, settings) for entry in entries]
+
+
+def _part(file: File, subject: str | None, settings: Settings) -> Part:
+    return Part(file.name, lambda: file_records(file.read(), file.name, settings), subject)

@@ -1,0 +1,44 @@
+"""Lists, `datasets` objects, Arrow tables and pandas frames, recognised without importing their libraries."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from mmlu_fast.data.formats.columnar import batch_records
+from mmlu_fast.data.formats.objects import numbered, object_records, unwrap
+from mmlu_fast.data.options import Settings, named
+from mmlu_fast.data.records import Record
+from mmlu_fast.data.sources.source import Part, Source, split_name
+from mmlu_fast.errors import UsageError
+
+
+def memory_source(data: Any, settings: Settings, argument: str) -> Source:
+    name = f"the {type(data).__name__} given as {argument}"
+
+    def parts(table: Any, label: str) -> list[Part]:
+        if isinstance(table, str | bytes) or hasattr(table, "read") or not hasattr(table, "__iter__"):
+            if not hasattr(table, "to_batches"):
+                raise UsageError(
+                    f"{named(argument)} must be a hub name, a path, 'sample', a Dataset or a list of dicts, "
+                    f"not {type(table).__name__}"
+                )
+        return [Part(label, partial(_records, table, label, settings))]
+
+    if isinstance(data, Mapping) and {"test", "dev", "validation"} & {split_name(str(key)) for key in data}:
+        splits = {
+            split_name(str(key)): partial(parts, table, f"{argument}[{key!r}]") for key, table in data.items()
+        }
+        return Source(name, "memory", splits, settings)
+    return Source(name, "memory", {"test": partial(parts, data, argument)}, settings, is_single=True)
+
+
+def _records(table: Any, name: str, settings: Settings) -> Iterable[Record]:
+    if hasattr(table, "with_format") and hasattr(table, "num_rows"):
+        # The features' schema has the names of class labels.
+        return batch_records(table.with_format("arrow").iter(512), table.features.arrow_schema, name)
+    if hasattr(table, "to_batches"):
+        return batch_records(table.to_batches(512), table.schema, name)
+    if hasattr(table, "iloc") and hasattr(table, "columns"):
+        table = table.astype(object).where(table.notna(), None).to_dict("records")
+    items = unwrap(table, name, name) if isinstance(table, Mapping) else numbered(table, name)
+    return object_records(items, settings)
