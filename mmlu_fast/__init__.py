@@ -1,6 +1,7 @@
 """MMLU for transformers models. Names load on first use, so importing the package costs nothing."""
 
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from mmlu_fast.errors import MMLUFastError, MMLUFastWarning
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from mmlu_fast.kernels.token_logprobs import token_logprobs
     from mmlu_fast.results.result import Result
     from mmlu_fast.results.storage import load_result
+
+# In a clone's root this folder hides the installed package, which alone has the compiled module.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,0 +1,106 @@
+// Picks an instruction set and shares rows among threads. The arithmetic is in vector_loops.cpp.
+#include "cpu_ops.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+extern const VectorLoops portable_loops, avx2_loops, avx512_loops;
+
+namespace {
+
+struct InstructionSet {
+    const char* name;
+    const VectorLoops* loops;
+};
+
+InstructionSet detect() {
+#ifdef X86_DISPATCH
+    const char* variable = std::getenv("MMLU_FAST_CPU_ISA");
+    const std::string ceiling = variable ? variable : "";
+    if (ceiling != "portable" && __builtin_cpu_supports("fma")) {
+        if (ceiling != "avx2" && __builtin_cpu_supports("avx512f")) return {"avx512", &avx512_loops};
+        if (__builtin_cpu_supports("avx2")) return {"avx2", &avx2_loops};
+    }
+#endif
+    return {"portable", &portable_loops};
+}
+
+const InstructionSet& chosen() {
+    static const InstructionSet set = detect();
+    return set;
+}
+
+// Calls work(first, last, scratch) over [0, count) in steps that free threads claim one at a time.
+template <typename Work>
+void share_rows(int64_t count, int64_t step, int threads, int64_t scratch_floats, Work work) {
+    threads = static_cast<int>(std::clamp<int64_t>((count + step - 1) / step, 1, std::max(threads, 1)));
+    constexpr int64_t line = 16;  // floats in 64 bytes
+    const int64_t pitch = (scratch_floats + line - 1) / line * line;
+    const std::unique_ptr<float[]> memory(new float[pitch * threads + line]);
+    float* scratch = memory.get() + (line - reinterpret_cast<uintptr_t>(memory.get()) / sizeof(float) % line);
+
+    std::atomic<int64_t> next_row{0}, next_thread{0};
+    const auto worker = [&] {
+        float* own = scratch + pitch * next_thread++;
+        for (int64_t first; (first = next_row.fetch_add(step)) < count;) work(first, std::min(first + step, count), own);
+    };
+    if (threads == 1) return worker();
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+    worker();
+#else
+    std::vector<std::thread> others;
+    for (int i = 1; i < threads; ++i) others.emplace_back(worker);
+    worker();
+    for (std::thread& other : others) other.join();
+#endif
+}
+
+// Enough rows that claiming them costs nothing beside the work.
+int64_t step_for(int64_t width) { return std::max<int64_t>(1, 32768 / std::max<int64_t>(width, 1)); }
+
+template <typename Operation>
+void by_rows(void (*loop)(const Operation&, int64_t, int64_t), const Operation& operation, int64_t rows,
+             int64_t width, int threads) {
+    share_rows(rows, step_for(width), threads, 0, [&](int64_t first, int64_t last, float*) { loop(operation, first, last); });
+}
+
+}  // namespace
+
+const char* instruction_set() { return chosen().name; }
+
+void choice_softmax(const ChoiceHead& head, int threads) {
+    // Each step widens the shared weight rows again, so steps are long.
+    const int64_t step = std::max(step_for(head.width), head.rows / (2 * std::max(threads, 1)) + 1);
+    share_rows(head.rows, step, threads, (1 + head.choices) * head.width,
+               [&](int64_t first, int64_t last, float* scratch) { chosen().loops->choose(head, first, last, scratch); });
+}
+
+void tree_attention(const TreeAttention& attention, int threads) {
+    const VectorLoops& loops = *chosen().loops;
+    const int64_t tile = loops.attention_rows, rows = attention.queries * attention.group;
+    const int64_t tiles = (rows + tile - 1) / tile;
+    const int64_t scratch_floats = (attention.key_size + attention.value_size + attention_key_block) * tile;
+    // Head by head, so that a head's keys and values stay in the cache from one tile to the next.
+    share_rows(tiles * attention.kv_heads, 1, threads, scratch_floats, [&](int64_t task, int64_t, float* scratch) {
+        const int64_t first = task % tiles * tile;
+        loops.attend(attention, task / tiles, first, std::min(first + tile, rows), scratch);
+    });
+}
+
+void rms_norm(const RmsNorm& norm, int64_t rows, int threads) {
+    by_rows(chosen().loops->normalise, norm, rows, norm.width, threads);
+}
+
+void rotary(const Rotary& rotation, int64_t tokens, int threads) {
+    by_rows(chosen().loops->rotate, rotation, tokens, rotation.heads * rotation.rotated, threads);
+}
+
+void gated_activation(const GatedActivation& activation, int64_t rows, int threads) {
+    by_rows(chosen().loops->activate, activation, rows, activation.width, threads);
+}

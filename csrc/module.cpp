@@ -1,0 +1,110 @@
+// Python bindings. Tensors arrive as addresses and strides, so one build serves every torch.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/tuple.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "cpu_ops.h"
+#include "token_tree.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+template <typename T>
+using Array = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using MatrixArgument = std::tuple<uintptr_t, int, int64_t, int64_t>;
+using HeadsArgument = std::tuple<uintptr_t, int64_t, int64_t>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+template <typename T>
+nb::ndarray<nb::numpy, T, nb::ndim<1>> to_numpy(std::vector<T> values) {
+    auto* owned = new std::vector<T>(std::move(values));
+    nb::capsule owner(owned, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
+    return {owned->data(), {owned->size()}, owner};
+}
+
+std::vector<int64_t> to_vector(const Array<int64_t>& array) { return {array.data(), array.data() + array.size()}; }
+
+Sequences to_sequences(const Array<int32_t>& tokens, const Array<int64_t>& offsets) {
+    return {tokens.data(), offsets.data(), static_cast<int64_t>(offsets.size()) - 1, static_cast<int64_t>(tokens.size())};
+}
+
+template <typename T>
+T* at(uintptr_t address) {
+    return reinterpret_cast<T*>(address);
+}
+
+Matrix to_matrix(const MatrixArgument& m) {
+    return {at<void>(std::get<0>(m)), static_cast<Dtype>(std::get<1>(m)), std::get<2>(m), std::get<3>(m)};
+}
+
+Heads to_heads(const HeadsArgument& h) { return {at<float>(std::get<0>(h)), std::get<1>(h), std::get<2>(h)}; }
+
+void bind_token_tree(nb::module_& m) {
+    m.def("sort_sequences", [](Array<int32_t> tokens, Array<int64_t> offsets, Array<int64_t> chosen) {
+        SortedSequences sorted = sort_sequences(to_sequences(tokens, offsets), to_vector(chosen));
+        return std::make_tuple(to_numpy(std::move(sorted.order)), to_numpy(std::move(sorted.shared)));
+    });
+    nb::class_<TokenTree>(m, "TokenTree")
+        .def("__init__",
+             [](TokenTree* self, Array<int32_t> tokens, Array<int64_t> offsets, Array<int64_t> order, Array<int64_t> scored) {
+                 if (scored.size() + 1 != offsets.size()) throw std::invalid_argument("each sequence needs a scored count");
+                 new (self) TokenTree(to_sequences(tokens, offsets), to_vector(order), scored.data());
+             })
+        .def("__len__", &TokenTree::size)
+        .def("scored_rows", [](const TokenTree& tree) { return to_numpy(tree.scored_rows()); })
+        .def("pack", [](const TokenTree& tree, int64_t start, int64_t stop) {
+            Pack pack = tree.pack(start, stop);
+            return std::make_tuple(to_numpy(std::move(pack.tokens)), to_numpy(std::move(pack.positions)),
+                                   to_numpy(std::move(pack.subtree_end)), to_numpy(std::move(pack.carried)));
+        });
+}
+
+void bind_cpu_ops(nb::module_& m) {
+    m.def("instruction_set", instruction_set);
+    m.def("choice_softmax",
+          [](MatrixArgument hidden, MatrixArgument weight, MatrixArgument bias, uintptr_t ids, bool shared, int64_t rows,
+             int64_t width, int64_t choices, float scale, float softcap, uintptr_t probs, int threads) {
+              if (choices > max_choices) throw std::invalid_argument("at most " + std::to_string(max_choices) + " choices");
+              choice_softmax({to_matrix(hidden), to_matrix(weight), to_matrix(bias), at<int64_t>(ids), shared, rows, width,
+                              choices, scale, softcap, at<float>(probs)},
+                             threads);
+          },
+          Unlocked());
+    m.def("tree_attention",
+          [](HeadsArgument query, HeadsArgument key, HeadsArgument value, HeadsArgument output, uintptr_t query_rows,
+             uintptr_t positions, uintptr_t subtree_end, uintptr_t sinks, int64_t queries, int64_t kv_heads, int64_t group,
+             int64_t key_size, int64_t value_size, int32_t window, float scale, float softcap, int threads) {
+              tree_attention({to_heads(query), to_heads(key), to_heads(value), to_heads(output), at<int32_t>(query_rows),
+                              at<int32_t>(positions), at<int32_t>(subtree_end), at<float>(sinks), queries, kv_heads, group,
+                              key_size, value_size, window, scale, softcap},
+                             threads);
+          },
+          Unlocked());
+    m.def("rms_norm",
+          [](uintptr_t input, uintptr_t weight, uintptr_t residual, uintptr_t output, int64_t rows, int64_t width, float eps,
+             float offset, int threads) {
+              rms_norm({at<float>(input), at<float>(weight), at<float>(residual), at<float>(output), width, eps, offset}, rows, threads);
+          },
+          Unlocked());
+    m.def("rotary",
+          [](HeadsArgument states, uintptr_t cos, uintptr_t sin, int64_t tokens, int64_t heads, int64_t rotated, int threads) {
+              rotary({to_heads(states), at<float>(cos), at<float>(sin), heads, rotated}, tokens, threads);
+          },
+          Unlocked());
+    m.def("gated_activation",
+          [](uintptr_t gate, uintptr_t up, int64_t rows, int64_t width, bool gelu, int threads) {
+              gated_activation({at<float>(gate), at<float>(up), width, gelu}, rows, threads);
+          },
+          Unlocked());
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+    bind_token_tree(m);
+    bind_cpu_ops(m);
+}

@@ -1,0 +1,92 @@
+#include "token_tree.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+namespace {
+
+struct Span {
+    const int32_t* data;
+    int64_t size;
+};
+
+Span span_of(const Sequences& sequences, int64_t s) {
+    if (s < 0 || s >= sequences.count) throw std::invalid_argument("no sequence " + std::to_string(s));
+    const int64_t start = sequences.offsets[s], stop = sequences.offsets[s + 1];
+    if (start < 0 || stop <= start || stop > sequences.token_count)
+        throw std::invalid_argument("sequence " + std::to_string(s) + " is empty or lies outside the tokens");
+    return {sequences.tokens + start, stop - start};
+}
+
+int64_t common_length(Span a, Span b) {
+    constexpr int64_t stride = 64;  // prompts share hundreds of tokens, and memcmp is vectorised
+    const int64_t size = std::min(a.size, b.size);
+    int64_t i = 0;
+    while (i + stride <= size && std::memcmp(a.data + i, b.data + i, stride * sizeof(int32_t)) == 0) i += stride;
+    while (i < size && a.data[i] == b.data[i]) ++i;
+    return i;
+}
+
+}  // namespace
+
+SortedSequences sort_sequences(const Sequences& sequences, std::vector<int64_t> chosen) {
+    std::stable_sort(chosen.begin(), chosen.end(), [&](int64_t left, int64_t right) {
+        const Span a = span_of(sequences, left), b = span_of(sequences, right);
+        const int64_t i = common_length(a, b);
+        return i < b.size && (i == a.size || a.data[i] < b.data[i]);
+    });
+    std::vector<int64_t> shared;
+    Span previous{nullptr, 0};
+    for (int64_t s : chosen) {
+        const Span current = span_of(sequences, s);
+        shared.push_back(common_length(previous, current));
+        previous = current;
+    }
+    return {std::move(chosen), std::move(shared)};
+}
+
+TokenTree::TokenTree(const Sequences& sequences, const std::vector<int64_t>& order, const int64_t* scored) {
+    std::vector<int64_t> path;  // the rows from the root to the newest token
+    const auto close_below = [&](int64_t depth) {
+        for (; static_cast<int64_t>(path.size()) > depth; path.pop_back()) subtree_end_[path.back()] = size();
+    };
+    Span previous{nullptr, 0};
+    for (int64_t s : order) {
+        const Span current = span_of(sequences, s);
+        if (scored[s] < 0 || scored[s] > current.size)
+            throw std::invalid_argument("sequence " + std::to_string(s) + " has more scored positions than tokens");
+        const int64_t shared = common_length(previous, current);
+        close_below(shared);
+        for (int64_t depth = shared; depth < current.size; ++depth) {
+            parent_.push_back(path.empty() ? -1 : path.back());
+            path.push_back(size());
+            tokens_.push_back(current.data[depth]);
+            depth_.push_back(static_cast<int32_t>(depth));
+            subtree_end_.push_back(0);
+        }
+        scored_rows_.insert(scored_rows_.end(), path.end() - scored[s], path.end());
+        previous = current;
+    }
+    close_below(0);
+}
+
+Pack TokenTree::pack(int64_t start, int64_t stop) const {
+    if (start < 0 || stop <= start || stop > size()) throw std::invalid_argument("the pack lies outside the tree");
+    const int64_t prefix = depth_[start];
+    if (prefix + stop - start > INT32_MAX) throw std::invalid_argument("the pack has too many tokens");
+    std::vector<int64_t> keys(prefix);
+    for (int64_t row = parent_[start]; row >= 0; row = parent_[row]) keys[depth_[row]] = row;
+    for (int64_t row = start; row < stop; ++row) keys.push_back(row);
+
+    Pack pack;
+    pack.tokens.assign(tokens_.begin() + start, tokens_.begin() + stop);
+    for (size_t key = 0; key < keys.size(); ++key) {
+        const int64_t end = subtree_end_[keys[key]];
+        pack.positions.push_back(depth_[keys[key]]);
+        pack.subtree_end.push_back(static_cast<int32_t>(std::min(end, stop) - start + prefix));
+        if (end > stop) pack.carried.push_back(static_cast<int64_t>(key));
+    }
+    return pack;
+}

@@ -1,0 +1,82 @@
+// LANES floats at a time, in the compiler's own vector types.
+// Everything has internal linkage: an inline function shared between instruction sets would let the
+// linker hand AVX-512 code to a processor without it. That is also why no C++ library template is used.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+namespace {
+
+#if LANES == 1
+using Floats = float;
+using Ints = int32_t;
+using Bits = uint32_t;
+#else
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
+#endif
+
+template <typename To, typename From>
+inline To bit_cast(const From& from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+inline Floats splat(float x) { return x - Floats{}; }
+
+inline Floats load(const float* from, int64_t count = LANES) {
+    Floats x{};
+    memcpy(&x, from, count * sizeof(float));
+    return x;
+}
+
+inline void store(float* to, Floats x, int64_t count = LANES) { memcpy(to, &x, count * sizeof(float)); }
+
+inline float sum(Floats x) {
+    float lanes[LANES], total = 0;
+    store(lanes, x);
+    for (float lane : lanes) total += lane;
+    return total;
+}
+
+// Calls step(start, count) over [0, size): whole vectors, then the rest.
+template <typename Step>
+inline void by_vectors(int64_t size, Step step) {
+    int64_t i = 0;
+    for (; i + LANES <= size; i += LANES) step(i, LANES);
+    if (i < size) step(i, size - i);
+}
+
+// exp(x) for x <= 0, to float32's precision. NaN stays NaN. Below -60 it gives exactly 0, which keeps
+// slow subnormal numbers out of the products that follow.
+inline Floats exp_negative(Floats x) {
+    constexpr float rounder = 12582912.0f + 127;  // 1.5 * 2^23 rounds to an integer; 127 is the exponent's bias
+    const Floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
+    Floats series = r * (1.0f / 720) + 1.0f / 120;
+    series = series * r + 1.0f / 24;
+    series = series * r + 1.0f / 6;
+    series = series * r + 0.5f;
+    series = series * r + 1.0f;
+    series = series * r + 1.0f;
+    return x < -60.0f ? Floats{} : series * bit_cast<Floats>(bit_cast<Bits>(shifted) << 23);
+}
+
+inline Floats sigmoid(Floats x) {
+    const Floats e = exp_negative(x < 0.0f ? x : -x);
+    return (x < 0.0f ? e : splat(1)) / (e + 1.0f);
+}
+
+// Near 0 the sigmoid's form cancels, and a soft cap multiplies that error by the cap.
+inline Floats tanh_of(Floats x) {
+    const Floats square = x * x;
+    const Floats series = x + x * square * (((square * (62.0f / 2835) - 17.0f / 315) * square + 2.0f / 15) * square - 1.0f / 3);
+    return square < 0.0625f ? series : sigmoid(x * 2.0f) * 2.0f - 1.0f;
+}
+
+}  // namespace

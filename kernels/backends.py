@@ -1,0 +1,89 @@
+"""Which implementation of a kernel runs, and how its arguments reach it."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from mmlu_fast import _native as native  # type: ignore[attr-defined]
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:  # macOS and Windows: the kernels' files still import, and another back end runs
+    triton = tl = None
+
+__all__ = ["native", "tl"]
+
+Backend = Literal["auto", "triton", "native", "torch"]
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of Dtype in csrc/cpu_ops.h
+INTERPRETED = triton is not None and os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def jit(*lengths: str) -> Callable[[Any], Any]:
+    """Make a Triton function that is not compiled anew for each value of the arguments named."""
+    return triton.jit(do_not_specialize=lengths) if triton else lambda function: function
+
+
+def choose_backend(backend: str, tensor: Tensor, *, native_fits: bool = True) -> str:
+    if backend == "auto":
+        if tensor.is_cuda:
+            return "triton" if triton else "torch"
+        return "native" if tensor.is_cpu and native_fits else "torch"
+    if backend not in ("triton", "native", "torch"):
+        raise ValueError(f"backend must be 'auto', 'triton', 'native' or 'torch', not {backend!r}")
+    if backend == "triton" and not triton:
+        raise ValueError("backend 'triton' needs Triton, which is not installed")
+    if backend == "triton" and not (tensor.is_cuda or INTERPRETED):
+        raise ValueError(f"backend 'triton' needs CUDA tensors or TRITON_INTERPRET=1; these are on {tensor.device}")
+    if backend == "native" and not (tensor.is_cpu and native_fits):
+        raise ValueError(f"backend 'native' does not take {tensor.dtype} on {tensor.device} here")
+    return backend
+
+
+def check_tensor(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: Tensor | None = None) -> None:
+    """`shape` has a name for each free size. `like` fixes the dtype and device."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.ndim != len(shape) or any(type(n) is int and n != m for n, m in zip(shape, tensor.shape, strict=True)):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+    if tensor.dtype not in DTYPES:
+        raise TypeError(f"{name} must have dtype float32, float16 or bfloat16, not {tensor.dtype}")
+    if like is not None and tensor.dtype != like.dtype:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, but the input has {like.dtype}")
+    check_device(name, tensor, tensor if like is None else like)
+
+
+def check_device(name: str, tensor: Tensor, like: Tensor) -> None:
+    if tensor.device != like.device:
+        raise ValueError(f"{name} is on device {tensor.device}, but the input is on {like.device}")
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device and holds no values")
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Run a kernel on the device of its first argument, which need not be the current one."""
+    constants.setdefault("enable_fp_fusion", True)  # Triton's default differs by version
+    if args[0].is_cuda and args[0].device.index != torch.cuda.current_device():
+        with torch.cuda.device(args[0].device):
+            kernel[grid](*args, **constants)
+    else:
+        kernel[grid](*args, **constants)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def native_heads(tensor: Tensor) -> tuple[int, int, int]:
+    return tensor.data_ptr(), tensor.stride(0), tensor.stride(1)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int, least: int = 1) -> int:
+    return max(least, 1 << (n - 1).bit_length())

@@ -1,0 +1,123 @@
+"""Probabilities among a few tokens, from only those tokens' rows of the head."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from mmlu_fast.kernels import tuning
+from mmlu_fast.kernels.backends import (
+    DTYPES,
+    Backend,
+    ceil_div,
+    choose_backend,
+    jit,
+    launch,
+    native,
+    power_of_two,
+    tl,
+)
+from mmlu_fast.kernels.head import (
+    WITH_ASSERTIONS,
+    TokenIds,
+    check_head,
+    chosen_logits_reference,
+    finish_logits,
+    load_ids,
+    row_products,
+)
+from mmlu_fast.kernels.primitives import dot
+
+MAX_CHOICES = 26
+
+
+def choice_softmax(
+    hidden: Tensor,
+    weight: Tensor,
+    choice_ids: TokenIds,
+    *,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """The softmax among each row's choices, as float32 [rows, choices].
+
+    hidden is [rows, width], weight [vocabulary, width] and choice_ids [choices] or [rows, choices]. An id
+    of -1 is an absent choice, with probability 0. A logit is (hidden @ weight.T + bias) * scale, then
+    softcap * tanh(logit / softcap). No gradient is recorded.
+    """
+    ids = check_head(hidden, weight, choice_ids, bias, scale, softcap)
+    (rows, width), choices, shared = hidden.shape, ids.shape[-1], ids.ndim == 1
+    if not 2 <= choices <= MAX_CHOICES:
+        raise ValueError(f"there must be 2 to {MAX_CHOICES} choices, not {choices}")
+    chosen = choose_backend(backend, hidden)
+    if chosen == "torch":
+        return choice_softmax_reference(hidden, weight, ids, bias, scale, softcap)
+
+    probs = torch.empty((rows, choices), dtype=torch.float32, device=hidden.device)
+    if chosen == "native":
+        biases = (0, 0, 0, 0) if bias is None else _native_matrix(bias[:, None])
+        native.choice_softmax(
+            _native_matrix(hidden), _native_matrix(weight), biases, ids.data_ptr(), shared,
+            rows, width, choices, scale, softcap or 0.0, probs.data_ptr(), torch.get_num_threads(),
+        )  # fmt: skip
+    elif rows:
+        block_rows = 16 if shared else 1  # the least that tl.dot takes, for the most blocks in flight
+        launch(
+            _choice_softmax_kernel, (ceil_div(rows, block_rows),),
+            hidden, weight, ids, bias, probs, rows, len(weight),
+            *hidden.stride(), *weight.stride(), 0 if bias is None else bias.stride(0),
+            float(scale), softcap and float(softcap),
+            WIDTH=width, CHOICES=choices, ROWS=block_rows, COLUMNS=power_of_two(choices, block_rows),
+            DEPTH=tuning.choice_depth(hidden), num_warps=4, num_stages=3, **WITH_ASSERTIONS,
+        )  # fmt: skip
+    return probs
+
+
+@torch.no_grad()
+def choice_softmax_reference(
+    hidden: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None, scale: float, softcap: float | None
+) -> Tensor:
+    return chosen_logits_reference(hidden, weight, ids, bias, scale, softcap).softmax(-1).masked_fill(ids < 0, 0)
+
+
+def _native_matrix(matrix: Tensor) -> tuple[int, ...]:
+    return matrix.data_ptr(), DTYPES.index(matrix.dtype), *matrix.stride()
+
+
+@jit("rows")
+def _choice_softmax_kernel(
+    hidden: tl.tensor, weight: tl.tensor, choice_ids: tl.tensor, bias: tl.tensor, probs: tl.tensor,
+    rows: tl.tensor, vocabulary: tl.tensor,
+    hidden_stride: tl.tensor, hidden_step: tl.tensor, weight_stride: tl.tensor, weight_step: tl.tensor,
+    bias_step: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
+    WIDTH: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    row = first + tl.arange(0, ROWS)
+    column = tl.arange(0, COLUMNS)
+    if ROWS == 1:  # each row has its own choices
+        choice_ids += first * CHOICES
+    ids = load_ids(choice_ids + column, column < CHOICES, vocabulary)
+    present = ids >= 0
+    weight_rows = weight + ids * weight_stride
+
+    if ROWS == 1:
+        hidden_row = hidden + first * hidden_stride
+        products = row_products(hidden_row, weight_rows, present, hidden_step, weight_step, WIDTH, DEPTH)[None, :]
+    else:
+        products = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in range(0, WIDTH, DEPTH):
+            k = (start + tl.arange(0, DEPTH)).to(tl.int64)
+            x_mask = (row < rows)[:, None] & (k < WIDTH)[None, :]
+            x = tl.load(hidden + row[:, None] * hidden_stride + k[None, :] * hidden_step, x_mask, other=0.0)
+            w_mask = (k < WIDTH)[:, None] & present[None, :]
+            w = tl.load(weight_rows[None, :] + k[:, None] * weight_step, w_mask, other=0.0)
+            products = dot(x, w, products)
+
+    logits = finish_logits(products, ids, present, bias, bias_step, scale, softcap)
+    weights = tl.exp(logits - tl.max(logits, 1)[:, None])
+    shares = tl.where(present[None, :], weights / tl.sum(weights, 1)[:, None], 0.0)
+    mask = (row < rows)[:, None] & (column < CHOICES)[None, :]
+    tl.store(probs + row[:, None] * CHOICES + column[None, :], shares, mask)

@@ -1,0 +1,91 @@
+"""Root-mean-square normalisation, with an optional residual added to its result."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from mmlu_fast.kernels.backends import (
+    Backend,
+    address,
+    ceil_div,
+    check_device,
+    check_tensor,
+    choose_backend,
+    jit,
+    launch,
+    native,
+    power_of_two,
+    tl,
+)
+from mmlu_fast.kernels.primitives import narrow
+
+
+def rms_norm(
+    states: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    offset: float = 0.0,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """residual + states / rms(states) * (offset + weight), for [rows, width]. `out` may be either input.
+
+    It rounds where the models do: Llama before applying its weight, Gemma (offset 1) only after.
+    """
+    check_tensor("states", states, ("rows", "width"))
+    rows, width = states.shape
+    check_tensor("weight", weight, (width,))
+    check_device("weight", weight, states)
+    if residual is not None:
+        check_tensor("residual", residual, (rows, width), like=states)
+        residual = residual.contiguous()
+    out = states.new_empty((rows, width)) if out is None else out
+    check_tensor("out", out, (rows, width), like=states)
+    if not out.is_contiguous():
+        raise ValueError("out must be contiguous")
+    states, weight = states.contiguous(), weight.contiguous()
+
+    chosen = choose_backend(backend, states, native_fits=states.dtype == weight.dtype == torch.float32)
+    if chosen == "torch" or states.numel() == 0:
+        out.copy_(rms_norm_reference(states, weight, eps, offset, residual))
+    elif chosen == "native":
+        tensors = map(address, (states, weight, residual, out))
+        native.rms_norm(*tensors, rows, width, eps, offset, torch.get_num_threads())
+    else:
+        block = power_of_two(width)
+        block_rows = max(1, 2048 // block)
+        launch(
+            _rms_norm_kernel, (ceil_div(rows, block_rows),), states, weight, residual, out, rows, float(eps),
+            OFFSET=float(offset), WIDTH=width, BLOCK=block, ROWS=block_rows, num_warps=4 if block <= 2048 else 8,
+        )  # fmt: skip
+    return out
+
+
+@torch.no_grad()
+def rms_norm_reference(states: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None) -> Tensor:
+    wide = states.float()
+    unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    normed = (unit * (weight.float() + offset) if offset else unit.to(states.dtype) * weight).to(states.dtype)
+    return normed if residual is None else residual + normed
+
+
+@jit("rows")
+def _rms_norm_kernel(
+    states: tl.tensor, weight: tl.tensor, residual: tl.tensor, out: tl.tensor, rows: tl.tensor, eps: tl.tensor,
+    OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    dtype: tl.constexpr = out.dtype.element_ty
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    cell, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    x = tl.load(states + cell, mask, other=0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
+    if OFFSET == 0:
+        x = narrow(x, dtype).to(tl.float32)
+    y = narrow(x * (tl.load(weight + column, column < WIDTH).to(tl.float32) + OFFSET), dtype)
+    if residual is not None:
+        y = narrow(y.to(tl.float32) + tl.load(residual + cell, mask).to(tl.float32), dtype)
+    tl.store(out + cell, y, mask)

@@ -1,0 +1,79 @@
+"""Rotary position embedding, in place."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from mmlu_fast.kernels.backends import (
+    Backend,
+    check_tensor,
+    choose_backend,
+    jit,
+    launch,
+    native,
+    native_heads,
+    power_of_two,
+    tl,
+)
+from mmlu_fast.kernels.primitives import narrow
+
+
+def rotary_(states: Tensor, cos: Tensor, sin: Tensor, *, backend: Backend = "auto") -> Tensor:
+    """Rotate the first `rotated` values of each head of [tokens, heads, size], half against half.
+
+    cos and sin are [tokens, rotated], as a model's rotary module gives them.
+    """
+    check_tensor("states", states, ("tokens", "heads", "size"))
+    tokens, heads, size = states.shape
+    check_tensor("cos", cos, (tokens, "rotated"), like=states)
+    check_tensor("sin", sin, tuple(cos.shape), like=states)
+    rotated = cos.shape[1]
+    if rotated % 2 or not 0 < rotated <= size:
+        raise ValueError(f"cos must have an even width of at most the head size, {size}, not {rotated}")
+    cos, sin = cos.contiguous(), sin.contiguous()
+
+    chosen = choose_backend(backend, states, native_fits=states.dtype == torch.float32)
+    if chosen == "torch" or states.numel() == 0:
+        return states.copy_(rotary_reference(states, cos, sin))
+    if not states.is_contiguous():
+        return states.copy_(rotary_(states.contiguous(), cos, sin, backend=backend))
+    if chosen == "native":
+        threads = torch.get_num_threads()
+        native.rotary(native_heads(states), cos.data_ptr(), sin.data_ptr(), tokens, heads, rotated, threads)
+    else:
+        launch(
+            _rotary_kernel, (tokens,), states, cos, sin, HEADS=heads, SIZE=size, HALF=rotated // 2,
+            HEAD_BLOCK=power_of_two(heads), HALF_BLOCK=power_of_two(rotated // 2), num_warps=4,
+            enable_fp_fusion=False,  # a fused multiply-add would skip a rounding that the model makes
+        )  # fmt: skip
+    return states
+
+
+@torch.no_grad()
+def rotary_reference(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    turning, resting = states[..., : cos.shape[1]], states[..., cos.shape[1] :]
+    low, high = turning.chunk(2, dim=-1)
+    return torch.cat([turning * cos[:, None] + torch.cat([-high, low], dim=-1) * sin[:, None], resting], dim=-1)
+
+
+@jit()
+def _scaled(x: tl.tensor, table: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return narrow(x.to(tl.float32) * tl.load(table, mask).to(tl.float32), x.dtype).to(tl.float32)
+
+
+@jit()
+def _rotary_kernel(
+    states: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head, d = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
+    cells, inside = states + (token * HEADS + head) * SIZE + d, d < HALF
+    mask = (head < HEADS) & inside
+    low, high = tl.load(cells, mask), tl.load(cells + HALF, mask)
+    cosines, sines = cos + token * 2 * HALF + d, sin + token * 2 * HALF + d
+    new_low = _scaled(low, cosines, inside) - _scaled(high, sines, inside)
+    new_high = _scaled(high, cosines + HALF, inside) + _scaled(low, sines + HALF, inside)
+    tl.store(cells, narrow(new_low, low.dtype), mask)
+    tl.store(cells + HALF, narrow(new_high, low.dtype), mask)

@@ -1,0 +1,213 @@
+"""Log-probabilities over the whole vocabulary, without a rows by vocabulary tensor."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmlu_fast.kernels import tuning
+from mmlu_fast.kernels.backends import Backend, ceil_div, choose_backend, jit, launch, power_of_two, tl
+from mmlu_fast.kernels.head import (
+    WITH_ASSERTIONS,
+    TokenIds,
+    check_head,
+    chosen_logits_reference,
+    finish_logits,
+    load_ids,
+    row_products,
+    transform_logits,
+)
+from mmlu_fast.kernels.primitives import dot
+
+_PARTIAL_CELLS = 2**20  # rows times vocabulary splits, at 12 bytes each
+_REFERENCE_TILE = 1024
+
+
+class VocabularyScan(NamedTuple):
+    logprobs: Tensor  # float32 [rows, choices]
+    normaliser: Tensor  # float32 [rows]: the log-sum-exp of all logits
+    top_logit: Tensor  # float32 [rows]
+    top_id: Tensor | None  # int64 [rows]: the first token with the top logit, if asked for
+
+
+def token_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    token_ids: TokenIds,
+    *,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """The log-softmax over the vocabulary at the given tokens, as float32 [rows, choices].
+
+    The arguments are those of `choice_softmax`, with any number of tokens. An id of -1 gives -inf.
+    """
+    return scan_vocabulary(hidden, weight, token_ids, bias=bias, scale=scale, softcap=softcap, backend=backend).logprobs
+
+
+def scan_vocabulary(
+    hidden: Tensor,
+    weight: Tensor,
+    token_ids: TokenIds,
+    *,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    argmax: bool = False,
+    backend: Backend = "auto",
+) -> VocabularyScan:
+    """`token_logprobs`, with the arg max and with what it takes to join scans of a head's slices."""
+    ids = check_head(hidden, weight, token_ids, bias, scale, softcap)
+    # The work is one large matrix product, so on the CPU the BLAS under the reference is the native back end.
+    if choose_backend(backend, hidden) != "triton" or len(hidden) == 0:
+        return scan_vocabulary_reference(hidden, weight, ids, bias, scale, softcap, argmax)
+
+    (rows, width), vocabulary, choices = hidden.shape, len(weight), ids.shape[-1]
+    tile = tuning.vocabulary_tile(hidden)
+    tiles = ceil_div(vocabulary, tile.columns)
+    tiles_per_split = ceil_div(tiles, max(1, _PARTIAL_CELLS // rows))
+    splits = ceil_div(tiles, tiles_per_split)
+
+    def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=hidden.device)
+
+    partials = empty(rows, splits), empty(rows, splits), empty(rows, splits, dtype=torch.int32) if argmax else None
+    scan = VocabularyScan(
+        empty(rows, choices), empty(rows), empty(rows), empty(rows, dtype=torch.int64) if argmax else None
+    )
+    head = (
+        hidden, weight, bias, vocabulary, *hidden.stride(), *weight.stride(),
+        0 if bias is None else bias.stride(0), float(scale), softcap and float(softcap),
+    )  # fmt: skip
+    launch(
+        _scan_kernel, (ceil_div(rows, tile.rows) * splits,), *head, *partials, rows, splits, tiles_per_split,
+        WIDTH=width, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    columns = min(power_of_two(choices), 32)
+    launch(
+        _finish_kernel, (rows * ceil_div(choices, columns),), *head, *partials, *scan,
+        ids, choices if ids.ndim == 2 else 0, choices, splits,
+        WIDTH=width, COLUMNS=columns, DEPTH=min(1024, 4096 // columns), num_warps=4, **WITH_ASSERTIONS,
+    )  # fmt: skip
+    return scan
+
+
+@torch.no_grad()
+def scan_vocabulary_reference(
+    hidden: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None, scale: float, softcap: float | None, argmax: bool
+) -> VocabularyScan:
+    normaliser = torch.full((len(hidden),), -torch.inf, dtype=torch.float32, device=hidden.device)
+    top_logit, top_id = normaliser.clone(), torch.zeros_like(normaliser, dtype=torch.int64)
+    for first in range(0, len(weight), _REFERENCE_TILE):
+        tokens = slice(first, first + _REFERENCE_TILE)
+        weights, biases = weight[tokens].float(), None if bias is None else bias[tokens]
+        for start in range(0, len(hidden), _REFERENCE_TILE):
+            rows = slice(start, start + _REFERENCE_TILE)
+            logits = transform_logits(hidden[rows].float() @ weights.T, biases, scale, softcap)
+            top, where = logits.max(1)
+            top_id[rows] = torch.where(top > top_logit[rows], where + first, top_id[rows])
+            top_logit[rows] = torch.maximum(top_logit[rows], top)
+            normaliser[rows] = torch.logaddexp(normaliser[rows], logits.logsumexp(1))
+    logprobs = chosen_logits_reference(hidden, weight, ids, bias, scale, softcap) - normaliser[:, None]
+    return VocabularyScan(logprobs.clamp(max=0), normaliser, top_logit, top_id if argmax else None)
+
+
+@jit("rows", "splits", "tiles_per_split")
+def _scan_kernel(
+    hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, vocabulary: tl.tensor,
+    hidden_stride: tl.tensor, hidden_step: tl.tensor, weight_stride: tl.tensor, weight_step: tl.tensor,
+    bias_step: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
+    tops: tl.tensor, masses: tl.tensor, top_ids: tl.tensor,
+    rows: tl.tensor, splits: tl.tensor, tiles_per_split: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """The top logit and the sum of exponentials for one block of rows over one split of the vocabulary."""
+    # Blocks that run together cover few rows and few splits, so that both operands stay in the L2 cache.
+    GROUP: tl.constexpr = 16
+    first_block = tl.program_id(0) // (GROUP * splits) * GROUP
+    group_size = tl.minimum(tl.cdiv(rows, ROWS) - first_block, GROUP)
+    within = tl.program_id(0) % (GROUP * splits)
+    split = within // group_size
+    row = (first_block + within % group_size).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+
+    # Rows and tokens past the end repeat the last one, which keeps masks out of the inner loop.
+    k = tl.arange(0, DEPTH).to(tl.int64)
+    hidden_tile = hidden + tl.minimum(row, rows - 1)[:, None] * hidden_stride + k[None, :] * hidden_step
+    top = tl.full((ROWS,), -3e38, tl.float32)
+    mass = tl.zeros((ROWS,), tl.float32)
+    top_id = tl.zeros((ROWS,), tl.int32)
+    first = split * tiles_per_split * COLUMNS
+    for start in range(first, tl.minimum(first + tiles_per_split * COLUMNS, vocabulary), COLUMNS):
+        token = (start + tl.arange(0, COLUMNS)).to(tl.int64)
+        x_tile = hidden_tile
+        w_tile = weight + tl.minimum(token, vocabulary - 1)[None, :] * weight_stride + k[:, None] * weight_step
+        products = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for done in range(0, WIDTH, DEPTH):
+            if WIDTH % DEPTH == 0:
+                products = dot(tl.load(x_tile), tl.load(w_tile), products)
+            else:
+                x = tl.load(x_tile, (k < WIDTH - done)[None, :], other=0.0)
+                products = dot(x, tl.load(w_tile, (k < WIDTH - done)[:, None], other=0.0), products)
+            x_tile += tl.cast(hidden_step, tl.int64) * DEPTH
+            w_tile += tl.cast(weight_step, tl.int64) * DEPTH
+        logits = finish_logits(products, token, token < vocabulary, bias, bias_step, scale, softcap)
+        if top_ids is not None:
+            best, where = tl.max(logits, 1, return_indices=True)
+            top_id = tl.where(best > top, start + where, top_id)
+        else:
+            best = tl.max(logits, 1)
+        best = tl.maximum(top, best)
+        mass = mass * tl.exp(top - best) + tl.sum(tl.exp(logits - best[:, None]), 1)
+        top = best
+
+    cell = row * splits + split
+    tl.store(tops + cell, top, row < rows)
+    tl.store(masses + cell, mass, row < rows)
+    if top_ids is not None:
+        tl.store(top_ids + cell, top_id, row < rows)
+
+
+@jit("ids_stride", "choices", "splits")
+def _finish_kernel(
+    hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, vocabulary: tl.tensor,
+    hidden_stride: tl.tensor, hidden_step: tl.tensor, weight_stride: tl.tensor, weight_step: tl.tensor,
+    bias_step: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
+    tops: tl.tensor, masses: tl.tensor, top_ids: tl.tensor,
+    logprobs: tl.tensor, normalisers: tl.tensor, top_logits: tl.tensor, best_ids: tl.tensor,
+    token_ids: tl.tensor, ids_stride: tl.tensor, choices: tl.tensor, splits: tl.tensor,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Joins one row's splits, and scores some of its tokens."""
+    SPLITS: tl.constexpr = 512
+    blocks = tl.cdiv(choices, COLUMNS)
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    top = tl.full((), -3e38, tl.float32)
+    mass = tl.zeros((), tl.float32)
+    best_split = tl.zeros((), tl.int32)
+    for start in range(0, splits, SPLITS):
+        split = start + tl.arange(0, SPLITS)
+        split_tops = tl.load(tops + row * splits + split, split < splits, other=-3e38)
+        split_masses = tl.load(masses + row * splits + split, split < splits, other=0.0)
+        best, where = tl.max(split_tops, 0, return_indices=True)
+        best_split = tl.where(best > top, start + where, best_split)
+        best = tl.maximum(top, best)
+        mass = mass * tl.exp(top - best) + tl.sum(split_masses * tl.exp(split_tops - best), 0)
+        top = best
+    tl.store(normalisers + row, top + tl.log(mass))
+    tl.store(top_logits + row, top)
+    if top_ids is not None:
+        tl.store(best_ids + row, tl.load(top_ids + row * splits + tl.minimum(best_split, splits - 1)))
+
+    column = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    ids = load_ids(token_ids + row * ids_stride + column, column < choices, vocabulary)
+    hidden_row, weight_rows = hidden + row * hidden_stride, weight + ids * weight_stride
+    products = row_products(hidden_row, weight_rows, ids >= 0, hidden_step, weight_step, WIDTH, DEPTH)
+    scores = finish_logits(products[None, :], ids, ids >= 0, bias, bias_step, scale, softcap) - top - tl.log(mass)
+    # The two products of a near-certain token differ in their last bits.
+    scores = tl.where(scores > 0, 0.0, scores)
+    tl.store(logprobs + row * choices + column[None, :], scores, (column < choices)[None, :])

@@ -1,0 +1,203 @@
+"""Attention over a pack of the token tree and its prefix cache."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from mmlu_fast.kernels import tuning
+from mmlu_fast.kernels.backends import (
+    Backend,
+    address,
+    check_device,
+    check_tensor,
+    choose_backend,
+    jit,
+    launch,
+    native,
+    native_heads,
+    power_of_two,
+    tl,
+)
+from mmlu_fast.kernels.primitives import dot, narrow, soft_cap
+from mmlu_fast.kernels.tree_layout import TreeLayout
+
+MAX_HEAD_SIZE = 256
+_NO_WINDOW = 2**31 - 1
+
+
+def tree_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: TreeLayout,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """query [queries, heads, size], key [keys, kv heads, size], value [keys, kv heads, value size].
+
+    Returns [queries, heads, value size]. `sinks` holds one logit a head, which joins the softmax and has
+    no value. Keys and values must be finite, also where they are not visible.
+    """
+    check_tensor("query", query, (len(layout.query_rows), "heads", "size"))
+    queries, heads, size = query.shape
+    check_tensor("key", key, (len(layout.positions), "kv heads", size), like=query)
+    check_tensor("value", value, (*key.shape[:2], "value size"), like=query)
+    check_device("the layout", layout.positions, query)
+    keys, kv_heads, value_size = value.shape
+    if min(heads, kv_heads) == 0 or heads % kv_heads:
+        raise ValueError(f"{heads} query heads cannot be grouped over {kv_heads} key heads")
+    if not (0 < size <= MAX_HEAD_SIZE and 0 < value_size <= MAX_HEAD_SIZE):
+        raise ValueError(f"head sizes must be 1 to {MAX_HEAD_SIZE}, not {size} and {value_size}")
+    for name, limit in (("window", window), ("softcap", softcap)):
+        if limit is not None and not 0 < limit < math.inf:
+            raise ValueError(f"{name} must be a positive number or None, not {limit}")
+    if sinks is not None:
+        check_tensor("sinks", sinks, (heads,))
+        check_device("sinks", sinks, query)
+        sinks = sinks.float().contiguous()
+    scale = size**-0.5 if scale is None else float(scale)
+    window = window and min(window, _NO_WINDOW)
+
+    chosen, group = choose_backend(backend, query), heads // kv_heads
+    if chosen == "torch" or queries == 0:
+        return tree_attention_reference(query, key, value, layout, scale, window, softcap, sinks)
+    if chosen == "native":
+        # The loop reads a head's keys many times over, so it pays to have them side by side.
+        key, value = (x.transpose(0, 1).float().contiguous().transpose(0, 1) for x in (key, value))
+        wide = query.float().contiguous()
+        output = wide.new_empty((queries, heads, value_size))
+        native.tree_attention(
+            *map(native_heads, (wide, key, value, output)),
+            *map(address, (layout.query_rows, layout.positions, layout.subtree_end, sinks)),
+            queries, kv_heads, group, size, value_size, window or _NO_WINDOW, scale, softcap or 0.0,
+            torch.get_num_threads(),
+        )  # fmt: skip
+        return output.to(query.dtype)
+
+    query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in (query, key, value))
+    output = query.new_empty((queries, heads, value_size))
+    tile = tuning.attention_tile(query, max(size, value_size))
+    # A tile's rows are (query, head) pairs of one group, so that its heads share each block of keys.
+    together = max(n for n in range(1, min(group, tile.rows // 8) + 1) if group % n == 0)
+    schedule = layout.schedule(tile.rows // together, tile.columns, window)
+    launch(
+        _tree_attention_kernel, (len(schedule.counts), heads // together),
+        query, key, value, output, sinks, layout.query_rows, layout.positions, layout.subtree_end, *schedule,
+        queries, keys, *query.stride()[:2], *key.stride()[:2], *value.stride()[:2],
+        scale, window, softcap and float(softcap),
+        HEADS=heads, GROUP=group, TOGETHER=together, SIZE=size, VALUE_SIZE=value_size,
+        SIZE_BLOCK=power_of_two(size, 16), VALUE_BLOCK=power_of_two(value_size, 16),
+        ROWS=tile.rows, KEYS=tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return output
+
+
+@torch.no_grad()
+def tree_attention_reference(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: TreeLayout,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    output = query.new_empty((*query.shape[:2], value.shape[2]))
+    for start in range(0, len(query), 256):
+        block = slice(start, start + 256)
+        visible = layout.visible(block, window)
+        seen = visible.any(0)
+        grouped = query[block].float().unflatten(1, (key.shape[1], -1))
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, key[seen].float()) * scale
+        if softcap is not None:
+            scores = softcap * torch.tanh(scores / softcap)
+        scores = scores.masked_fill(~visible[:, seen], -math.inf)
+        normaliser = scores.logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            normaliser = torch.logaddexp(normaliser, sinks.view(key.shape[1], -1, 1, 1))
+        output[block] = torch.einsum("hgqk,khd->qhgd", (scores - normaliser).exp(), value[seen].float()).flatten(1, 2)
+    return output
+
+
+@jit()
+def _load_heads(
+    starts: tl.tensor, live: tl.tensor, MASKED: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    d = tl.arange(0, BLOCK)[None, :]
+    if MASKED:
+        heads = tl.load(starts[:, None] + d, live[:, None] & (d < SIZE), other=0.0)
+    elif SIZE < BLOCK:
+        heads = tl.load(starts[:, None] + d, d < SIZE, other=0.0)
+    else:
+        heads = tl.load(starts[:, None] + d)
+    return heads
+
+
+@jit("queries", "keys")
+def _tree_attention_kernel(
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, sinks: tl.tensor,
+    query_rows: tl.tensor, positions: tl.tensor, subtree_end: tl.tensor, key_blocks: tl.tensor, counts: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
+    key_stride: tl.tensor, key_head_stride: tl.tensor, value_stride: tl.tensor, value_head_stride: tl.tensor,
+    scale: tl.tensor, window: tl.tensor, softcap: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, TOGETHER: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    SIZE_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    LOG2_E: tl.constexpr = 1.4426950408889634  # scores are kept in base 2, which the hardware exponentiates
+    QUERIES: tl.constexpr = ROWS // TOGETHER
+    block = tl.program_id(0).to(tl.int64)
+    first_head = tl.program_id(1).to(tl.int64) * TOGETHER
+    lane = tl.arange(0, ROWS)
+    token, head = block * QUERIES + lane // TOGETHER, first_head + lane % TOGETHER
+    live = (lane < QUERIES * TOGETHER) & (token < queries)
+    q = _load_heads(query + token * query_stride + head * query_head_stride, live, True, SIZE, SIZE_BLOCK)
+    row = tl.load(query_rows + token, live, other=0)
+    if window is not None:
+        horizon = tl.load(positions + tl.maximum(tl.minimum(row, keys - 1), 0)) - window
+    key += first_head // GROUP * key_head_stride
+    value += first_head // GROUP * value_head_stride
+    key_blocks += block * tl.cdiv(keys, KEYS)
+
+    top = tl.full((ROWS,), -1e30, tl.float32)
+    mass = tl.zeros((ROWS,), tl.float32)
+    total = tl.zeros((ROWS, VALUE_BLOCK), tl.float32)
+    begin = 0
+    for WHOLE in tl.static_range(2):
+        end = tl.load(counts + 2 * block + WHOLE)
+        for visit in range(begin, end):
+            column = tl.load(key_blocks + visit) * KEYS + tl.arange(0, KEYS)
+            inside = column < keys
+            k = _load_heads(key + column.to(tl.int64) * key_stride, inside, WHOLE == 0, SIZE, SIZE_BLOCK)
+            scores = dot(q, tl.trans(k), tl.zeros((ROWS, KEYS), tl.float32))
+            if softcap is not None:
+                scores = soft_cap(scores * scale, softcap) * LOG2_E
+            else:
+                scores *= scale * LOG2_E
+            if WHOLE == 0:
+                ends = tl.load(subtree_end + column, inside, other=0)
+                visible = (column[None, :] <= row[:, None]) & (row[:, None] < ends[None, :])
+                if window is not None:
+                    visible &= tl.load(positions + column, inside, other=0)[None, :] > horizon[:, None]
+                scores = tl.where(visible, scores, float("-inf"))
+            highest = tl.maximum(top, tl.max(scores, 1))
+            weights = tl.exp2(scores - highest[:, None])
+            decay = tl.exp2(top - highest)
+            mass = mass * decay + tl.sum(weights, 1)
+            top = highest
+            v = _load_heads(value + column.to(tl.int64) * value_stride, inside, WHOLE == 0, VALUE_SIZE, VALUE_BLOCK)
+            total = dot(narrow(weights, v.dtype), v, total * decay[:, None])
+        begin = end
+
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head) * LOG2_E - top)
+    d = tl.arange(0, VALUE_BLOCK)[None, :]
+    to = output + ((token * HEADS + head) * VALUE_SIZE)[:, None] + d
+    tl.store(to, narrow(total / mass[:, None], output.dtype.element_ty), live[:, None] & (d < VALUE_SIZE))

@@ -1,0 +1,82 @@
+"""Who may see whom in a pack, and which blocks of keys that leaves to visit."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class BlockSchedule(NamedTuple):
+    """For each block of queries: the key blocks that need a mask, then those that are wholly visible."""
+
+    key_blocks: Tensor  # int32 [query blocks, key blocks]
+    counts: Tensor  # int32 [query blocks, 2]: where the masked ones end, and where the whole ones do
+
+
+@dataclass(frozen=True)
+class TreeLayout:
+    """The keys are a prefix cache followed by a pack, in the tree's depth-first order.
+
+    Query i sees key j when j <= query_rows[i] < subtree_end[j] and, under a window, their positions
+    differ by less than it. All three are int32 vectors on one device.
+    """
+
+    query_rows: Tensor  # [queries], ascending: each query's own key
+    positions: Tensor  # [keys]
+    subtree_end: Tensor  # [keys]
+    _schedules: dict[tuple[int, int, int | None], BlockSchedule] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        rows = self.query_rows
+        for name in ("query_rows", "positions", "subtree_end"):
+            vector = getattr(self, name)
+            if vector.dtype != torch.int32 or vector.ndim != 1 or not vector.is_contiguous():
+                raise TypeError(f"{name} must be a contiguous int32 vector, not {vector.dtype} {list(vector.shape)}")
+            if vector.device != rows.device:
+                raise ValueError(f"{name} is on device {vector.device}, but query_rows is on {rows.device}")
+        keys = len(self.positions)
+        if len(self.subtree_end) != keys:
+            raise ValueError(f"there are {keys} positions but {len(self.subtree_end)} subtree ends")
+        # On a GPU the kernel clamps its one read by row, so no check has to wait for the device.
+        if rows.is_cpu and len(rows) and (rows[0] < 0 or rows[-1] >= keys or (rows[1:] < rows[:-1]).any()):
+            raise ValueError(f"query_rows must ascend and lie among the {keys} keys")
+
+    def visible(self, queries: slice, window: int | None) -> Tensor:
+        """bool [queries, keys]"""
+        rows = self.query_rows[queries, None]
+        mask = (torch.arange(len(self.positions), device=rows.device) <= rows) & (rows < self.subtree_end)
+        return mask if window is None else mask & (self.positions[rows] - self.positions < window)
+
+    def schedule(self, block_queries: int, block_keys: int, window: int | None) -> BlockSchedule:
+        """Worked out on the device once, and then shared by every layer."""
+        if (key := (block_queries, block_keys, window)) not in self._schedules:
+            self._schedules[key] = self._plan(*key)
+        return self._schedules[key]
+
+    def _plan(self, block_queries: int, block_keys: int, window: int | None) -> BlockSchedule:
+        first_row, last_row = (x[:, None] for x in _block_range(self.query_rows, block_queries))
+        soonest_end, latest_end = _block_range(self.subtree_end, block_keys)
+        first_key = torch.arange(0, len(self.positions), block_keys, device=first_row.device)
+        some = (first_key <= last_row) & (first_row < latest_end)
+        whole = (first_key + block_keys <= first_row.clamp(max=len(self.positions) - 1) + 1) & (last_row < soonest_end)
+        if window is not None:
+            depths = _in_blocks(self.positions[self.query_rows], block_queries)
+            oldest, newest = _block_range(self.positions, block_keys)
+            # Only the queries before a key block's latest end count: later ones are on other branches.
+            first_query = torch.arange(0, len(self.query_rows), block_queries, device=depths.device)
+            reached = torch.searchsorted(self.query_rows, latest_end) - first_query[:, None]
+            shallowest = depths.cummin(1).values.gather(1, reached.clamp(1, block_queries) - 1)
+            some &= shallowest - newest < window
+            whole &= depths.amax(1, keepdim=True) - oldest < window
+        kind = torch.where(some, whole.int(), 2)
+        counts = torch.stack([(kind == 0).sum(1), some.sum(1)], dim=1)
+        return BlockSchedule(kind.argsort(dim=1, stable=True).int(), counts.int())
+
+
+def _in_blocks(values: Tensor, block: int) -> Tensor:
+    return torch.cat([values, values[-1:].expand(-len(values) % block)]).view(-1, block)
+
+
+def _block_range(values: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    return _in_blocks(values, block).aminmax(dim=1)

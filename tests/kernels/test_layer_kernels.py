@@ -1,0 +1,71 @@
+import pytest
+import torch
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
+
+from mmlu_fast.kernels.backends import DTYPES
+from mmlu_fast.kernels.gated_activation import gated_activation_
+from mmlu_fast.kernels.rms_norm import rms_norm
+from mmlu_fast.kernels.rotary import rotary_
+from tests.kernels.cases import needs_triton, noise
+
+cases = pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        ("native", torch.float32),
+        *(("torch", dtype) for dtype in DTYPES),
+        *(pytest.param("triton", dtype, marks=needs_triton) for dtype in DTYPES),
+    ],
+    ids=str,
+)
+
+
+@cases
+@pytest.mark.parametrize(("module", "offset"), [(LlamaRMSNorm, 0.0), (GemmaRMSNorm, 1.0)])
+@pytest.mark.parametrize("shape", [(37, 75), (3, 4100)])
+def test_rms_norm_is_the_models(backend, dtype, module, offset, shape):
+    states, residual = (noise(*shape, dtype=dtype, backend=backend, seed=seed) for seed in (0, 1))
+    norm = module(shape[1], eps=0.1)
+    norm.weight.data = noise(shape[1], dtype=dtype, backend=backend)
+    normed = rms_norm(states, norm.weight, 0.1, offset=offset, backend=backend)
+    torch.testing.assert_close(normed, norm(states).detach())
+    expected = residual + normed
+    rms_norm(states, norm.weight, 0.1, offset=offset, residual=residual, out=residual, backend=backend)
+    torch.testing.assert_close(residual, expected)
+
+
+@cases
+@pytest.mark.parametrize(("size", "rotated"), [(64, 64), (40, 22)])
+def test_rotary_is_the_models(backend, dtype, size, rotated):
+    states = noise(3, 5, size, dtype=dtype, backend=backend).transpose(0, 1)
+    cos, sin = (noise(5, rotated, dtype=dtype, backend=backend, seed=seed) for seed in (1, 2))
+    expected, _ = apply_rotary_pos_emb(states, states, cos, sin)
+    rotary_(states, cos, sin, backend=backend)
+    torch.testing.assert_close(states, expected)
+
+
+@cases
+@pytest.mark.parametrize(("name", "module"), [("silu", torch.nn.SiLU()), ("gelu_tanh", torch.nn.GELU("tanh"))])
+def test_gated_activation_is_torchs(backend, dtype, name, module):
+    gate, up = (noise(3, 2100, dtype=dtype, backend=backend, seed=seed) for seed in (0, 1))
+    gate[0] *= 50
+    expected = module(gate.double()).to(dtype) * up
+    gated_activation_(gate, up, name, backend=backend)
+    torch.testing.assert_close(gate, expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: rms_norm(noise(2, 4), noise(5), 0.1), "weight must have shape"),
+        (lambda: rms_norm(noise(2, 4), noise(4), 0.1, out=noise(4, 2).T), "contiguous"),
+        (lambda: rotary_(noise(2, 1, 4), noise(2, 6), noise(2, 6)), "at most the head size"),
+        (lambda: gated_activation_(noise(2, 4), noise(2, 3), "silu"), "up must have shape"),
+        (lambda: gated_activation_(noise(2, 4), noise(2, 4), "relu"), "activation must be"),
+        (lambda: gated_activation_(*[noise(2, 4).half()] * 2, "silu", backend="native"), "does not take"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
