@@ -1,4 +1,4 @@
-"""The flags that say which questions to score. Only the standard library is imported, to keep --help instant."""
+"""The flags that say which questions to score. They import nothing heavy, to keep --help instant."""
 
 import argparse
 from typing import Any
@@ -34,7 +34,8 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     for title, flags in groups.items():
         group = parser.add_argument_group(title)
         for name, details in flags.items():
-            group.add_argument("--" + name.replace("_", "-"), **{"default": None, **details})
+            keywords: dict[str, Any] = {"default": None, **details}
+            group.add_argument("--" + name.replace("_", "-"), **keywords)
 
 
 def data_arguments(args: argparse.Namespace) -> dict[str, Any]:

@@ -89,9 +89,7 @@ def find_columns(names: Sequence[str], place: str, settings: Settings) -> Column
         roles["choices"] = series
         for key in free:
             if key not in series and key.startswith(("option", "choice")):
-                warn(
-                    f"{place}: column {quoted(by_key[key][0])} is not read as a choice; see {named('columns')}"
-                )
+                warn(f"{place}: column {quoted(by_key[key][0])} is not a choice here; see {named('columns')}")
     for role in ("question", "choices", "answer"):
         if role not in roles:
             raise missing(f"for the {role}")

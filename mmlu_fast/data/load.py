@@ -140,9 +140,7 @@ def _is_mmlu(source: Source, split: str, by_subject: Mapping[str, Sequence[Row]]
     genuine = genuine_subjects(by_subject, split)
     others = sorted(by_subject.keys() - genuine)
     if genuine and others:
-        warn(
-            f"{source.name} is not reported as MMLU: it differs in {', '.join(others[:5])} ({len(others)} in all)"
-        )
+        warn(f"{source.name} is not reported as MMLU: {len(others)} subject(s) differ, such as {others[0]}")
     return not others
 
 

@@ -38,13 +38,21 @@ def delimited_lines(text: str, name: str, settings: Settings) -> list[Line]:
 
 
 def _parse(text: str, name: str, first_line: int, **dialect: Any) -> Iterator[Line]:
-    reader = csv.reader(io.StringIO(text, newline=""), strict=True, **dialect)
+    finished = 0  # lines of the rows read so far
+
+    def physical_lines() -> Iterator[str]:
+        # Joined files have a byte-order mark at each seam. Inside a cell it is content, as it is in MMLU.
+        for number, line in enumerate(io.StringIO(text, newline="")):
+            yield line.lstrip("\ufeff") if number == finished else line
+
+    reader = csv.reader(physical_lines(), strict=True, **dialect)
     place = f"{name}, line {first_line}"
     try:
         for count, cells in enumerate(reader, 1):
             limits.check_rows(name, count)
             yield Line(place, cells)
-            place = f"{name}, line {first_line + reader.line_num}"
+            finished = reader.line_num
+            place = f"{name}, line {first_line + finished}"
     except csv.Error as error:
         if "field limit" in str(error):
             raise DataError(f"{limits.long_field(place)}, or a quotation mark is never closed") from None

@@ -30,7 +30,7 @@ def decode(content: bytes, name: str, settings: Settings) -> str:
         western = None if stated else _as_western(content)
         if western is None:
             raise DataError(
-                f"{name}, line {line}: the byte 0x{content[error.start]:02x} is not {stated or 'UTF-8'} text. "
+                f"{name}, line {line}: byte 0x{content[error.start]:02x} is not {stated or 'UTF-8'} text. "
                 f"Save the file as UTF-8, or give its {named('encoding')}"
             ) from None
         text = western
@@ -48,8 +48,7 @@ def decode(content: bytes, name: str, settings: Settings) -> str:
     # content: one of MMLU's shots has CRLF in its text, and prompts must match to the byte.
     if text.count("\r\n") == text.count("\n"):
         text = re.sub(r"\r{1,2}\n|\r", "\n", text)
-    # Joined files have a mark at each seam, and DOS tools end a file with Ctrl-Z.
-    return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
+    return text.lstrip("\ufeff").removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z
 
 
 def _unmarked_utf16(start: bytes) -> str | None:

@@ -53,7 +53,8 @@ def _by_name(
         if looks_like_question(title.cells) and not settings.peek("header"):
             raise DataError(
                 f"{title.place}: this looks like a question, but lies above the header at {header.place}. "
-                f"Move it, or pass {named('header', True)} to skip it or {named('header', False)} if both are questions"
+                f"Move it, or pass {named('header', True)} to skip it, "
+                f"or {named('header', False)} if both are questions"
             )
     names = [cell if isinstance(cell, str) else "" for cell in header.cells]
     find_columns(names, header.place, settings)  # a repeated name would be lost in a record's mapping

@@ -12,7 +12,7 @@ from mmlu_fast.data.options import Settings
 from mmlu_fast.data.records import Record
 from mmlu_fast.errors import DataError
 
-_BETWEEN = re.compile(r"[\s,]*")
+_BETWEEN = re.compile(r"[\s,\ufeff]*")
 
 
 def json_records(text: str, name: str, settings: Settings) -> Iterable[Record]:
@@ -42,10 +42,10 @@ def _values(text: str, start: int, name: str) -> Iterator[tuple[str, Any]]:
         try:
             value, at = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
-            raise DataError(
-                f"{place if error.lineno == line + 1 and error.colno == 1 else f'{name}, line {error.lineno}'}: "
-                f"not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})"
-            ) from None
+            # A row that is cut short shows only at the start of the next.
+            cut_short = (error.lineno, error.colno) == (line + 1, 1)
+            where = place if cut_short else f"{name}, line {error.lineno}, column {error.colno}"
+            raise DataError(f"{where}: not valid JSON: {error.msg}") from None
         except RecursionError:
             raise DataError(f"{place}: the JSON is nested too deeply") from None
         except KeyError as error:

@@ -43,9 +43,7 @@ def workbook_lines(content: bytes, name: str, settings: Settings) -> list[Line]:
     if len(tables) > 1:
         raise DataError(f"{name} has the sheets {', '.join(map(repr, tables))}; choose with {named(option)}")
     if len(filled) > 1:
-        warn(
-            f"{name}: only sheet {tables[0]!r} looks like questions, so the others are not read; see {named(option)}"
-        )
+        warn(f"{name}: only sheet {tables[0]!r} looks like questions and is read; see {named(option)}")
     return sheets[tables[0]] if tables else []
 
 

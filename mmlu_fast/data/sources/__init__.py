@@ -55,7 +55,8 @@ def _hub_source(data: Any, path: Path, settings: Settings, argument: str) -> Sou
         beside = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
         raise DataError(
             f"{named(argument)}: there is no file or folder {os.fspath(data)!r}."
-            f"{nearest(path.name, [*beside, 'sample'])} A hub data set is written as owner/name, as in cais/mmlu"
+            f"{nearest(path.name, [*beside, 'sample'])} "
+            "A hub data set is written as owner/name, as in cais/mmlu"
         )
     revision = settings.use("data_revision")
     if revision and match["revision"]:

@@ -16,7 +16,7 @@ from mmlu_fast.data import limits
 from mmlu_fast.data.sources.source import File
 from mmlu_fast.errors import DataError
 
-# zipfile raises RuntimeError for an encrypted member or an unknown compression, tarfile KeyError for a dead link.
+# RuntimeError is zipfile's for an encrypted member, and KeyError is tarfile's for a dead link.
 _DAMAGE = (
     OSError,
     EOFError,

@@ -1,5 +1,6 @@
 """Lists, `datasets` objects, Arrow tables and pandas frames, recognised without importing their libraries."""
 
+import io
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -11,24 +12,24 @@ from mmlu_fast.data.records import Record
 from mmlu_fast.data.sources.source import Part, Source, split_name
 from mmlu_fast.errors import UsageError
 
+_SPLITS = {"test", "dev", "validation", "train"}
+
 
 def memory_source(data: Any, settings: Settings, argument: str) -> Source:
     name = f"the {type(data).__name__} given as {argument}"
 
     def parts(table: Any, label: str) -> list[Part]:
-        if isinstance(table, str | bytes) or hasattr(table, "read") or not hasattr(table, "__iter__"):
-            if not hasattr(table, "to_batches"):
-                raise UsageError(
-                    f"{named(argument)} must be a hub name, a path, 'sample', a Dataset or a list of dicts, "
-                    f"not {type(table).__name__}"
-                )
+        is_table = hasattr(table, "__iter__") or hasattr(table, "to_batches")
+        if not is_table or isinstance(table, str | bytes | set | frozenset | io.IOBase):
+            raise UsageError(
+                f"{named(argument)} must be a hub name, a path, 'sample', a Dataset or a list of dicts, "
+                f"not {type(table).__name__}"
+            )
         return [Part(label, partial(_records, table, label, settings))]
 
-    if isinstance(data, Mapping) and {"test", "dev", "validation"} & {split_name(str(key)) for key in data}:
-        splits = {
-            split_name(str(key)): partial(parts, table, f"{argument}[{key!r}]") for key, table in data.items()
-        }
-        return Source(name, "memory", splits, settings)
+    if isinstance(data, Mapping) and _SPLITS & {split_name(str(key)) for key in data}:
+        splits = {split_name(str(key)): partial(parts, data[key], f"{argument}[{key!r}]") for key in data}
+        return Source(name, "memory", splits, settings, is_single=len(splits) == 1)
     return Source(name, "memory", {"test": partial(parts, data, argument)}, settings, is_single=True)
 
 
