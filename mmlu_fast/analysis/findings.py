@@ -129,13 +129,14 @@ def method_facts(result: Result) -> dict[str, str]:
     """How the score was obtained."""
     model, data, settings, stats = result.model, result.data, result.settings, result.stats
     scope = "the whole MMLU test" if data.is_whole_test else "part of MMLU" if data.is_mmlu else "not MMLU"
+    subjects = "one subject" if len(result.subjects) == 1 else f"{len(result.subjects)} subjects"
     chat = [json.dumps(settings.chat_template_args)] if settings.chat_template_args else []
     chat += [f"dated {settings.chat_date}"] if settings.chat_date else []
     facts = {
         "Model": f"{model.name}, {parameters_text(model.parameters)} parameters, {model.dtype}",
         "Revision": model.revision,
         "Data": f"{data.name}, {data.split} split, from {data.source}",
-        "Questions": f"{result.total.count:,} in {len(result.subjects)} subjects: {scope}",
+        "Questions": f"{result.total.count:,} in {subjects}: {scope}",
         "Limit": settings.limit and f"the first {settings.limit:,} of each subject",
         "Protocol": f"{settings.protocol}, {settings.shots}-shot",
         "Chat template": settings.chat and ", ".join(["applied", *chat]),

@@ -19,20 +19,20 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 def find_samples(path: Path) -> dict[str, Path]:
     """One run's samples files by task, or none. `path` is a folder, a results file or a samples file."""
-    if path.is_dir():
-        files = sorted([*path.glob("samples_*.jsonl"), *path.glob("*/samples_*.jsonl")])
-    elif path.exists() and (named := _RESULTS_FILE.fullmatch(path.name)):
-        files = sorted(path.parent.glob(f"samples_*_{named['stamp']}.jsonl"))
+    if path.is_dir():  # lm-eval makes a folder for the model within --output_path
+        files = sorted([*path.glob("*.json*"), *path.glob("*/*.json*")])
+    elif not path.exists():
+        files = []
+    elif named := _RESULTS_FILE.fullmatch(path.name):
+        files = sorted(path.parent.glob(f"*_{named['stamp']}.json*"))
     else:
-        files = [path] if path.exists() else []
+        files = [path]
     found = [(file, match) for file in files if (match := _SAMPLES_FILE.fullmatch(file.name))]
     runs = grouped(found, lambda entry: (entry[0].parent, entry[1]["stamp"]))
     if len(runs) > 1:
         names = ", ".join(str(folder / f"results_{stamp}.json") for folder, stamp in runs)
         raise ResultError(f"{path} holds {len(runs)} lm-eval runs. Name the results file of one: {names}")
-    if not found and (
-        (_RESULTS_FILE.fullmatch(path.name) and path.exists()) or any(path.glob("**/results_*T*.json"))
-    ):
+    if not found and any(_RESULTS_FILE.fullmatch(file.name) for file in files):
         raise ResultError(f"{path} has lm-eval's scores but not its answers. Run lm-eval with --log_samples")
     tasks = {match["task"]: file for file, match in found}
     # A run may hold other benchmarks beside MMLU.
@@ -68,7 +68,7 @@ def _side(by_task: dict[str, list[QuestionResult]], summary: dict[str, Any], fil
         if len(questions) < expected:
             raise ResultError(f"{files[task]} is cut short: it has {len(questions)} of {expected} questions")
 
-    categories = {}
+    categories: dict[str, str] = {}
     for group, members in summary.get("group_subtasks", {}).items():
         category = group.removeprefix("mmlu_").replace(" ", "_")
         categories |= {question.subject: category for task in members for question in by_task.get(task, ())}

@@ -89,7 +89,7 @@ def confidence_plot(result: Result) -> "Figure":
     """Each subject's accuracy against its mean confidence, as in the MMLU paper."""
     subjects = _calibration(result).subjects
     colours, legend = _category_colours(result)
-    with _axes(3.7) as axes:
+    with _axes(4.6) as axes:
         legend.append(_diagonal(axes, "Mean confidence in a subject %"))
         axes.scatter(
             [100 * subject.confidence for subject in subjects.values()],
@@ -108,7 +108,7 @@ def reliability_diagram(result: Result) -> "Figure":
     """Accuracy against confidence in ECE's bins, over the share of the questions in each."""
     calibration = _calibration(result)
     confidences = [100 * part.confidence for part in calibration.bins]
-    with _axes(3.7) as axes:
+    with _axes(4.6) as axes:
         diagonal = _diagonal(axes, "Confidence %")
         shares = [100 * part.count / calibration.count for part in calibration.bins]
         bars = axes.bar(confidences, shares, 3.5, color="#c9d3df")

@@ -43,18 +43,22 @@ def published_table(result: Result) -> Table | None:
         return None
     scores = {name: score.accuracy for name, score in with_anatomy_in(result, "other").categories.items()}
     own = (
-        f"► {result.model.name}",
+        result.model.name,
         result.setup,
         result.accuracy,
         [scores.get(name) for name in _CATEGORIES],
     )
-    rows = [
-        [name, percent(total), *map(percent, parts), how]
-        for name, how, total, parts in sorted([own, *_ROWS], key=lambda row: -row[2])
-    ]
+    ranked = sorted([own, *_ROWS], key=lambda row: -row[2])
+    rows = [[name, percent(total), *map(percent, parts), how] for name, how, total, parts in ranked]
     note = (
         "Accuracy in per cent. Models are from the MMLU authors' leaderboard (github.com/hendrycks/test), "
         "people from their paper. Prompts differ between rows, so small gaps mean little. "
         'Every row, this run\'s too, counts anatomy under "Other" as the paper does.'
     )
-    return Table("Among published results", ["", "All", *_CATEGORIES.values(), "Setting"], rows, note)
+    return Table(
+        "Among published results",
+        ["", "All", *_CATEGORIES.values(), "Setting"],
+        rows,
+        note,
+        ranked.index(own),
+    )

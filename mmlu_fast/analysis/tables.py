@@ -21,6 +21,7 @@ class Table:
     header: list[str]  # empty for a list of facts
     rows: list[list[str]]
     note: str = ""
+    marked: int | None = None  # a row that stands out on a page
 
     def text(self) -> str:
         body = terminal.table([self.header, *self.rows] if self.header else self.rows)
@@ -28,11 +29,13 @@ class Table:
         return "\n".join(filter(None, [printable(self.title), body, note]))
 
     def html(self) -> str:
-        def cells(tag: str, row: list[str]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{escape_html(cell)}</{tag}>" for cell in row) + "</tr>"
+        def line(tag: str, row: list[str], marked: bool = False) -> str:
+            cells = "".join(f"<{tag}>{escape_html(cell)}</{tag}>" for cell in row)
+            return f'<tr class="marked">{cells}</tr>' if marked else f"<tr>{cells}</tr>"
 
-        head = f"<thead>{cells('th', self.header)}</thead>" if self.header else ""
-        return f"<table>{head}<tbody>{''.join(cells('td', row) for row in self.rows)}</tbody></table>"
+        head = f"<thead>{line('th', self.header)}</thead>" if self.header else ""
+        body = "".join(line("td", row, i == self.marked) for i, row in enumerate(self.rows))
+        return f"<table>{head}<tbody>{body}</tbody></table>"
 
     def markdown(self) -> str:
         def line(row: Iterable[str]) -> str:

@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 
 _MINUS_INFINITY = "-inf"  # strict JSON has no number for it
 _ROUNDING = 1e-3  # far above float32's error in a softmax, and far below any real mistake
+_LOGIT_ROUNDING = 0.125  # half a bfloat16 step at logits below 64, by which a log-probability may pass 0
 _OPTIONAL_OUTPUTS = ("probs", "logprobs", "prediction_norm", "rotations")
 
 
@@ -148,6 +149,8 @@ def _decode(document: Any, path: Path) -> Result:
     result: Result = _reader(Result)(document)
     _check(result)
     _check_agreement(document, {"summary": _summary(result)})
+    if surplus := document["summary"]["categories"].keys() - result.categories.keys():
+        raise _Flaw(f"gives no subject to {min(surplus)}, which the summary has", "data", "categories")
     return result
 
 
@@ -236,7 +239,7 @@ def _check_question(question: QuestionResult) -> None:
             raise _Flaw(f"is {choice}, but the choices are 0 to {count - 1}", name)
     for name, low, high in (
         ("probs", 0, 1 + _ROUNDING),
-        ("logprobs", -math.inf, _ROUNDING),
+        ("logprobs", -math.inf, _LOGIT_ROUNDING),
         ("rotations", 0, count - 1),
     ):
         if (values := getattr(question, name)) is None:
