@@ -38,16 +38,19 @@ def column_key(name: str) -> str:
 
 
 def is_header(cells: Sequence[object], settings: Settings) -> bool:
-    """Whether the row names at least two of the question, the choices and the answer."""
-    keys = {column_key(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
+    """Whether the row names the question, the choices and the answer, or two of them and holds no prose."""
+    texts = [cell.strip() for cell in cells if isinstance(cell, str)]
+    keys = {column_key(text) for text in texts if len(text) < 200}
     chosen = settings.peek("columns") or {}
     found = {
         role: bool(keys & {*_NAMES[role], *map(column_key, chosen.get(role, ()))})
         for role in ("question", "choices", "answer")
     }
-    # A question's own choices may be "A" and "B", or "1" and "2", so those count only beside a plain name.
-    lettered = sum(bool(_CHOICE.fullmatch(key)) for key in keys) >= 2
-    return sum(found.values()) >= 2 or (lettered and "question" in keys)
+    labels = {match[2] for match in map(_CHOICE.fullmatch, keys) if match}
+    found["choices"] |= any(labels >= pair for pair in ({"a", "b"}, {"0", "1"}, {"1", "2"}))
+    # A question's own choices may be words such as "input" and "key".
+    has_prose = any(text.endswith("?") or text.count(" ") >= 3 for text in texts)
+    return sum(found.values()) >= (3 if has_prose else 2)
 
 
 def find_columns(names: Sequence[str], place: str, settings: Settings) -> Columns:

@@ -1,6 +1,7 @@
 """`load_questions`: read a split, choose among its questions, and find their shots."""
 
 import numbers
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
@@ -111,15 +112,18 @@ def _choose_split(source: Source, asked: object) -> str:
 
 
 def _by_subject(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    """Spellings that differ only in case or spacing are one subject, under the first of them."""
+    """Spellings that differ only in case or spacing are one subject, under the commonest of them."""
     unnamed = [row for row in rows if row.subject is None]
     if 0 < len(unnamed) < len(rows):
         warn(f"{unnamed[0].place}: no subject; {len(unnamed)} such row(s) count as {DEFAULT_SUBJECT}")
-    spellings: dict[str, str] = {}
+    commonest: dict[str, str] = {}
+    spellings = {
+        subject: commonest.setdefault(subject_key(subject), subject)
+        for subject, _ in Counter(row.subject or DEFAULT_SUBJECT for row in rows).most_common()
+    }
     groups: dict[str, list[Row]] = {}
     for row in rows:
-        subject = row.subject or DEFAULT_SUBJECT
-        groups.setdefault(spellings.setdefault(subject_key(subject), subject), []).append(row)
+        groups.setdefault(spellings[row.subject or DEFAULT_SUBJECT], []).append(row)
     return groups
 
 

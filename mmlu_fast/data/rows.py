@@ -36,7 +36,7 @@ def read_rows(
 ) -> list[Row]:
     """`subject` serves the rows that name none."""
     layouts: dict[tuple[str, ...], Columns] = {}
-    answers, rest, repaired = [], [], []
+    answers, rest, repaired, shortened = [], [], [], []
     for count, record in enumerate(records, 1):
         limits.check_rows(name, count)
         fields, place = record.fields, record.place
@@ -58,6 +58,8 @@ def read_rows(
             repaired.append(place)
         while quirks.padding and len(cells) > 2 and cells[-1] == quirks.padding:
             cells.pop()
+        if cells and is_blank(cells[-1]):
+            shortened.append(place)
         own = cell_text(fields[columns.subject], place, "the subject") if columns.subject else ""
         verdict = cell_text(fields[columns.error_type], place, "error_type") if columns.error_type else None
         answers.append(WrittenAnswer(answer, read_choices(cells, place), place, record.hint))
@@ -66,6 +68,8 @@ def read_rows(
         raise DataError(f"{name} holds no questions")
     if repaired:
         warn(f"{repaired[0]}: an empty choice is read as {quirks.lost_choice!r} ({len(repaired)} such rows)")
+    if 0 < 20 * len(shortened) <= len(answers):  # so rare that it is more likely a loss than a design
+        warn(f"{shortened[0]}: the last choice is empty and left out, as in only {len(shortened)} row(s)")
     positions = resolve_answers(answers, settings)
     return [
         Row(answer.place, own, text, answer.choices, position, verdict)

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -39,7 +40,7 @@ def mmlu_subjects() -> Mapping[str, Subject]:
 
 def subject_key(name: str) -> str:
     """The same for `World Religions` and `world_religions`."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().rstrip(".").casefold())
 
 
 def without_file_suffix(name: str) -> str:
@@ -71,7 +72,7 @@ def select_subjects(
     wanted: Iterable[str] | None, present: Collection[str], categories: Mapping[str, str], data_name: str
 ) -> list[str]:
     if wanted is None:
-        return sorted(present)
+        return sorted(present, key=subject_key)
     members: dict[str, list[str]] = {}
     for subject, category in categories.items():
         members.setdefault(category, []).append(subject)
@@ -86,4 +87,4 @@ def select_subjects(
                 + (f" It has: {', '.join(members)}" if len(members) <= 70 else "")
             )
         chosen.update(members[key])
-    return sorted(chosen)
+    return sorted(chosen, key=subject_key)

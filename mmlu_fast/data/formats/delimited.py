@@ -21,7 +21,7 @@ def delimited_lines(text: str, name: str, settings: Settings) -> list[Line]:
     if excel_hint := re.match(r'"?sep=([^"\n])"?\W*?\n', text):
         delimiter, text, first_line = delimiter or excel_hint[1], text[excel_hint.end() :], 2
     start = text[: 1 << 18]
-    delimiter = delimiter or max(",\t;|", key=lambda candidate: _fit(_first_rows(start, candidate), settings))
+    delimiter = delimiter or max(",\t;|", key=lambda candidate: _fit(start, candidate, settings))
     # A cell's own leading space is kept, unless the writer put one after every separator.
     widest = next((row for row in _first_rows(start, delimiter) if sum(map(bool, row)) >= 3), [])
     spaced = bool(widest) and all(cell.startswith(" ") for cell in widest[1:] if cell)
@@ -71,10 +71,10 @@ def _first_rows(text: str, delimiter: str) -> list[list[str]]:
     return rows
 
 
-def _fit(rows: list[list[str]], settings: Settings) -> tuple[bool, int, int]:
-    """How well a separator explains the rows. csv.Sniffer counts characters, which prose misleads."""
-    return (
-        any(is_header(row, settings) for row in rows),
-        sum(map(looks_like_question, rows)),
-        sum(len(row) >= 3 for row in rows),
-    )
+def _fit(text: str, delimiter: str, settings: Settings) -> tuple[int, ...]:
+    """How well a separator explains the first rows. csv.Sniffer counts characters, which prose misleads."""
+    rows = _first_rows(text, delimiter)
+    has_header = any(is_header(row, settings) for row in rows if len(row) >= 3)
+    questions = sum(map(looks_like_question, rows))
+    # Tabs are rare inside cells, and pass for spaces around them when the text is split at commas.
+    return has_header, questions, bool(questions) and delimiter == "\t", sum(len(row) >= 3 for row in rows)

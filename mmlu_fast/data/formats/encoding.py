@@ -16,7 +16,7 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 # Western European text has neither long runs of accented letters nor much that happens to be valid UTF-8.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\xc2\xc3][\xa0-\xbf]|\xe2[\x80-\xbf]{2}")
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{3}|[\x80-\xff]{6}|[\xc2\xc3][\xa0-\xbf]|\xe2[\x80-\xbf]{2}")
 
 
 def decode(content: bytes, name: str, settings: Settings) -> str:

@@ -88,6 +88,8 @@ def _by_position(lines: Sequence[Line], header: bool | None, settings: Settings)
     for title in lines[:start]:
         text = next(str(cell) for cell in title.cells if not is_blank(cell))
         warn(f"{title.place}: {quoted(text)} is taken for a title and skipped")
+    if header and lines and looks_like_question(lines[start].cells):
+        warn(f"{lines[start].place}: this looks like a question, but {named('header', True)} skips it")
     lines = lines[start + bool(header) :]
     if not lines:
         return

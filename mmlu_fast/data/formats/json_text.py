@@ -21,10 +21,8 @@ def json_records(text: str, name: str, settings: Settings) -> Iterable[Record]:
         place, value = values[0]
         if isinstance(value, dict):
             return object_records(unwrap(value, name, place), settings)
-        if isinstance(value, list) and not all(isinstance(item, str) for item in value):
+        if isinstance(value, list) and not (value and all(isinstance(item, str) for item in value)):
             values = list(_values(text, text.index("[") + 1, name))  # again, to learn each item's line
-        elif value == []:
-            return []
     return object_records(values, settings)
 
 

@@ -1,0 +1,61 @@
+"""The two routes of the hub that reading a data set needs, served on the loopback interface."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class StandInHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits = {}  # repository -> commit -> path -> bytes; the last commit is main
+        self.requests = []
+        self.failure = None  # a status to answer everything with
+
+    def publish(self, repo, commit, files):
+        files = {name: data.encode() if isinstance(data, str) else data for name, data in files.items()}
+        self.commits.setdefault(repo, {})[commit] = {"README.md": b"A card", **files}
+
+    def downloads(self):
+        return sorted(
+            path.split("/", 6)[6] for verb, path in self.requests if verb == "GET" and "/resolve/" in path
+        )
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        self.server.requests.append((self.command, path))
+        match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(?:revision|resolve)/([^/]+)/?(.*)", path)
+        if self.server.failure:
+            return self.answer(self.server.failure)
+        if not match or match[1] not in self.server.commits:
+            return self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
+        repo, revision, name = match.groups()
+        commits = self.server.commits[repo]
+        commit = list(commits)[-1] if revision == "main" else revision
+        if commit not in commits:
+            return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if not name:
+            siblings = [{"rfilename": file, "size": len(data)} for file, data in commits[commit].items()]
+            return self.answer(200, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
+        data = commits[commit][name]
+        return self.answer(
+            200, data, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'}
+        )
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
