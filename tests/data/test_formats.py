@@ -158,6 +158,7 @@ def test_an_ambiguity_names_the_option_that_settles_it(save, data, message, opti
         ("x" * 100_001 + ",x,y,A\n", "line 1: a field is longer"),
         ("x" * 200_000 + ",x,y,A\n", "line 1: a field is longer"),
         ("", "holds no questions"),
+        ('{"questions": []}', "holds no questions"),
         ("[[]]", "holds no questions"),
         (delimited([HEADER]), "holds no questions"),
         (json_lines(DICTS) + '{"question": "Q"\n{}\n', "line 5: not valid JSON"),

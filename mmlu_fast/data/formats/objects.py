@@ -40,6 +40,8 @@ def unwrap(value: Mapping[Any, Any], name: str, place: str) -> Placed:
         if is_header(list(value), Settings({})) and all(isinstance(part, Mapping) for part in parts):
             labels = dict.fromkeys(label for part in parts for label in part)  # pandas' default layout
             return numbered(({key: part.get(label) for key, part in value.items()} for label in labels), name)
+    if parts and all(isinstance(part, list) and not part for part in parts):
+        return []
     lists = [key for key, part in value.items() if _holds_objects(part)]
     if len(lists) > 1:
         raise DataError(f"{name} has several lists ({', '.join(map(str, lists))}); keep one in each file")
