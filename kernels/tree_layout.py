@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -62,12 +63,14 @@ class TreeLayout:
         whole = (first_key + block_keys <= first_row.clamp(max=len(self.positions) - 1) + 1) & (last_row < soonest_end)
         if window is not None:
             depths = _in_blocks(self.positions[self.query_rows], block_queries)
-            oldest, newest = _block_range(self.positions, block_keys)
-            # Only the queries before a key block's latest end count: later ones are on other branches.
+            # A key's nearest query in a block is the shallowest one before its subtree ends.
             first_query = torch.arange(0, len(self.query_rows), block_queries, device=depths.device)
-            reached = torch.searchsorted(self.query_rows, latest_end) - first_query[:, None]
-            shallowest = depths.cummin(1).values.gather(1, reached.clamp(1, block_queries) - 1)
-            some &= shallowest - newest < window
+            reached = torch.searchsorted(self.query_rows, self.subtree_end) - first_query[:, None]
+            below = reached > 0
+            nearest = depths.cummin(1).values.gather(1, reached.clamp_(1, block_queries).sub_(1))
+            seen = F.pad(below & (nearest.sub_(self.positions) < window), (0, -len(self.positions) % block_keys))
+            some &= seen.view(len(seen), -1, block_keys).any(2)
+            oldest, _ = _block_range(self.positions, block_keys)
             whole &= depths.amax(1, keepdim=True) - oldest < window
         kind = torch.where(some, whole.int(), 2)
         counts = torch.stack([(kind == 0).sum(1), some.sum(1)], dim=1)

@@ -2,6 +2,7 @@
 
 import importlib
 import warnings
+from numbers import Integral
 from types import ModuleType
 
 
@@ -43,6 +44,12 @@ class MMLUFastWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, MMLUFastWarning, stacklevel=3)
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """None, or a whole number of at least `least`."""
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least):
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -24,3 +24,41 @@ def shared():
     if not folder or not Path(folder, "mmlu").is_dir():
         pytest.skip("needs the real questions: set MMLU_FAST_SHARED to a folder holding mmlu/ and reference/")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    """Passes a hub model's name through, once it is known that the model can be had."""
+    from huggingface_hub import hf_hub_download
+
+    def available(name):
+        try:
+            hf_hub_download(name, "config.json")
+        except Exception as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(f"needs {name} from the Hugging Face hub: {error}")
+        return name
+
+    return available
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from tests.tiny import make_tokenizer
+
+    return make_tokenizer()
+
+
+@pytest.fixture
+def llama():
+    from tests.tiny import make_model
+
+    return make_model("llama")
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory, tokenizer):
+    from tests.tiny import make_model, saved
+
+    return saved(make_model("llama"), tokenizer, tmp_path_factory.mktemp("llama"))

@@ -63,6 +63,7 @@ class ModelInfo:
     parameters: int | None
     dtype: str
     revision: str | None = None
+    fingerprint: str | None = None  # of its weights, its config and the tokens fed; taken only with output=
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Stats:
     prompt_tokens: int  # what running each prompt by itself would take
     computed_tokens: int  # what went through the model in this call, the self-check apart
     seconds: float
-    peak_memory: int  # bytes: allocated on a GPU, or the process's resident set on the CPU
+    peak_memory: int  # bytes: allocated on a GPU, or on the CPU the weights and the resident set's growth
     path: str  # "fused", "tree", "cached" or "plain"
     path_reason: str = ""  # why no faster path was taken
     device: str = ""

@@ -79,9 +79,15 @@ def load_result(folder_or_file: str | os.PathLike[str]) -> Result:
             )
         raise ResultError(f"no result at {path}. Give the folder that a run was saved in with --output")
     try:
-        return _decode(json.loads(path.read_bytes()), path)
+        return result_from_json(path.read_bytes(), path)
     except OSError as error:
         raise ResultError(f"cannot read {path}: {error}") from error
+
+
+def result_from_json(text: str | bytes, path: Path) -> Result:
+    """`path` is how errors name it."""
+    try:
+        return _decode(json.loads(text), path)
     except ResultError:
         raise
     except (_Flaw, ValueError, OverflowError, RecursionError) as error:

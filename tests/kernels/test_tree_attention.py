@@ -83,15 +83,11 @@ def test_schedule_visits_what_is_visible_and_masks_only_where_needed(window):
     layout = pack_layout(few_shot_sequences(subjects=4), start=100)
     visible = F.pad(layout.visible(slice(None), window), (0, 16))
     schedule = layout.schedule(8, 16, window)
-    needless = 0
     for block, (order, (masked, visited)) in enumerate(zip(*(x.tolist() for x in schedule), strict=True)):
         tiles = [visible[8 * block : 8 * block + 8, 16 * k : 16 * k + 16] for k in order]
-        assert not any(tile.all() for tile in tiles[:masked])
+        assert all(tile.any() and not tile.all() for tile in tiles[:masked])
         assert all(tile.all() for tile in tiles[masked:visited])
         assert not any(tile.any() for tile in tiles[visited:])
-        needless += sum(not tile.any() for tile in tiles[:masked])
-    # A window is judged by each block's extreme positions, which may belong to different branches.
-    assert needless <= (0.1 * schedule.counts[:, 1].sum() if window else 0)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,72 @@
+"""The flags that several commands share: `evaluate`'s arguments, by the same names."""
+
+import argparse
+import json
+from typing import Any
+
+from mmlu_fast.cli.data_flags import add_data_flags, data_arguments
+
+Flags = dict[str, dict[str, Any]]
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON object such as '{{"enable_thinking": false}}'""")
+    return value
+
+
+PROMPTS: Flags = {
+    "shots": {"type": int, "metavar": "N", "help": "0 to 5 (default: 5, or 0 where there are none)"},
+    "protocol": {"default": "lm-eval", "help": "lm-eval (the default), original, continuation or unifiedqa"},
+    "chat": {"action": "store_true", "help": "use the tokenizer's chat template"},
+    "chat_template_args": {"type": _json_object, "metavar": "JSON", "help": "the template's own switches"},
+    "max_length": {"type": int, "metavar": "N", "help": "the most tokens in a prompt"},
+    "logprobs": {
+        "action": argparse.BooleanOptionalAction,
+        "default": True,
+        "help": "also score the choices over the whole vocabulary",
+    },
+    "permute": {"action": "store_true", "help": "also score every rotation of the choices"},
+}
+MODEL: Flags = {
+    "tokenizer": {"metavar": "NAME", "help": "a hub name or folder (default: the model's own)"},
+    "revision": {"help": "a hub model's commit, tag or branch"},
+    "trust_remote_code": {"action": "store_true", "help": "run the model's own code from its repository"},
+}
+ENGINE: Flags = {
+    "device": {"default": "auto", "help": "such as cpu or cuda:1 (default: a GPU if there is one)"},
+    "dtype": {"default": "auto", "help": "float32, float16 or bfloat16 (default: the model's own; float32 on a CPU)"},
+    "max_memory": {"metavar": "SIZE", "help": "all that may be held on the device, such as 8GiB"},
+    "max_host_memory": {"metavar": "SIZE", "help": "for the states that wait between streamed layers"},
+    "path": {"default": "auto", "help": "the fastest of fused, tree, cached and plain that may be taken"},
+    "pack_tokens": {"type": int, "metavar": "N", "help": "how many tokens go through a layer together"},
+}
+RUN: Flags = {
+    "output": {"metavar": "FOLDER", "help": "save the result there; an unfinished run resumes from it"},
+    "progress": {"action": argparse.BooleanOptionalAction, "default": True, "help": "show a progress bar"},
+    "distributed": {"action": argparse.BooleanOptionalAction, "help": "share the work under torchrun (the default)"},
+}
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None:
+    group = parser.add_argument_group(title)
+    for name, details in flags.items():
+        group.add_argument("--" + name.replace("_", "-"), **details)
+
+
+def add_task_flags(parser: argparse.ArgumentParser, prompts: Flags = PROMPTS) -> None:
+    add_flags(parser, "prompts", prompts)
+    add_flags(parser, "model", MODEL)
+    add_data_flags(parser)
+
+
+def values(args: argparse.Namespace, *groups: Flags) -> dict[str, Any]:
+    return {name: getattr(args, name) for flags in groups for name in flags}
+
+
+def task_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    return values(args, PROMPTS) | data_arguments(args)

@@ -1,0 +1,66 @@
+"""`mmlu-fast prompt` and `mmlu-fast plan`: what a run would do, with no weights read."""
+
+import argparse
+import json
+from typing import Any
+
+from mmlu_fast.cli.flags import ENGINE, MODEL, add_flags, add_task_flags, task_arguments, values
+from mmlu_fast.terminal import printable
+
+
+def add_commands(commands: Any) -> None:
+    about = "show a question's exact prompt and the tokens scored"
+    prompt = commands.add_parser("prompt", help=about, description=about)
+    prompt.add_argument("subject", metavar="SUBJECT")
+    prompt.add_argument("row", metavar="ROW", type=int, help="from 0")
+    prompt.add_argument("--model", help="whose tokenizer and length limit to use; without one, only text is shown")
+    prompt.set_defaults(handler=_prompt)
+
+    about = "show the path, memory and tokens of a run, from the config and tokenizer alone"
+    plan = commands.add_parser("plan", help=about, description=about)
+    plan.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    add_flags(plan, "device and memory", ENGINE)
+    plan.set_defaults(handler=_plan)
+    for parser in (prompt, plan):
+        parser.add_argument("--json", action="store_true", help="print JSON")
+        add_task_flags(parser)
+
+
+def _prompt(args: argparse.Namespace) -> None:
+    from mmlu_fast.engine.handle import ModelHandle
+    from mmlu_fast.evaluation.preview import preview_prompt
+    from mmlu_fast.evaluation.task import TaskOptions
+
+    options = TaskOptions.of(**task_arguments(args) | {"subjects": [args.subject]})
+    handle = ModelHandle(args.model, **values(args, MODEL)) if args.model else None
+    facts = preview_prompt(options, args.row, handle)
+    if args.json:
+        print(json.dumps(facts, indent=2))
+        return
+    print(printable(facts["prompt"], keep="\n\t"), end="\n\n---\n")
+    if handle:
+        cut = f", after losing the first {facts['tokens_cut']}" if facts["tokens_cut"] else ""
+        print(f"{len(facts['token_ids'])} tokens{cut}")
+    for choice in facts["scored"]:
+        print("scored:", repr(choice["text"]), *([choice["token_ids"], choice["tokens"]] if handle else []))
+    if not handle:
+        print("Pass --model to see the tokens.")
+
+
+def _plan(args: argparse.Namespace) -> None:
+    from mmlu_fast.engine.handle import ModelHandle
+    from mmlu_fast.engine.placement import EngineOptions, Placement
+    from mmlu_fast.engine.sizes import format_size
+    from mmlu_fast.evaluation.preview import preview_run
+    from mmlu_fast.evaluation.task import Task, TaskOptions
+
+    options = TaskOptions.of(**task_arguments(args))
+    data = options.load()
+    handle = ModelHandle(args.model, **values(args, MODEL))
+    facts = preview_run(Task(options, data, handle), Placement(handle, EngineOptions(**values(args, ENGINE))))
+    if args.json:
+        print(json.dumps(facts, indent=2))
+        return
+    for name, value in facts.items():
+        shown = format_size(value) if name.endswith("_bytes") else f"{value:,}" if type(value) is int else str(value)
+        print(f"{name.removesuffix('_bytes').replace('_', ' '):<22}{printable(shown)}")

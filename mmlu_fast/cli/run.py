@@ -1,0 +1,26 @@
+"""`mmlu-fast run`"""
+
+import argparse
+from typing import Any
+
+from mmlu_fast.cli.flags import ENGINE, MODEL, RUN, add_flags, add_task_flags, task_arguments, values
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("run", help="evaluate a model", description="Evaluate a model.")
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("--json", action="store_true", help="print the whole result as JSON, not as a table")
+    add_flags(parser, "run", RUN)
+    add_flags(parser, "device and memory", ENGINE)
+    add_task_flags(parser)
+    parser.set_defaults(handler=_run, resumes=True)
+
+
+def _run(args: argparse.Namespace) -> None:
+    from mmlu_fast.evaluation.evaluate import evaluate
+    from mmlu_fast.evaluation.ranks import launched_ranks
+    from mmlu_fast.results.storage import result_to_json
+
+    result = evaluate(args.model, **task_arguments(args), **values(args, MODEL, ENGINE, RUN))
+    if args.distributed is False or launched_ranks()[0] == 0:
+        print(result_to_json(result) if args.json else result)

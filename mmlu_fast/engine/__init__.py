@@ -1,0 +1,1 @@
+"""Scores token sequences with a transformers model. It knows nothing of MMLU."""

@@ -1,0 +1,51 @@
+"""Greedy generation with an encoder-decoder, for the protocol that reads a model's text."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import Tensor
+
+from mmlu_fast.engine.batches import by_length, padded
+from mmlu_fast.engine.model import LanguageModel
+from mmlu_fast.engine.paths import Job
+from mmlu_fast.errors import ModelError
+
+MAX_NEW_TOKENS = 100
+
+# Given each query's number and the tokens generated for it, batch by batch.
+DeliverTokens = Callable[[list[tuple[int, list[int]]]], None]
+
+
+def generate(model: LanguageModel, job: Job, deliver: DeliverTokens) -> None:
+    """Each of the job's queries is a single sequence, of which only the encoder's input is used."""
+    requests = job.requests
+    assert requests.sources
+    lengths = requests.input_lengths[job.sequences]
+    batches = list(by_length(lengths, job.pack_tokens))
+    job.meter.expect(sum(len(batch) * int(lengths[batch[-1]]) for batch in batches))
+    for batch in batches:
+        chosen = job.sequences[batch]
+        tokens, mask = padded([requests.sources[s] for s in chosen], model.device)
+        # A checkpoint's own settings may ask for beams or penalties, which greedy decoding has none of.
+        output = model.module.generate(
+            input_ids=tokens,
+            attention_mask=mask,
+            decoder_start_token_id=int(requests.tokens[0]),
+            max_length=MAX_NEW_TOKENS + 1,
+            do_sample=False,
+            num_beams=1,
+            min_length=0,
+            repetition_penalty=1.0,
+            no_repeat_ngram_size=0,
+            return_dict_in_generate=False,
+            logits_processor=[partial(_require_finite, model, [requests.queries[s].label for s in chosen])],
+        )
+        job.meter.advance(tokens.numel())
+        deliver([(requests.numbers[s], ids) for s, ids in zip(chosen, output.tolist(), strict=True)])
+
+
+def _require_finite(model: LanguageModel, labels: Sequence[str], input_ids: Tensor, scores: Tensor) -> Tensor:
+    for label, broken in zip(labels, (scores.isnan() | scores.isposinf()).any(1).tolist(), strict=True):
+        if broken:
+            raise ModelError(model.not_finite(label))
+    return scores

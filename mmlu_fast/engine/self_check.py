@@ -1,0 +1,167 @@
+"""Comparing the tree with the model's own modules, layer by layer and on identical inputs.
+
+The probe is one real sequence with its positions spread up to the longest prompt. In the tree it is cut
+across two packs, and a decoy branch made of NaN lies in its middle: anything that passes between tokens
+other than through attention then turns the sequence's own rows into NaN.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from mmlu_fast.engine.agreement import Disagreement, Unfit, agrees, rounding, row_norms, trial
+from mmlu_fast.engine.attention import AttentionOptions, PackAttention, PrefixCache
+from mmlu_fast.engine.fused import FusedLayer
+from mmlu_fast.engine.layers import Inputs, LayerStack, whole_inputs
+from mmlu_fast.engine.llama_shape import ExtraSteps
+from mmlu_fast.engine.model import dtype_name, first_tensor, replaced_forward
+from mmlu_fast.engine.packs import Pack
+from mmlu_fast.engine.transfer import upload
+
+_DECOY = 3
+
+
+@dataclass
+class _Watched(PackAttention):
+    steps: ExtraSteps = field(default_factory=ExtraSteps)
+    given: list[tuple[Tensor, Tensor, AttentionOptions]] = field(default_factory=list)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, **how: Any) -> Tensor:
+        self.given.append((query, key, options))
+        self.steps.paused = True
+        output = super().attend(query, key, value, options, **how)
+        self.steps.paused = False
+        return output
+
+
+class TreeCheck:
+    def __init__(self, stack: LayerStack, tokens: np.ndarray) -> None:
+        self._stack, self._dtype, device, length = stack, stack.model.dtype, stack.model.device, len(tokens)
+        spread = np.linspace(0, stack.longest - 1, length).round().astype(np.int64)
+        self._tokens, self._position_ids = upload(tokens.astype(np.int64), device)[None], upload(spread, device)[None]
+
+        fork = length - min(12, length // 2)
+        self._cut = cut = max(1, fork // 2)
+        # The tree's rows, each as the sequence's token that it holds; the decoy repeats the one at the fork.
+        source = np.r_[:fork, [fork] * _DECOY, fork:length]
+        decoy = np.r_[[False] * fork, [True] * _DECOY, [False] * (length - fork)]
+        ends = np.where(decoy, np.arange(len(source)) + 1, len(source))
+        nothing = np.empty(0, np.int64)
+        self._packs = [
+            Pack(tokens[:cut], source[:cut], np.full(cut, cut), np.arange(cut), nothing, nothing),
+            Pack(tokens[source[cut:]], source, ends, nothing, nothing, nothing),
+        ]
+        self._source, self._decoy, self._real = (upload(x, device) for x in (source, decoy, np.flatnonzero(~decoy)))
+
+        with trial("running it with the tree's attention"):
+            stack.learn_outputs(self._tokens[:, :2])
+            self._check_default_positions()
+            self._own = stack.begin(self._tokens, self._position_ids, own=True)
+            parts = self._source.tensor_split([cut])
+            self.inputs = [stack.begin(self._tokens[:, part], self._position_ids[:, part]) for part in parts]
+            embedded = torch.cat([inputs.states for inputs in self.inputs], dim=-2).index_select(-2, self._real)
+        self._require_finite(self._own.states, "its embedding")
+        if not agrees(embedded, self._own.states, self._own.states, self._dtype):
+            raise Unfit("its embeddings depend on more than a token and its position")
+
+    def layer(self, index: int) -> None:
+        """Check the next layer's own modules over the tree."""
+        self._index, self._given = index, self._own.states
+        self._steps, self._watched = ExtraSteps(), []
+        with trial("running its layers over the tree"):
+            self._own.states = self._stack.run(index, self._given.clone(), self._own.calls[index], None)
+            self._require_finite(self._own.states, f"layer {index}")
+            outputs = []
+            for states, inputs, pack, cache in self._tree_inputs():
+                self._watched.append(_Watched(pack, cache, True, self._steps))
+                with self._steps:
+                    outputs.append(self._stack.run(index, states, inputs.calls[index], self._watched[-1]))
+        if not self._agrees(outputs):
+            raise Disagreement(f"layer {index} gives other values over the tree than it gives for a single prompt")
+
+    def fuse(self, layer: FusedLayer) -> FusedLayer:
+        """Complete the fused form of the layer that was just checked, and check that too."""
+        index, given = self._index, self._watched[0].given
+        if self._steps.found or len(given) != 1:
+            raise Unfit(f"its layers take a step that the fused kernels lack ({self._steps.found or 'attention'})")
+        with trial("running its layers fused"):
+            layer = replace(layer, options=given[0][2])
+            if not self._same_heads(layer):
+                layer = replace(layer, rotates=False)
+                if not self._same_heads(layer):
+                    raise Unfit(f"layer {index} makes its queries and keys in another way than Llama")
+            outputs = [
+                layer(states, inputs.calls[index], PackAttention(pack, cache, True))
+                for states, inputs, pack, cache in self._tree_inputs()
+            ]
+        if not self._agrees(outputs):
+            raise Disagreement(f"layer {index} gives other values fused than through its own modules")
+        return layer
+
+    def whole(self, *, resident: bool) -> None:
+        """After the last layer: check that taking the model apart has lost nothing."""
+        head = self._stack.model.base.get_output_embeddings()
+        seen: list[Tensor] = []
+
+        def note(states: Tensor) -> Tensor:
+            seen.append(states[:, -4:])
+            return states.new_zeros((1, 1, self._stack.model.text_config.vocab_size))
+
+        with trial("running what follows its layers"), replaced_forward(head, note):
+            self._stack.finish(self._tokens[:, -4:], self._position_ids[:, -4:], self._own.states[..., -4:, :])
+            self._require_finite(seen[0], "what follows its layers")
+            if resident:
+                with self._stack.attending(own=True):
+                    self._stack.model.forward(**whole_inputs(self._tokens, self._position_ids))
+                if not agrees(seen[0], seen[1], torch.zeros_like(seen[1]), self._dtype):
+                    raise Disagreement("its forward does more than run its layers in turn")
+
+    def _tree_inputs(self) -> Iterator[tuple[Tensor, Inputs, Pack, PrefixCache]]:
+        source, decoy = self._source.to(self._given.device), self._decoy.to(self._given.device)
+        rows = self._given.index_select(-2, source).masked_fill(decoy[:, None], torch.nan)
+        cache: PrefixCache = {}
+        for states, inputs, pack in zip(rows.tensor_split([self._cut], -2), self.inputs, self._packs, strict=True):
+            yield states.contiguous(), inputs, pack, cache
+
+    def _agrees(self, outputs: list[Tensor]) -> bool:
+        expected = self._own.states
+        found = torch.cat(outputs, dim=-2).index_select(-2, self._real.to(expected.device))
+        if agrees(found, expected, self._given, self._dtype):
+            return True
+        # Some layers magnify rounding. See how far this one moves when its input moves by a last place.
+        jitter = torch.randn(self._given.shape, generator=torch.Generator().manual_seed(0)).to(self._given.device)
+        nudged = (self._given * (1 + torch.finfo(self._dtype).eps / 2 * jitter)).to(self._given.dtype)
+        moved = first_tensor(self._stack.run(self._index, nudged.clone(), self._own.calls[self._index], None))
+        slack = row_norms((moved.float() - expected) - (nudged.float() - self._given).to(moved.device))
+        return agrees(found, expected, self._given, self._dtype, 2 * slack)
+
+    def _same_heads(self, layer: FusedLayer) -> bool:
+        *_, (states, inputs, _, _) = self._tree_inputs()  # the second pack has the far positions
+        ours = layer.heads(states[0], inputs.calls[self._index])[:2]
+        own = self._watched[1].given[0][:2]
+        real = ~self._decoy[self._cut :]
+        return all(
+            a.shape == b.shape and (a - b)[real].float().norm() <= 2 * rounding(self._dtype) * b[real].float().norm()
+            for a, b in zip(ours, own, strict=True)
+        )
+
+    def _check_default_positions(self) -> None:
+        tokens = self._tokens[:, :4]
+        counted = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        told, untold = (self._stack.begin(tokens, positions, own=True) for positions in (counted, None))
+        pairs = [(told.states, untold.states)]
+        for name, value in told.calls[0].kwargs.items():
+            pairs += zip(tree_leaves(value), tree_leaves(untold.calls[0].kwargs.get(name)), strict=False)
+        for a, b in pairs:
+            comparable = isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape
+            if comparable and not torch.equal(a.nan_to_num(), b.nan_to_num()):
+                raise Unfit("it does not count positions from 0")
+
+    def _require_finite(self, states: Tensor, where: str) -> None:
+        if not states.isfinite().all():
+            raise Unfit(f"{where} gives NaN or infinite values in {dtype_name(self._dtype)}")

@@ -1,0 +1,148 @@
+"""The `tree` and `fused` paths: one loop over waves, layers and packs, for resident and streamed weights."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmlu_fast.engine.agreement import Unfit, trial
+from mmlu_fast.engine.attention import PackAttention, PrefixCache
+from mmlu_fast.engine.fused import FusedLayer
+from mmlu_fast.engine.head import OwnHead, find_head
+from mmlu_fast.engine.layers import LayerCall, LayerStack
+from mmlu_fast.engine.llama_shape import LlamaShape
+from mmlu_fast.engine.model import LanguageModel
+from mmlu_fast.engine.packs import Pack, Tree, split_tree
+from mmlu_fast.engine.paths import Job, StepDown
+from mmlu_fast.engine.self_check import TreeCheck
+from mmlu_fast.engine.tally import Scored
+from mmlu_fast.engine.transfer import Shelf, upload
+from mmlu_fast.engine.weights.streaming import StreamedWeights
+
+
+@dataclass
+class _Flight:
+    """A pack on its way through the layers."""
+
+    pack: Pack
+    states: Tensor
+    calls: list[LayerCall]
+    scored_only: bool = False  # the states are those of the scored rows
+
+
+class TreePath:
+    def __init__(
+        self,
+        model: LanguageModel,
+        streamed: StreamedWeights | None,
+        probe: np.ndarray,
+        longest: int,
+        *,
+        fuse: bool,
+        step_down: StepDown,
+    ) -> None:
+        self.name = "fused" if fuse else "tree"
+        self._device, self._streamed, self._step_down = model.device, streamed, step_down
+        self._stack = stack = LayerStack(model, longest)
+        self._shape = LlamaShape(model.device)
+        self._fused: list[FusedLayer] = []
+        self._check: TreeCheck | None = TreeCheck(stack, probe)
+
+        tokens = upload(probe[:3].astype(np.int64), model.device)[None]
+        with trial("running what follows its layers"):
+            states = stack.begin(tokens, None).states
+        self._head = find_head(model, partial(stack.finish, tokens, None, states), streamed)
+        if isinstance(self._head, OwnHead) and (streamed or self._head.module is None):
+            raise Unfit(self._head.reason)
+        if streamed:
+            streamed.require_light(self._check.inputs[1])
+        else:  # streamed layers are checked during the first wave, which loads them anyway
+            for _ in self._layers():
+                pass
+
+    def run(self, job: Job) -> Iterator[Scored]:
+        requests, streamed = job.requests, self._streamed
+        if streamed:
+            orders = split_tree(requests, job.sequences, streamed.plan.wave_tokens)
+        else:
+            orders = [requests.sorted(job.sequences)[0]]
+        trees = [Tree(requests, order) for order in orders]
+        job.meter.expect(sum(map(len, trees)))
+        for tree in trees:
+            caches: list[PrefixCache] = [{} for _ in self._stack.layers]
+            packs = tree.packs(job.pack_tokens)
+            # Resident weights cost nothing to revisit, so there a wave is a single pack.
+            for wave in [packs] if streamed else ([pack] for pack in packs):
+                yield from self._wave(wave, caches, job)
+
+    def _wave(self, packs: Iterable[Pack], caches: list[PrefixCache], job: Job) -> Iterator[Scored]:
+        shelf = self._streamed.shelf() if self._streamed else Shelf()
+        flights = []
+        for pack in packs:
+            placed = pack.on(self._device)
+            flights.append(_Flight(pack, **vars(self._stack.begin(placed.tokens, placed.position_ids))))
+            shelf.put(flights[-1])
+        depth = len(self._stack.layers)
+        with closing(self._layers()) as layers:
+            for index in layers:
+                for flight in shelf.visit(flights):
+                    attention, call = PackAttention(flight.pack, caches[index], job.isolate), flight.calls[index]
+                    if self.name == "fused":
+                        flight.scored_only = index == depth - 1 and len(flight.pack.scored) < len(flight.pack.tokens)
+                        flight.states = self._fused[index](flight.states, call, attention, scored_only=flight.scored_only)
+                    else:
+                        flight.states = self._stack.run(index, flight.states, call, attention)
+                    job.meter.advance(len(flight.pack.tokens) / depth)
+        yield from self._score(shelf.visit(flights, last=True), job)
+
+    def _layers(self) -> Generator[int, None, None]:
+        """Each layer in turn, with its weights in place; the first time round, after its check."""
+        check, depth = self._check, len(self._stack.layers)
+        with closing(self._streamed.layers() if self._streamed else (i for i in range(depth))) as indices:
+            for index in indices:
+                if check:
+                    check.layer(index)
+                if check and self.name == "fused":
+                    try:
+                        with trial("reading its layers as Llama's"):
+                            self._fused.append(check.fuse(self._shape.read(self._stack.layers[index])))
+                    except Unfit as reason:
+                        self.name = "tree"
+                        self._step_down("fused", reason)
+                yield index
+        if check:
+            check.whole(resident=self._streamed is None)
+            self._check = None
+
+    def _score(self, flights: Iterable[_Flight], job: Job) -> Iterator[Scored]:
+        """Rows are gathered over packs, since each call of a streamed head reads all its weights."""
+        most = min(self._head.most_reads, job.pack_tokens)
+        taken: list[Tensor] = []
+        reads: list[np.ndarray] = []
+
+        def flush() -> Scored:
+            numbers, rows = np.concatenate(reads), torch.cat(taken)
+            taken.clear()
+            reads.clear()
+            return Scored(numbers, self._head.score(rows, job.requests.targets[numbers], job.requests.wanted))
+
+        for flight in flights:
+            placed = flight.pack.on(self._device)
+            for start in range(0, len(placed.scored), most):
+                part = slice(start, start + most)
+                rows = placed.scored[part]
+                if flight.scored_only:
+                    states = flight.states[..., part, :]
+                else:
+                    states = flight.states.index_select(-2, rows.to(flight.states.device))
+                finish = partial(self._stack.finish, placed.tokens[:, rows], placed.position_ids[:, rows], states)
+                taken.append(self._head.take(finish, lambda last: last[0]))
+                reads.append(flight.pack.reads[part])
+                if sum(map(len, reads)) >= most:
+                    yield flush()
+        if reads:
+            yield flush()

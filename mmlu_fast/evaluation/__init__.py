@@ -1,0 +1,1 @@
+"""Puts the stages together: data, prompts, the engine, and a result."""

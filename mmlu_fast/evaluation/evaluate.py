@@ -1,0 +1,77 @@
+"""The library's front door."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+import torch
+
+from mmlu_fast.data import DataOptions
+from mmlu_fast.engine.handle import ModelHandle
+from mmlu_fast.engine.placement import EngineOptions, Placement
+from mmlu_fast.evaluation.ranks import Ranks
+from mmlu_fast.evaluation.run import Run
+from mmlu_fast.evaluation.task import Task, TaskOptions
+from mmlu_fast.results.result import Result
+
+
+def evaluate(
+    model: Any,
+    tokenizer: Any = None,
+    *,
+    data: Any = "cais/mmlu",
+    split: str = "test",
+    subjects: str | Sequence[str] | None = None,
+    shots: int | None = None,
+    limit: int | None = None,
+    protocol: str = "lm-eval",
+    chat: bool = False,
+    chat_template_args: Mapping[str, Any] | None = None,
+    max_length: int | None = None,
+    logprobs: bool = True,
+    permute: bool = False,
+    device: str | int | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    max_memory: int | str | None = None,
+    max_host_memory: int | str | None = None,
+    path: str = "auto",
+    pack_tokens: int | None = None,
+    distributed: bool | None = None,
+    output: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    **data_options: Unpack[DataOptions],
+) -> Result:
+    """Score a transformers or PEFT model, a hub name or a folder on MMLU. A loaded model is left as it was.
+
+    Args:
+        tokenizer: a tokenizer or its name; by default the model's own.
+        data: a hub data set, a folder, an archive, a file, a Dataset, a list of dicts, or "sample".
+        subjects: names of subjects or categories; by default all.
+        shots: 0 to 5; by default 5, or 0 where the protocol or the data has none.
+        limit: only the first so many questions of each subject.
+        protocol: "lm-eval", "original", "continuation" or "unifiedqa".
+        chat: put the prompt through the tokenizer's chat template, given `chat_template_args`.
+        max_length: the most tokens in a prompt, in place of the protocol's limit.
+        logprobs: False reads only the choices' rows of the head, and gives no `.logprobs`.
+        permute: also score every rotation of each question's choices.
+        device, dtype, revision, trust_remote_code: for a model given by name.
+        max_memory: bytes or "8GiB": all that may be held on the device. Weights that do not fit are streamed.
+        max_host_memory: bounds the states that wait between streamed layers.
+        path: the fastest of "fused", "tree", "cached" and "plain" that may be taken.
+        pack_tokens: how many tokens go through a layer together.
+        distributed: by default ranks share the work under torchrun; False runs it all in this process.
+        output: a folder where the result is saved, and from which an unfinished run resumes.
+        data_options: see docs/data.md.
+    """
+    started = time.perf_counter()
+    options = TaskOptions(
+        data, split, subjects, shots, limit, protocol, chat, chat_template_args, max_length, logprobs, permute, data_options
+    )
+    with Ranks(distributed) as ranks:
+        questions = options.load()
+        handle = ModelHandle(model, tokenizer, revision=revision, trust_remote_code=trust_remote_code)
+        placement = Placement(handle, EngineOptions(device, dtype, max_memory, max_host_memory, path, pack_tokens))
+        return Run(Task(options, questions, handle), placement, ranks, started).result(output=output, progress=progress)

@@ -1,0 +1,46 @@
+"""Several models at several numbers of shots."""
+
+import gc
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mmlu_fast.engine.handle import ModelHandle
+from mmlu_fast.engine.placement import EngineOptions, Placement
+from mmlu_fast.errors import UsageError
+from mmlu_fast.evaluation.ranks import Ranks
+from mmlu_fast.evaluation.run import Run
+from mmlu_fast.evaluation.task import Task, TaskOptions
+from mmlu_fast.results.result import Result
+
+
+def sweep(
+    models: Sequence[str],
+    shots: Sequence[int],
+    options: TaskOptions,
+    engine: EngineOptions,
+    loading: Mapping[str, Any],
+    *,
+    output: str | None,
+    progress: bool,
+    distributed: bool | None,
+) -> list[Result]:
+    """Each model is loaded once. Every config and tokenizer is read first, so a slip in the last name costs nothing."""
+    folders = [re.sub(r"[^\w.-]+", "--", model).strip("-.") for model in models]
+    if len(set(folders)) < len(folders):
+        raise UsageError("the same model is named twice, or two names differ only in punctuation")
+    data = replace(options, shots=max(shots)).load()
+    handles = [ModelHandle(model, **loading) for model in models]
+    tasks = [[Task(replace(options, shots=count), data, handle) for count in shots] for handle in handles]
+    results = []
+    for handle, folder in zip(handles, folders, strict=True):
+        placement = Placement(handle, engine)
+        for task in tasks.pop(0):
+            place = output and Path(output, f"{folder}.{task.settings.shots}shot")
+            with Ranks(distributed) as ranks:
+                results.append(Run(task, placement, ranks).result(output=place, progress=progress))
+        del placement
+        gc.collect()  # its weights go before the next model's come
+    return results

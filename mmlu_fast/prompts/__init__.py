@@ -1,0 +1,1 @@
+"""From questions to the exact text of each prompt, and from text to tokens."""

@@ -1,0 +1,40 @@
+"""Real models on the real questions, against answers recorded from lm-eval and the authors' script."""
+
+import hashlib
+import json
+
+import pytest
+
+from mmlu_fast import evaluate
+from mmlu_fast.engine.handle import ModelHandle
+from mmlu_fast.evaluation.task import Task, TaskOptions
+
+PROTOCOLS = {"mmlu": "lm-eval", "mmlu_continuation": "continuation", "evaluate_flan.py": "original"}
+FILES = [
+    "smollm2-135m.lm-eval.5shot",
+    "smollm2-135m.lm-eval.0shot",
+    "smollm2-135m.lm-eval.5shot.chat",
+    "smollm2-135m.continuation.0shot",
+    "gpt2.lm-eval.5shot",
+    "flan-t5-small.lm-eval.5shot",
+    "flan-t5-small.original.5shot",
+]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_matches_the_peer(shared, pretrained, name):
+    reference = json.loads((shared / "reference" / f"{name}.json").read_text())
+    model = pretrained(reference["model"])
+    settings = {key: reference[key] for key in ("subjects", "shots", "limit", "chat")}
+    settings |= {"data": shared / "mmlu", "protocol": PROTOCOLS[reference["task"]]}
+    result = evaluate(model, dtype="float32", progress=False, **settings)
+    options = TaskOptions(**settings)
+    prompter = Task(options, options.load(), ModelHandle(model)).prompter
+
+    found = {(q.subject, q.index): (q, asked) for q, asked in zip(result.questions, prompter.data.questions, strict=True)}
+    assert len(found) == len(reference["questions"])
+    for expected in reference["questions"]:
+        question, asked = found[expected["subject"], expected["index"]]
+        field = "logprobs" if "logprobs" in expected else "probs"
+        assert getattr(question, field) == pytest.approx(expected[field], abs=1e-3)
+        assert hashlib.sha256(prompter.fitted_text(asked).encode()).hexdigest()[:16] == expected["prompt_sha256"]
