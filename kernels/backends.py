@@ -37,7 +37,9 @@ def choose_backend(backend: str, tensor: Tensor, *, native_fits: bool = True) ->
     if backend == "triton" and not triton:
         raise ValueError("backend 'triton' needs Triton, which is not installed")
     if backend == "triton" and not (tensor.is_cuda or INTERPRETED):
-        raise ValueError(f"backend 'triton' needs CUDA tensors or TRITON_INTERPRET=1; these are on {tensor.device}")
+        raise ValueError(
+            f"backend 'triton' needs CUDA tensors or TRITON_INTERPRET=1; these are on {tensor.device}"
+        )
     if backend == "native" and not (tensor.is_cpu and native_fits):
         raise ValueError(f"backend 'native' does not take {tensor.dtype} on {tensor.device} here")
     return backend
@@ -47,7 +49,9 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: 
     """`shape` has a name for each free size. `like` fixes the dtype and device."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.ndim != len(shape) or any(type(n) is int and n != m for n, m in zip(shape, tensor.shape, strict=True)):
+    if tensor.ndim != len(shape) or any(
+        type(n) is int and n != m for n, m in zip(shape, tensor.shape, strict=True)
+    ):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
     if tensor.dtype not in DTYPES:
         raise TypeError(f"{name} must have dtype float32, float16 or bfloat16, not {tensor.dtype}")

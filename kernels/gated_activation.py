@@ -8,7 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmlu_fast.kernels.backends import Backend, ceil_div, check_tensor, choose_backend, jit, launch, native, tl
+from mmlu_fast.kernels.backends import (
+    Backend,
+    ceil_div,
+    check_tensor,
+    choose_backend,
+    jit,
+    launch,
+    native,
+    tl,
+)
 from mmlu_fast.kernels.primitives import narrow
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -16,7 +25,9 @@ ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh")
 _BLOCK = 2048
 
 
-def gated_activation_(gate: Tensor, up: Tensor, activation: Activation, *, backend: Backend = "auto") -> Tensor:
+def gated_activation_(
+    gate: Tensor, up: Tensor, activation: Activation, *, backend: Backend = "auto"
+) -> Tensor:
     """gate = activation(gate) * up, for [rows, width]."""
     check_tensor("gate", gate, ("rows", "width"))
     check_tensor("up", up, tuple(gate.shape), like=gate)

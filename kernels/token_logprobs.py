@@ -46,7 +46,9 @@ def token_logprobs(
 
     The arguments are those of `choice_softmax`, with any number of tokens. An id of -1 gives -inf.
     """
-    return scan_vocabulary(hidden, weight, token_ids, bias=bias, scale=scale, softcap=softcap, backend=backend).logprobs
+    return scan_vocabulary(
+        hidden, weight, token_ids, bias=bias, scale=scale, softcap=softcap, backend=backend
+    ).logprobs
 
 
 def scan_vocabulary(
@@ -75,7 +77,11 @@ def scan_vocabulary(
     def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=hidden.device)
 
-    partials = empty(rows, splits), empty(rows, splits), empty(rows, splits, dtype=torch.int32) if argmax else None
+    partials = (
+        empty(rows, splits),
+        empty(rows, splits),
+        empty(rows, splits, dtype=torch.int32) if argmax else None,
+    )
     scan = VocabularyScan(
         empty(rows, choices), empty(rows), empty(rows), empty(rows, dtype=torch.int64) if argmax else None
     )
@@ -99,7 +105,13 @@ def scan_vocabulary(
 
 @torch.no_grad()
 def scan_vocabulary_reference(
-    hidden: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None, scale: float, softcap: float | None, argmax: bool
+    hidden: Tensor,
+    weight: Tensor,
+    ids: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    argmax: bool,
 ) -> VocabularyScan:
     normaliser = torch.full((len(hidden),), -torch.inf, dtype=torch.float32, device=hidden.device)
     top_logit, top_id = normaliser.clone(), torch.zeros_like(normaliser, dtype=torch.int64)
@@ -145,7 +157,9 @@ def _scan_kernel(
     for start in range(first, tl.minimum(first + tiles_per_split * COLUMNS, vocabulary), COLUMNS):
         token = (start + tl.arange(0, COLUMNS)).to(tl.int64)
         x_tile = hidden_tile
-        w_tile = weight + tl.minimum(token, vocabulary - 1)[None, :] * weight_stride + k[:, None] * weight_step
+        w_tile = (
+            weight + tl.minimum(token, vocabulary - 1)[None, :] * weight_stride + k[:, None] * weight_step
+        )
         products = tl.zeros((ROWS, COLUMNS), tl.float32)
         for done in range(0, WIDTH, DEPTH):
             if WIDTH % DEPTH == 0:
@@ -207,7 +221,9 @@ def _finish_kernel(
     ids = load_ids(token_ids + row * ids_stride + column, column < choices, vocabulary)
     hidden_row, weight_rows = hidden + row * hidden_stride, weight + ids * weight_stride
     products = row_products(hidden_row, weight_rows, ids >= 0, hidden_step, weight_step, WIDTH, DEPTH)
-    scores = finish_logits(products[None, :], ids, ids >= 0, bias, bias_step, scale, softcap) - top - tl.log(mass)
+    scores = (
+        finish_logits(products[None, :], ids, ids >= 0, bias, bias_step, scale, softcap) - top - tl.log(mass)
+    )
     # The two products of a near-certain token differ in their last bits.
     scores = tl.where(scores > 0, 0.0, scores)
     tl.store(logprobs + row * choices + column[None, :], scores, (column < choices)[None, :])

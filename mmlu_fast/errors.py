@@ -2,6 +2,9 @@
 
 import importlib
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral
 from types import ModuleType
 
@@ -42,13 +45,31 @@ class MMLUFastWarning(UserWarning):
     """The score stands, but may not mean what the caller expects."""
 
 
+_RECORDS: ContextVar[tuple[list[str], ...]] = ContextVar("mmlu_fast_warnings", default=())
+
+
 def warn(message: str) -> None:
+    for record in _RECORDS.get():
+        record.append(message)
     warnings.warn(message, MMLUFastWarning, stacklevel=3)
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Our warnings from within the block, which are still raised as usual."""
+    record: list[str] = []
+    token = _RECORDS.set((*_RECORDS.get(), record))
+    try:
+        yield record
+    finally:
+        _RECORDS.reset(token)
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
     """None, or a whole number of at least `least`."""
-    if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least):
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least
+    ):
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 

@@ -15,7 +15,9 @@ def _json_object(text: str) -> dict[str, Any]:
     except ValueError:
         value = None
     if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON object such as '{{"enable_thinking": false}}'""")
+        raise argparse.ArgumentTypeError(
+            f"""{text!r} is not a JSON object such as '{{"enable_thinking": false}}'"""
+        )
     return value
 
 
@@ -39,7 +41,10 @@ MODEL: Flags = {
 }
 ENGINE: Flags = {
     "device": {"default": "auto", "help": "such as cpu or cuda:1 (default: a GPU if there is one)"},
-    "dtype": {"default": "auto", "help": "float32, float16 or bfloat16 (default: the model's own; float32 on a CPU)"},
+    "dtype": {
+        "default": "auto",
+        "help": "float32, float16 or bfloat16 (default: the model's own; float32 on a CPU)",
+    },
     "max_memory": {"metavar": "SIZE", "help": "all that may be held on the device, such as 8GiB"},
     "max_host_memory": {"metavar": "SIZE", "help": "for the states that wait between streamed layers"},
     "path": {"default": "auto", "help": "the fastest of fused, tree, cached and plain that may be taken"},
@@ -48,7 +53,10 @@ ENGINE: Flags = {
 RUN: Flags = {
     "output": {"metavar": "FOLDER", "help": "save the result there; an unfinished run resumes from it"},
     "progress": {"action": argparse.BooleanOptionalAction, "default": True, "help": "show a progress bar"},
-    "distributed": {"action": argparse.BooleanOptionalAction, "help": "share the work under torchrun (the default)"},
+    "distributed": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "share the work under torchrun (the default)",
+    },
 }
 
 

@@ -1,6 +1,5 @@
 """`load_questions`: read a split, choose among its questions, and find their shots."""
 
-import numbers
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +21,7 @@ from mmlu_fast.data.subjects import (
     subject_key,
     wanted_names,
 )
-from mmlu_fast.errors import DataError, UsageError, warn
+from mmlu_fast.errors import DataError, UsageError, check_count, warn
 
 
 def load_questions(
@@ -42,10 +41,7 @@ def load_questions(
     """
     settings = check_options(options)
     wanted = wanted_names(subjects)
-    if limit is not None and (
-        isinstance(limit, bool) or not isinstance(limit, numbers.Integral) or limit < 1
-    ):
-        raise UsageError(f"{named('limit')} must be a whole number, 1 or more, not {limit!r}")
+    check_count(named("limit"), limit)
     if scheme not in list(SCHEMES):
         raise UsageError(f"scheme must be {' or '.join(map(repr, SCHEMES))}, not {scheme!r}")
     shots_data = settings.use("shots_data")

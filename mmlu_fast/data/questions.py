@@ -26,3 +26,4 @@ class QuestionSet:
     examples: Mapping[str, tuple[Question, ...]]  # by subject; empty where the data has no shots
     categories: Mapping[str, str]  # by subject; a subject with none is absent
     subcategories: Mapping[str, str]
+    warnings: tuple[str, ...] = ()  # raised while reading, and saved with a result

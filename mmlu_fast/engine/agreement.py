@@ -29,7 +29,9 @@ def trial(what: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Unfit | MMLUFastError | OSError) or is_out_of_memory(error):
             raise
-        raise Unfit(f"{what} fails ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})") from error
+        raise Unfit(
+            f"{what} fails ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
+        ) from error
 
 
 def rounding(dtype: torch.dtype) -> float:
@@ -45,14 +47,26 @@ def row_norms(states: Tensor) -> Tensor:
     return states.float().movedim(-2, 0).flatten(1).norm(dim=1)
 
 
-def agrees(found: Tensor, expected: Tensor, given: Tensor, dtype: torch.dtype, slack: Tensor | float = 0.0) -> bool:
+def agrees(
+    found: Tensor,
+    expected: Tensor,
+    given: Tensor,
+    dtype: torch.dtype,
+    slack: Tensor | float = 0.0,
+    *,
+    routed: bool = False,
+) -> bool:
     """Whether two outputs of a layer differ by no more than rounding, judged by what it added to `given`.
 
-    Rounding can send a lone token to another expert, so each run of tokens is judged by its median.
+    In half precision, and where rounding can send a lone token to another expert (`routed`), a run of
+    tokens is judged by its median. Otherwise every token must agree.
     """
     found, expected = found.float(), expected.float()
     allowed = rounding(dtype) * (4 * row_norms(expected - given.to(expected)) + row_norms(expected)) + slack
     wrong = ~(row_norms(found - expected) <= allowed)
-    run = 4 if dtype.itemsize > 2 else max(12, len(wrong) // 4)
-    mostly = [part.float().mean() > 0.5 for part in wrong.tensor_split(max(1, len(wrong) // run))]
-    return not bool(torch.stack([*mostly, ~found.isfinite().all()]).any())
+    if routed or dtype.itemsize == 2:
+        run = 4 if dtype.itemsize > 2 else max(12, len(wrong) // 4)
+        wrong = torch.stack(
+            [part.float().mean() > 0.5 for part in wrong.tensor_split(max(1, len(wrong) // run))]
+        )
+    return not bool(wrong.any() | ~found.isfinite().all())

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmlu_fast.engine.head import Head
+from mmlu_fast.engine.head import Head, Taken
 from mmlu_fast.engine.requests import Requests
-from mmlu_fast.engine.tally import Scored
 from mmlu_fast.engine.transfer import upload
 
 
@@ -32,12 +31,14 @@ def by_length(
 def padded(sequences: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, Tensor]:
     """The tokens and their attention mask. Padding repeats a sequence's last token, which is sure to be valid."""
     lengths = np.array([len(sequence) for sequence in sequences])
-    tokens = np.stack([np.pad(sequence, (0, lengths.max() - len(sequence)), "edge") for sequence in sequences])
+    tokens = np.stack(
+        [np.pad(sequence, (0, lengths.max() - len(sequence)), "edge") for sequence in sequences]
+    )
     mask = np.arange(lengths.max()) < lengths[:, None]
     return upload(tokens.astype(np.int64), device), upload(mask.astype(np.int64), device)
 
 
-def score_batch(head: Head, forward: Callable[[], Any], requests: Requests, sequences: np.ndarray) -> Scored:
+def take_batch(head: Head, forward: Callable[[], Any], requests: Requests, sequences: np.ndarray) -> Taken:
     """`forward` runs the ends of these sequences as one right-padded batch."""
     reads = requests.reads(sequences)
     lengths = requests.offsets[sequences + 1] - requests.offsets[sequences]
@@ -45,8 +46,9 @@ def score_batch(head: Head, forward: Callable[[], Any], requests: Requests, sequ
     rows = np.repeat(np.arange(len(sequences)), counts)
     # Counted from the right, since a cached prefix is missing on the left, or an adapter adds tokens there.
     columns = reads - (requests.first_read[sequences + 1] + lengths.max() - lengths)[rows]
-    taken = head.take(forward, lambda states: states[upload(rows, states.device), upload(columns, states.device)])
-    return Scored(reads, head.score(taken, requests.targets[reads], requests.wanted))
+    return reads, head.take(
+        forward, lambda states: states[upload(rows, states.device), upload(columns, states.device)]
+    )
 
 
 def most_rows(head: Head, requests: Requests) -> int:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from mmlu_fast.engine.agreement import Disagreement, Unfit, agrees, trial
-from mmlu_fast.engine.batches import by_length, most_rows, padded, score_batch
-from mmlu_fast.engine.head import find_head
+from mmlu_fast.engine.batches import by_length, most_rows, padded, take_batch
+from mmlu_fast.engine.head import Taken, find_head, score_together
 from mmlu_fast.engine.model import LanguageModel, first_tensor, replaced_forward
 from mmlu_fast.engine.paths import Job
 from mmlu_fast.engine.tally import Scored
@@ -40,6 +40,9 @@ class CachedPath:
             self._check_layers(model.layers, probe)
 
     def run(self, job: Job) -> Iterator[Scored]:
+        return score_together(self._head, job.requests, self._take(job), 256)
+
+    def _take(self, job: Job) -> Iterator[Taken]:
         requests = job.requests
         order, shared = requests.sorted(job.sequences)
         lengths = requests.lengths[order]
@@ -58,10 +61,12 @@ class CachedPath:
             prefix = self._prefix(tokens)
             job.meter.advance(len(tokens))
             for chosen, size in sizes:
-                forward = partial(self._continue, prefix, [requests.sequence(s)[len(tokens) :] for s in chosen])
-                scored = score_batch(self._head, forward, requests, chosen)
+                forward = partial(
+                    self._continue, prefix, [requests.sequence(s)[len(tokens) :] for s in chosen]
+                )
+                taken = take_batch(self._head, forward, requests, chosen)
                 job.meter.advance(size)
-                yield scored
+                yield taken
 
     def _prefix(self, tokens: np.ndarray) -> _Prefix:
         if len(tokens) == 0:
@@ -81,7 +86,9 @@ class CachedPath:
         for cache in inputs.values():  # unlike batch_repeat_interleave, every kind of cache has this
             cache.reorder_cache(tokens.new_zeros(len(tokens)))
         if "position_ids" in self._model.arguments:
-            inputs["position_ids"] = (torch.arange(tokens.shape[1], device=tokens.device) + prefix.length).expand_as(tokens)
+            inputs["position_ids"] = (
+                torch.arange(tokens.shape[1], device=tokens.device) + prefix.length
+            ).expand_as(tokens)
         return self._model.forward(input_ids=tokens, use_cache=bool(prefix.length), **inputs)
 
     def _check_states_are_read(self, tokens: np.ndarray) -> None:
@@ -92,7 +99,11 @@ class CachedPath:
             spoilt = copy.deepcopy(prefix)
             for tensor in _cached_tensors(spoilt)[kind]:
                 tensor.fill_(torch.nan)
-            if self._head.take(partial(self._continue, spoilt, [tokens[half:]]), lambda x: x[0]).isfinite().all():
+            if (
+                self._head.take(partial(self._continue, spoilt, [tokens[half:]]), lambda x: x[0])
+                .isfinite()
+                .all()
+            ):
                 raise Unfit(f"it ignores its cached {kind} when it is given several tokens")
 
     def _check_layers(self, layers: nn.ModuleList, tokens: np.ndarray) -> None:
@@ -125,7 +136,13 @@ class CachedPath:
         if not whole.isfinite().all():
             raise Unfit("it gives NaN or infinite values")
         for index, layer in enumerate(layers):
-            if not agrees(outputs[layer][-1], outputs[layer][0], inputs[layer][..., fork:, :], self._model.dtype):
+            if not agrees(
+                outputs[layer][-1],
+                outputs[layer][0],
+                inputs[layer][..., fork:, :],
+                self._model.dtype,
+                routed=self._model.routed,
+            ):
                 raise Disagreement(f"layer {index} gives other values from its cache than for a whole prompt")
         # The layers were handed their inputs above, so what comes before and between them is checked here.
         resumed = run(self._prefix(tokens[:fork]), [tokens[fork:]])

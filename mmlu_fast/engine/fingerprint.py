@@ -51,7 +51,11 @@ def _loaded_parts(model: nn.Module) -> Iterator[bytes]:
     for name, module in model.named_modules():
         yield repr((name, [vars(module).get(key) for key in _ADAPTER_STATE])).encode()
         with align_module_device(module):  # brings in what accelerate has offloaded
-            kept = (b for key, b in module.named_buffers(recurse=False) if key not in module._non_persistent_buffers_set)
+            kept = (
+                b
+                for key, b in module.named_buffers(recurse=False)
+                if key not in module._non_persistent_buffers_set
+            )
             for tensor in (*module.parameters(recurse=False), *kept):
                 yield from _checksums(tensor.detach())
 

@@ -22,7 +22,9 @@ class Projection(NamedTuple):
 
     def __call__(self, states: Tensor) -> Tensor:
         bias = self.module.bias
-        return nn.functional.linear(states, self.module.weight[self.rows], None if bias is None else bias[self.rows])
+        return nn.functional.linear(
+            states, self.module.weight[self.rows], None if bias is None else bias[self.rows]
+        )
 
 
 class Norm(NamedTuple):
@@ -55,10 +57,14 @@ class FusedLayer:
     rotates: bool = True
     options: AttentionOptions = AttentionOptions(None, None, None, None)  # noqa: RUF009
 
-    def __call__(self, states: Tensor, call: LayerCall, attention: PackAttention, *, scored_only: bool = False) -> Tensor:
+    def __call__(
+        self, states: Tensor, call: LayerCall, attention: PackAttention, *, scored_only: bool = False
+    ) -> Tensor:
         """[1, tokens, width], overwritten. With `scored_only`, other rows give only their keys and values."""
         rows = attention.pack.on(states.device).scored if scored_only else None
-        keep: Callable[[Tensor], Tensor] = (lambda x: x) if rows is None else (lambda x: x.index_select(0, rows))
+        keep: Callable[[Tensor], Tensor] = (
+            (lambda x: x) if rows is None else (lambda x: x.index_select(0, rows))
+        )
         residual = states[0].contiguous()
         heads = self.heads(residual, call, keep)
         mixed = attention.attend(*heads, self.options, scored_only=scored_only).flatten(1)
@@ -86,7 +92,11 @@ class FusedLayer:
 
         normed = self.attention_norm(states)
         value = self.value(normed).unflatten(1, (-1, self.head_size))
-        return project(self.query, self.query_norm, keep), project(self.key, self.key_norm, lambda x: x), value
+        return (
+            project(self.query, self.query_norm, keep),
+            project(self.key, self.key_norm, lambda x: x),
+            value,
+        )
 
 
 def _add(residual: Tensor, states: Tensor, projection: Projection, norm: Norm | None) -> Tensor:

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 from torch import nn
 
@@ -17,7 +18,12 @@ _UNSET_LENGTH = int(1e20)  # a tokenizer with no limit reports 1e30
 
 class ModelHandle:
     def __init__(
-        self, model: Any, tokenizer: Any = None, *, revision: str | None = None, trust_remote_code: bool = False
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         self.checkpoint: Checkpoint | None = None
         self.loaded: LanguageModel | None = None
@@ -35,11 +41,15 @@ class ModelHandle:
             revision = revision or self.revision
         if isinstance(tokenizer, str | os.PathLike):
             source, revision, tokenizer = os.fspath(tokenizer), None, None
-        self.tokenizer = _load_tokenizer(source, revision, trust_remote_code) if tokenizer is None else tokenizer
+        self.tokenizer = (
+            _load_tokenizer(source, revision, trust_remote_code) if tokenizer is None else tokenizer
+        )
         if not all(hasattr(self.tokenizer, name) for name in ("encode", "bos_token_id")):
             self.tokenizer = getattr(self.tokenizer, "tokenizer", None)  # a multimodal model's processor
             if self.tokenizer is None:
-                raise ModelError(f"the tokenizer must be a transformers tokenizer or a name, not {type(tokenizer).__name__}")
+                raise ModelError(
+                    f"the tokenizer must be a transformers tokenizer or a name, not {type(tokenizer).__name__}"
+                )
 
     @property
     def encoder_decoder(self) -> bool:
@@ -51,7 +61,11 @@ class ModelHandle:
             return None
         decoder = self.config.get_text_config(decoder=True)
         stated = [getattr(config, "decoder_start_token_id", None) for config in (self.config, decoder)]
-        for start in (*stated, getattr(decoder, "bos_token_id", None), getattr(decoder, "pad_token_id", None)):
+        for start in (
+            *stated,
+            getattr(decoder, "bos_token_id", None),
+            getattr(decoder, "pad_token_id", None),
+        ):
             if start is not None:
                 return start
         raise ModelError(f"the config of {self.name} has no decoder_start_token_id")
@@ -69,13 +83,22 @@ class ModelHandle:
         size = self.config.get_text_config(decoder=True).vocab_size if weight is None else len(weight)
         largest = max(ids.max() for ids in (requests.tokens, requests.targets, *(requests.sources or ())))
         if largest >= size:
-            query = next(q for q in requests.queries if np.concatenate([q.context, *q.continuations]).max() >= size)
+            query = next(
+                q for q in requests.queries if np.concatenate([q.context, *q.continuations]).max() >= size
+            )
             raise ModelError(
                 f"the tokenizer gives ids up to {largest} (first too large in {query.label}), but the model's "
                 f"vocabulary has {size}. Pass the tokenizer that belongs to the model"
             )
 
-    def check_positions(self, model: LanguageModel, longest: int) -> None:
+    def check_structure(self, model: LanguageModel, longest: int) -> None:
+        if self.encoder_decoder and hasattr(model.base, "prepare_decoder_input_ids_from_labels"):
+            starts = model.base.prepare_decoder_input_ids_from_labels(torch.tensor([[4, 5], [6, 7]]))[:, 0]
+            if starts[0] != starts[1]:
+                raise ModelError(
+                    f"{self.name} starts its decoder from a language code in its labels, as mBART does, and "
+                    "an answer has none"
+                )
         context = self.context_length()
         tables = [m for name, m in model.base.named_modules() if "wpe" in name or "embed_positions" in name]
         if longest > context and any(isinstance(table, nn.Embedding) for table in tables):
@@ -91,10 +114,15 @@ def _load_tokenizer(source: str, revision: str | None, trust_remote_code: bool) 
         raise ModelError(f"the model was not loaded by name, so its tokenizer is unknown. {advice}")
     try:
         with explained(f"load the tokenizer of {source}"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source, revision=revision, trust_remote_code=trust_remote_code
+            )
     except ModelError as error:
         raise ModelError(f"{error}\n{advice}") from error
     # With no tokenizer files, transformers makes one that knows only its special tokens.
-    if not set(tokenizer.encode("Answer", add_special_tokens=False)) - set(tokenizer.all_special_ids) or len(tokenizer) < len(tokenizer.all_special_ids) + 8:
+    if (
+        not set(tokenizer.encode("Answer", add_special_tokens=False)) - set(tokenizer.all_special_ids)
+        or len(tokenizer) < len(tokenizer.all_special_ids) + 8
+    ):
         raise ModelError(f"{source} has no tokenizer files. {advice}")
     return tokenizer

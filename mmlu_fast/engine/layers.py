@@ -57,7 +57,9 @@ class LayerStack:
         self._list = model.layers
         self._stand_ins = [_StandIn(layer, i) for i, layer in enumerate(self.layers)]
         configs = [model.text_config, *(vars(module).get("config") for module in model.layers.modules())]
-        self._configs = list({id(c): c for c in configs if hasattr(c, "_attn_implementation_internal")}.values())
+        self._configs = list(
+            {id(c): c for c in configs if hasattr(c, "_attn_implementation_internal")}.values()
+        )
         own = model.text_config._attn_implementation
         # Flash and flex attention would take the self-check's spread positions for packed sequences.
         self._reference = own if own in ("sdpa", "eager") else "eager"
@@ -66,7 +68,7 @@ class LayerStack:
     def learn_outputs(self, tokens: Tensor) -> None:
         """Find out whether a layer returns its states alone or first in a tuple."""
         failures = []
-        for self._extra_outputs in range(4):  # noqa: B020
+        for self._extra_outputs in range(4):
             try:
                 self.finish(tokens, None, self.begin(tokens, None, own=True).states, own=True, to_head=True)
                 return
@@ -97,7 +99,13 @@ class LayerStack:
             return first_tensor(self.layers[index](states, *call.args, **call.kwargs))
 
     def finish(
-        self, tokens: Tensor, position_ids: Tensor | None, states: Tensor, *, own: bool = False, to_head: bool = False
+        self,
+        tokens: Tensor,
+        position_ids: Tensor | None,
+        states: Tensor,
+        *,
+        own: bool = False,
+        to_head: bool = False,
     ) -> Any:
         """The model's output, given what its last layer made of these tokens."""
         last = len(self.layers) - 1
@@ -131,14 +139,14 @@ class LayerStack:
     ) -> Any:
         outputs: list[Tensor] = []
         # What a stand-in returns is NaN, so any use of it but as the next layer's input shows.
-        blank = torch.full((), torch.nan, dtype=self.model.dtype, device=self.model.device)
+        blanks = torch.full((len(self.layers),), torch.nan, dtype=self.model.dtype, device=self.model.device)
 
         def answer(index: int, states: Tensor, call: LayerCall) -> Any:
-            chained = index == len(outputs) and (index == 0 or states is outputs[-1])
+            chained = index == len(outputs) and (index == 0 or _is_view_of_all(states, outputs[-1]))
             if not chained or any(value is _UNKNOWN for value in (*call.args, *call.kwargs.values())):
                 raise Unfit("its layers do not simply feed one another")
             output = output_of(index, states, call)
-            outputs.append(blank.expand(states.shape) if output is None else output)
+            outputs.append(blanks[index].expand(states.shape) if output is None else output)
             return (outputs[-1], *[_UNKNOWN] * self._extra_outputs) if self._extra_outputs else outputs[-1]
 
         try:
@@ -151,6 +159,12 @@ class LayerStack:
             for i, (layer, stand_in) in enumerate(zip(self.layers, self._stand_ins, strict=True)):
                 self._list._modules[str(i)] = layer
                 vars(stand_in)["_answer"] = None
+
+
+def _is_view_of_all(view: Tensor, tensor: Tensor) -> bool:
+    return view is tensor or (
+        isinstance(view, Tensor) and (view.data_ptr(), view.shape) == (tensor.data_ptr(), tensor.shape)
+    )
 
 
 def whole_inputs(tokens: Tensor, position_ids: Tensor | None) -> dict[str, Any]:

@@ -25,13 +25,20 @@ class LlamaShape:
             hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
             if any("output_capturing" not in getattr(hook, "__module__", "") for hook in hooks):
                 raise Unfit("its layers have hooks, which have to run")
-            if "forward" in vars(module) and not getattr(module.forward, "__module__", "").startswith(("transformers.", "kernels")):
+            if "forward" in vars(module) and not getattr(module.forward, "__module__", "").startswith(
+                ("transformers.", "kernels")
+            ):
                 raise Unfit("its layers have a replaced forward, which has to run")
         try:
             fused = self._parts(layer, layer.self_attn, layer.mlp)
         except AttributeError as error:
             raise Unfit(f"its layers are not Llama-shaped: there is no {error.name or 'such part'}") from None
-        used = {id(p) for part in vars(fused).values() if hasattr(part, "module") for p in part.module.parameters()}
+        used = {
+            id(p)
+            for part in vars(fused).values()
+            if hasattr(part, "module")
+            for p in part.module.parameters()
+        }
         if spare := [name for name, p in layer.named_parameters() if id(p) not in used]:
             raise Unfit(f"its layers are not Llama-shaped: they also have {spare[0]}")
         return fused
@@ -41,7 +48,10 @@ class LlamaShape:
         if hasattr(attention, "qkv_proj"):
             queries = output.module.in_features
             keys = (queries + _projection(attention.qkv_proj).module.out_features) // 2
-            query, key, value = (_projection(attention.qkv_proj, *ends) for ends in ((0, queries), (queries, keys), (keys, None)))
+            query, key, value = (
+                _projection(attention.qkv_proj, *ends)
+                for ends in ((0, queries), (queries, keys), (keys, None))
+            )
         else:
             query, key, value = map(_projection, (attention.q_proj, attention.k_proj, attention.v_proj))
         if hasattr(mlp, "gate_up_proj"):
@@ -60,7 +70,9 @@ class LlamaShape:
             key_norm=self._norm(attention.k_norm) if normed_heads else None,
             attention_output=output,
             attention_output_norm=self._norm(layer.post_attention_layernorm) if sandwiched else None,
-            mlp_norm=self._norm(layer.pre_feedforward_layernorm if sandwiched else layer.post_attention_layernorm),
+            mlp_norm=self._norm(
+                layer.pre_feedforward_layernorm if sandwiched else layer.post_attention_layernorm
+            ),
             gate=gate,
             up=up,
             activation=self._activation(mlp.act_fn if hasattr(mlp, "act_fn") else mlp.activation_fn),
@@ -77,7 +89,11 @@ class LlamaShape:
             weight = torch.linspace(0.5, 2, len(module.weight), dtype=torch.float32, device=self._device)
             states = torch.stack([weight.flip(0), weight * eps**0.5])  # the second shows where eps goes
             own = torch.func.functional_call(module, {"weight": weight}, (states,))
-            fits = [x for x in (0.0, 1.0) if torch.allclose(own, rms_norm_reference(states, weight, eps, x, None), rtol=1e-4)]
+            fits = [
+                x
+                for x in (0.0, 1.0)
+                if torch.allclose(own, rms_norm_reference(states, weight, eps, x, None), rtol=1e-4)
+            ]
             if not fits:
                 raise Unfit(f"its {type(module).__name__} is not an RMS norm")
             self._offsets[kind] = fits[0]
@@ -87,13 +103,19 @@ class LlamaShape:
         values = torch.linspace(-2, 2, 129, dtype=torch.float32) ** 7
         own = function(values.clone())
         for name in ACTIVATIONS:
-            if torch.allclose(own, gated_activation_reference(values, torch.ones_like(values), name), atol=1e-6):
+            if torch.allclose(
+                own, gated_activation_reference(values, torch.ones_like(values), name), atol=1e-6
+            ):
                 return name
         raise Unfit(f"its activation, {type(function).__name__}, has no fused kernel")
 
 
 def _projection(module: Any, start: int | None = None, stop: int | None = None) -> Projection:
-    if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter or module.weight.dtype not in DTYPES:
+    if (
+        type(module) is not nn.Linear
+        or type(module.weight) is not nn.Parameter
+        or module.weight.dtype not in DTYPES
+    ):
         raise Unfit(f"its projections are quantised or adapted ({type(module).__name__})")
     return Projection(module, slice(start, stop))
 
@@ -104,7 +126,9 @@ class ExtraSteps(TorchFunctionMode):
     A clamp may never bite on the self-check's tokens, and a factor near 1 hides in bfloat16's rounding.
     """
 
-    _BENDS = frozenset({"clamp", "clip", "clamp_min", "clamp_max", "minimum", "maximum", "where", "masked_fill", "tanh"})
+    _BENDS = frozenset(
+        {"clamp", "clip", "clamp_min", "clamp_max", "minimum", "maximum", "where", "masked_fill", "tanh"}
+    )
     _FACTORS = frozenset({"mul", "rmul", "imul", "div", "truediv", "itruediv"})
 
     def __init__(self) -> None:

@@ -57,7 +57,10 @@ class Footprint:
         head_size = _largest(config, "head_dim", "qk_head_dim", "global_head_dim") or width // heads
         matrices = [p for layer in layers for p in layer if p.ndim > 1] if model.layers else []
         experts = _largest(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
-        inner = max((max(p.shape[-2:]) * (experts if p.ndim > 2 else 1) for p in matrices if p.shape[-1] > 1), default=4 * width)
+        inner = max(
+            (max(p.shape[-2:]) * (experts if p.ndim > 2 else 1) for p in matrices if p.shape[-1] > 1),
+            default=4 * width,
+        )
         working = size * (4 * inner + 8 * width) + 12 * width  # the last for a norm's float32 copies
 
         weights = sum(p.numel() * p.element_size() for p in model.base.parameters())
@@ -112,8 +115,12 @@ def allowance(budget: Budget, held: int = 0) -> int:
 
 
 def plan_resident(size: Footprint, budget: Budget, allowed: int, longest: int) -> MemoryPlan:
-    fixed = size.weights + _overhead(size, budget) + size.whole_prompt + (size.depth + 3) * size.keys * longest
-    per_token = size.working + (5 * size.depth * size.keys if size.whole_prompt else 0)  # `cached` forks its cache
+    fixed = (
+        size.weights + _overhead(size, budget) + size.whole_prompt + (size.depth + 3) * size.keys * longest
+    )
+    per_token = size.working + (
+        5 * size.depth * size.keys if size.whole_prompt else 0
+    )  # `cached` forks its cache
     if allowed < (least := fixed + _LEAST_PACK * per_token):
         raise TooSmall(least)
     pack = _pack_tokens(budget, (allowed - fixed) // per_token)
@@ -124,7 +131,14 @@ def plan_resident(size: Footprint, budget: Budget, allowed: int, longest: int) -
 def plan_streamed(size: Footprint, budget: Budget, allowed: int, longest: int) -> MemoryPlan:
     on_host = budget.kind == "cpu"
     chunk = min(size.layer // 4, (4 if on_host else 32) * MIB)
-    fixed = size.small + size.layer + size.conversion + 3 * chunk + _overhead(size, budget) + 4 * size.keys * longest
+    fixed = (
+        size.small
+        + size.layer
+        + size.conversion
+        + 3 * chunk
+        + _overhead(size, budget)
+        + 4 * size.keys * longest
+    )
     per_token = size.working + (0 if on_host else 4 * size.state)  # states arriving and leaving
     waiting = size.arguments + (size.state if on_host else 0)
     if allowed < (least := fixed + _LEAST_PACK * per_token + longest * waiting):
@@ -137,10 +151,18 @@ def plan_streamed(size: Footprint, budget: Budget, allowed: int, longest: int) -
     pinned = size.state * (1 if on_host else 2)  # torch rounds pinned blocks up to a power of two
     host = budget.max_host_memory or (allowed if on_host else free_memory(torch.device("cpu")) // 2)
     if host < longest * pinned:
-        raise BudgetError(f"max_host_memory is too small for the longest prompt; the least that works is {format_size(longest * pinned)}")
-    wave = min(longest + (spare - pack * per_token) // waiting, host // pinned, max(_WAVE_TOKENS[budget.kind], 4 * longest))
+        raise BudgetError(
+            f"max_host_memory is too small for the longest prompt; the least that works is {format_size(longest * pinned)}"
+        )
+    wave = min(
+        longest + (spare - pack * per_token) // waiting,
+        host // pinned,
+        max(_WAVE_TOKENS[budget.kind], 4 * longest),
+    )
     peak = fixed + ahead * size.layer + pack * per_token + wave * waiting
-    plan = MemoryPlan(budget.device, pack, peak, size.layer_parameters, budget.max_memory and budget.max_memory - size.small)
+    plan = MemoryPlan(
+        budget.device, pack, peak, size.layer_parameters, budget.max_memory and budget.max_memory - size.small
+    )
     return replace(
         plan, wave_tokens=wave, reads_ahead=ahead, layer_bytes=size.layer, chunk_bytes=chunk,
         argument_bytes=size.arguments, host_bytes=wave * pinned,
@@ -154,7 +176,10 @@ def capped(plan: MemoryPlan) -> Iterator[None]:
         yield
         return
     torch.cuda.empty_cache()
-    before, total = torch.cuda.get_per_process_memory_fraction(plan.device), torch.cuda.mem_get_info(plan.device)[1]
+    before, total = (
+        torch.cuda.get_per_process_memory_fraction(plan.device),
+        torch.cuda.mem_get_info(plan.device)[1],
+    )
     try:
         fraction = (torch.cuda.memory_reserved(plan.device) + plan.headroom) / total
         torch.cuda.set_per_process_memory_fraction(min(before, fraction), plan.device)
@@ -176,5 +201,7 @@ def _overhead(size: Footprint, budget: Budget) -> int:
 def _largest(config: object, *names: str) -> int | None:
     """The largest of these settings, which some models give layer by layer."""
     stated = vars(config) | {name: getattr(config, name, None) for name in names if name not in vars(config)}
-    values = [v for name in names for v in (stated[name] if isinstance(stated[name], list) else [stated[name]])]
+    values = [
+        v for name in names for v in (stated[name] if isinstance(stated[name], list) else [stated[name]])
+    ]
     return max((value for value in values if isinstance(value, int)), default=None)

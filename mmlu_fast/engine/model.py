@@ -18,12 +18,20 @@ _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 class LanguageModel:
     def __init__(self, model: Any, device: torch.device | None = None) -> None:
         if not isinstance(model, nn.Module):
-            raise ModelError(f"the model must be a transformers model, a hub name or a folder, not {type(model).__name__}")
+            raise ModelError(
+                f"the model must be a transformers model, a hub name or a folder, not {type(model).__name__}"
+            )
         if any(_is_sharded(module) for module in model.modules()):
-            raise ModelError("the model's weights are sharded across processes; save a checkpoint and evaluate that")
+            raise ModelError(
+                "the model's weights are sharded across processes; save a checkpoint and evaluate that"
+            )
         self.outermost = model
         self.module: Any = _unwrapped(model)  # what is called: it keeps a PEFT wrapper
-        self.base: Any = _unwrapped(self.module.get_base_model()) if hasattr(self.module, "get_base_model") else self.module
+        self.base: Any = (
+            _unwrapped(self.module.get_base_model())
+            if hasattr(self.module, "get_base_model")
+            else self.module
+        )
         if not hasattr(self.base, "can_generate") or not self.base.can_generate():
             raise ModelError(
                 f"{type(self.base).__name__} does not predict the next token. Load the model with "
@@ -57,6 +65,11 @@ class LanguageModel:
         return None
 
     @cached_property
+    def routed(self) -> bool:
+        """Whether it is a mixture of experts."""
+        return any("expert" in name or "moe" in name for name, _ in self.base.named_modules())
+
+    @cached_property
     def adapter_reads_prompt(self) -> bool:
         """Whether an adapter adds tokens, or acts on what it finds in the whole prompt."""
         adapters = getattr(self.module, "peft_config", {}).values()
@@ -70,7 +83,11 @@ class LanguageModel:
     @cached_property
     def rope_threshold(self) -> int | None:
         """The length past which the rotary frequencies depend on the longest sequence in a batch."""
-        rope = getattr(self.text_config, "rope_parameters", None) or getattr(self.text_config, "rope_scaling", None) or {}
+        rope = (
+            getattr(self.text_config, "rope_parameters", None)
+            or getattr(self.text_config, "rope_scaling", None)
+            or {}
+        )
         context = getattr(self.text_config, "max_position_embeddings", 0)
         limits = []
         for kind in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
@@ -162,5 +179,7 @@ def _device_of(embedding: nn.Module) -> torch.device:
     if (device := next(embedding.parameters()).device).type != "meta":
         return device
     if (hook := getattr(embedding, "_hf_hook", None)) is None:
-        raise ModelError("the model is on the meta device and has no weights; pass its name or folder instead")
+        raise ModelError(
+            "the model is on the meta device and has no weights; pass its name or folder instead"
+        )
     return torch.device(hook.execution_device)  # accelerate has offloaded it

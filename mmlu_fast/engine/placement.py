@@ -1,7 +1,6 @@
 """Where a model runs, and whether its weights are loaded whole or streamed."""
 
 import copy
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,10 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from mmlu_fast.engine.devices import best_device, parse_device, parse_dtype, usual_dtype
 from mmlu_fast.engine.engine import Engine
 from mmlu_fast.engine.handle import ModelHandle
 from mmlu_fast.engine.head import is_plain
-from mmlu_fast.engine.memory import Budget, Footprint, MemoryPlan, TooSmall, allowance, plan_resident, plan_streamed
+from mmlu_fast.engine.memory import (
+    Budget,
+    Footprint,
+    MemoryPlan,
+    TooSmall,
+    allowance,
+    plan_resident,
+    plan_streamed,
+)
 from mmlu_fast.engine.model import LanguageModel
 from mmlu_fast.engine.paths import PATHS, why_no_tree, why_unshared
 from mmlu_fast.engine.quantisation import batch_dependence
@@ -22,9 +30,6 @@ from mmlu_fast.engine.weights.recipes import checkpoint_recipes, direct_recipes
 from mmlu_fast.engine.weights.stored import HostTensor
 from mmlu_fast.engine.weights.streaming import StreamedWeights, refusal
 from mmlu_fast.errors import BudgetError, UsageError, check_count
-from mmlu_fast.kernels.backends import DTYPES
-
-_DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16", "float": "float32"}
 
 
 @dataclass(frozen=True)
@@ -47,19 +52,28 @@ class Placement:
         self.fastest = PATHS[0] if options.path == "auto" else options.path
         check_count("pack_tokens", options.pack_tokens)
         max_memory = parse_size(options.max_memory, "max_memory")
-        device, dtype = _parse_device(options.device), _parse_dtype(options.dtype)
+        device, dtype = parse_device(options.device), parse_dtype(options.dtype)
         if loaded := handle.loaded:
             if dtype not in (None, loaded.dtype):
-                raise UsageError(f"a loaded model runs as it is, in {loaded.dtype}; convert it yourself, or leave dtype out")
+                raise UsageError(
+                    f"a loaded model runs as it is, in {loaded.dtype}; convert it yourself, or leave dtype out"
+                )
             if loaded.device.type == "cpu" and max_memory and torch.cuda.is_available():
-                device = device or _best_device()
+                device = device or best_device()
             device, dtype = device or loaded.device, loaded.dtype
             if loaded.device.type != "cpu" and device.type != loaded.device.type:
-                raise UsageError(f"a loaded model runs where it is, on {loaded.device}; move it yourself, or leave device out")
+                raise UsageError(
+                    f"a loaded model runs where it is, on {loaded.device}; move it yourself, or leave device out"
+                )
             device = device if loaded.device.type == "cpu" else loaded.device
-        self.device = device or _best_device()
-        self.dtype = dtype or _usual_dtype(handle.config, self.device)
-        self._budget = Budget(self.device, max_memory, parse_size(options.max_host_memory, "max_host_memory"), options.pack_tokens)
+        self.device = device or best_device()
+        self.dtype = dtype or usual_dtype(handle.config, self.device)
+        self._budget = Budget(
+            self.device,
+            max_memory,
+            parse_size(options.max_host_memory, "max_host_memory"),
+            options.pack_tokens,
+        )
 
     @property
     def in_place(self) -> bool:
@@ -82,10 +96,12 @@ class Placement:
 
     def plan(self, longest: int, *, from_config: bool = False) -> MemoryPlan:
         """With `from_config`, no weight file is looked at."""
-        self.handle.check_positions(self.structure, longest)
+        self.handle.check_structure(self.structure, longest)
         size, checkpoint = Footprint.of(self.structure, longest), self.handle.checkpoint
         if checkpoint and checkpoint.quantisation and self.device.type == "cuda" and not from_config:
-            size = replace(size, weights=sum(tensor.nbytes for tensor in checkpoint.tensors.values()) or size.weights)
+            size = replace(
+                size, weights=sum(tensor.nbytes for tensor in checkpoint.tensors.values()) or size.weights
+            )
         if self.in_place:  # under a device_map, only the share on this device
             size = replace(size, weights=self.weights_held())
         allowed, least = allowance(self._budget, size.weights if self.in_place else 0), []
@@ -94,7 +110,9 @@ class Placement:
                 return plan_resident(size, self._budget, allowed, longest)
             except TooSmall as resident:
                 # Estimates are high, so with no promise to keep, a model that is or can be loaded is tried.
-                if self._budget.max_memory is None and (self.in_place or (size.weights < allowed and self._why_not_streamed(longest, from_config))):
+                if self._budget.max_memory is None and (
+                    self.in_place or (size.weights < allowed and self._why_not_streamed(longest, from_config))
+                ):
                     return plan_resident(size, self._budget, resident.least + 1024 * size.working, longest)
                 least.append(resident.least)
         if reason := self._why_not_streamed(longest, from_config):
@@ -130,7 +148,9 @@ class Placement:
     def _for_streaming(self) -> tuple[LanguageModel, Any]:
         if checkpoint := self.handle.checkpoint:
             model = self._skeleton()
-            return model, checkpoint_recipes(model.base, checkpoint.tensors, checkpoint.quantisation.get("weight_block_size"))
+            return model, checkpoint_recipes(
+                model.base, checkpoint.tensors, checkpoint.quantisation.get("weight_block_size")
+            )
         # A copy of the structure is streamed into, so that the caller's model is never touched.
         base = self.structure.base
         blanks = {id(p): nn.Parameter(p.detach().to("meta"), requires_grad=False) for p in base.parameters()}
@@ -146,43 +166,10 @@ class Placement:
                 return "a loaded model streams only from plain float weights on the CPU"
         elif checkpoint.adapter:
             return "it is an adapter (load it on the CPU and pass the loaded model, or merge it)"
-        elif (method := checkpoint.quantisation.get("quant_method", "bitsandbytes")) != "fp8" and checkpoint.quantisation:
+        elif (
+            method := checkpoint.quantisation.get("quant_method", "bitsandbytes")
+        ) != "fp8" and checkpoint.quantisation:
             return f"it is quantised with {getattr(method, 'value', method)}, and only block-scaled FP8 is widened here"
         elif not from_config and not checkpoint.tensors:
             return "its weights are not in safetensors files"
         return why_unshared(model, longest) or why_no_tree(model)
-
-
-def _parse_device(device: str | int | torch.device) -> torch.device | None:
-    if device == "auto":
-        return None
-    try:
-        parsed = torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise UsageError(f"cannot use the device {device!r}: {str(error).splitlines()[0]}") from None
-    return _best_device() if device == "cuda" else parsed
-
-
-def _best_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    rank = os.environ.get("LOCAL_RANK")
-    return torch.device("cuda", torch.cuda.current_device() if rank is None else int(rank) % torch.cuda.device_count())
-
-
-def _parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
-    if dtype == "auto":
-        return None
-    parsed = getattr(torch, _DTYPE_NAMES.get(dtype, dtype), None) if isinstance(dtype, str) else dtype
-    if parsed not in DTYPES:
-        raise UsageError(f"dtype must be auto, float32, float16 or bfloat16, not {dtype!r}")
-    return parsed
-
-
-def _usual_dtype(config: Any, device: torch.device) -> torch.dtype:
-    """The checkpoint's own on a GPU. Most CPUs are many times slower in anything but float32."""
-    stated = getattr(config, "dtype", None) or getattr(config.get_text_config(decoder=True), "dtype", None)
-    if device.type == "cpu" or stated not in DTYPES:
-        return torch.float32
-    emulated = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
-    return torch.float16 if stated == torch.bfloat16 and emulated else stated

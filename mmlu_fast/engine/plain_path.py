@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mmlu_fast.engine.agreement import Unfit, rounding, trial
-from mmlu_fast.engine.batches import by_length, most_rows, padded, score_batch
-from mmlu_fast.engine.head import find_head
+from mmlu_fast.engine.batches import by_length, most_rows, padded, take_batch
+from mmlu_fast.engine.head import Taken, find_head, score_together
 from mmlu_fast.engine.model import LanguageModel
 from mmlu_fast.engine.paths import Job, StepDown
 from mmlu_fast.engine.tally import Scored
@@ -30,20 +30,25 @@ class PlainPath:
             step_down("batched plain", reason)
 
     def run(self, job: Job) -> Iterator[Scored]:
+        return score_together(self._head, job.requests, self._take(job), 256)
+
+    def _take(self, job: Job) -> Iterator[Taken]:
         requests, sequences = job.requests, job.sequences
         lengths = requests.input_lengths[sequences]
         rows = most_rows(self._head, requests) if self._batches else 1
         # Shortest first also suits dynamic RoPE, whose frequencies follow the longest input so far.
-        batches = list(by_length(lengths, job.pack_tokens, most_rows=rows, exact_past=self._model.rope_threshold))
+        batches = list(
+            by_length(lengths, job.pack_tokens, most_rows=rows, exact_past=self._model.rope_threshold)
+        )
         sizes = [len(batch) * int(lengths[batch[-1]]) for batch in batches]
         job.meter.expect(sum(sizes))
         for batch, size in zip(batches, sizes, strict=True):
             chosen = sequences[batch]
             sources = requests.sources and [requests.sources[s] for s in chosen]
             forward = partial(self._forward, [requests.sequence(s) for s in chosen], sources)
-            scored = score_batch(self._head, forward, requests, chosen)
+            taken = take_batch(self._head, forward, requests, chosen)
             job.meter.advance(size)
-            yield scored
+            yield taken
 
     def _forward(self, sequences: Sequence[np.ndarray], sources: Sequence[np.ndarray] | None) -> Any:
         tokens, mask = padded(sequences, self._model.device)
@@ -54,10 +59,14 @@ class PlainPath:
         return self._model.forward(input_ids=tokens, attention_mask=mask.fill_(1))
 
     def _check_padding(self, short: np.ndarray, long: np.ndarray) -> None:
-        alone = self._head.take(partial(self._forward, [short], [short]), lambda states: states[0, -2:]).float()
+        alone = self._head.take(
+            partial(self._forward, [short], [short]), lambda states: states[0, -2:]
+        ).float()
         with trial("running it on a padded batch"):
             end = len(short) - len(long) or None
             both = partial(self._forward, [short, long[::-1]], [short, long[::-1]])
             batched = self._head.take(both, lambda states: states[0, :end][-2:]).float()
         if (batched - alone).norm() > 16 * rounding(self._model.dtype) * alone.norm():
-            raise Unfit("its output depends on padding or on other prompts in a batch, so prompts run one at a time")
+            raise Unfit(
+                "its output depends on padding or on other prompts in a batch, so prompts run one at a time"
+            )

@@ -7,6 +7,7 @@ other than through attention then turns the sequence's own rows into NaN.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,9 @@ class _Watched(PackAttention):
     steps: ExtraSteps = field(default_factory=ExtraSteps)
     given: list[tuple[Tensor, Tensor, AttentionOptions]] = field(default_factory=list)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, **how: Any) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, **how: Any
+    ) -> Tensor:
         self.given.append((query, key, options))
         self.steps.paused = True
         output = super().attend(query, key, value, options, **how)
@@ -43,7 +46,10 @@ class TreeCheck:
     def __init__(self, stack: LayerStack, tokens: np.ndarray) -> None:
         self._stack, self._dtype, device, length = stack, stack.model.dtype, stack.model.device, len(tokens)
         spread = np.linspace(0, stack.longest - 1, length).round().astype(np.int64)
-        self._tokens, self._position_ids = upload(tokens.astype(np.int64), device)[None], upload(spread, device)[None]
+        self._tokens, self._position_ids = (
+            upload(tokens.astype(np.int64), device)[None],
+            upload(spread, device)[None],
+        )
 
         fork = length - min(12, length // 2)
         self._cut = cut = max(1, fork // 2)
@@ -56,18 +62,18 @@ class TreeCheck:
             Pack(tokens[:cut], source[:cut], np.full(cut, cut), np.arange(cut), nothing, nothing),
             Pack(tokens[source[cut:]], source, ends, nothing, nothing, nothing),
         ]
-        self._source, self._decoy, self._real = (upload(x, device) for x in (source, decoy, np.flatnonzero(~decoy)))
+        self._source, self._decoy, self._real = (
+            upload(x, device) for x in (source, decoy, np.flatnonzero(~decoy))
+        )
 
         with trial("running it with the tree's attention"):
             stack.learn_outputs(self._tokens[:, :2])
             self._check_default_positions()
+            self._check_tokens_stand_alone()
             self._own = stack.begin(self._tokens, self._position_ids, own=True)
             parts = self._source.tensor_split([cut])
             self.inputs = [stack.begin(self._tokens[:, part], self._position_ids[:, part]) for part in parts]
-            embedded = torch.cat([inputs.states for inputs in self.inputs], dim=-2).index_select(-2, self._real)
         self._require_finite(self._own.states, "its embedding")
-        if not agrees(embedded, self._own.states, self._own.states, self._dtype):
-            raise Unfit("its embeddings depend on more than a token and its position")
 
     def layer(self, index: int) -> None:
         """Check the next layer's own modules over the tree."""
@@ -82,13 +88,17 @@ class TreeCheck:
                 with self._steps:
                     outputs.append(self._stack.run(index, states, inputs.calls[index], self._watched[-1]))
         if not self._agrees(outputs):
-            raise Disagreement(f"layer {index} gives other values over the tree than it gives for a single prompt")
+            raise Disagreement(
+                f"layer {index} gives other values over the tree than it gives for a single prompt"
+            )
 
     def fuse(self, layer: FusedLayer) -> FusedLayer:
         """Complete the fused form of the layer that was just checked, and check that too."""
         index, given = self._index, self._watched[0].given
         if self._steps.found or len(given) != 1:
-            raise Unfit(f"its layers take a step that the fused kernels lack ({self._steps.found or 'attention'})")
+            raise Unfit(
+                f"its layers take a step that the fused kernels lack ({self._steps.found or 'attention'})"
+            )
         with trial("running its layers fused"):
             layer = replace(layer, options=given[0][2])
             if not self._same_heads(layer):
@@ -109,36 +119,48 @@ class TreeCheck:
         seen: list[Tensor] = []
 
         def note(states: Tensor) -> Tensor:
-            seen.append(states[:, -4:])
+            seen.append(states[:, -6:])
             return states.new_zeros((1, 1, self._stack.model.text_config.vocab_size))
 
         with trial("running what follows its layers"), replaced_forward(head, note):
-            self._stack.finish(self._tokens[:, -4:], self._position_ids[:, -4:], self._own.states[..., -4:, :])
-            self._require_finite(seen[0], "what follows its layers")
+            rows = upload(
+                np.array([-4, -1, -3, -2, -1, -1]), self._tokens.device
+            )  # the second and fifth are decoys
+            states = self._own.states[..., rows.to(self._own.states.device), :]
+            states[..., 1::3, :] = torch.nan
+            self._stack.finish(self._tokens[:, rows], self._position_ids[:, rows], states)
+            ours = seen[0][:, [0, 2, 3, 5]]
+            if not ours.isfinite().all():
+                raise Disagreement("what follows its layers gives NaN, or mixes tokens or layers")
             if resident:
                 with self._stack.attending(own=True):
                     self._stack.model.forward(**whole_inputs(self._tokens, self._position_ids))
-                if not agrees(seen[0], seen[1], torch.zeros_like(seen[1]), self._dtype):
+                if not agrees(ours, seen[1][:, -4:], torch.zeros_like(ours), self._dtype):
                     raise Disagreement("its forward does more than run its layers in turn")
 
     def _tree_inputs(self) -> Iterator[tuple[Tensor, Inputs, Pack, PrefixCache]]:
         source, decoy = self._source.to(self._given.device), self._decoy.to(self._given.device)
         rows = self._given.index_select(-2, source).masked_fill(decoy[:, None], torch.nan)
         cache: PrefixCache = {}
-        for states, inputs, pack in zip(rows.tensor_split([self._cut], -2), self.inputs, self._packs, strict=True):
+        for states, inputs, pack in zip(
+            rows.tensor_split([self._cut], -2), self.inputs, self._packs, strict=True
+        ):
             yield states.contiguous(), inputs, pack, cache
 
     def _agrees(self, outputs: list[Tensor]) -> bool:
         expected = self._own.states
         found = torch.cat(outputs, dim=-2).index_select(-2, self._real.to(expected.device))
-        if agrees(found, expected, self._given, self._dtype):
+        within = partial(agrees, found, expected, self._given, self._dtype, routed=self._stack.model.routed)
+        if within():
             return True
         # Some layers magnify rounding. See how far this one moves when its input moves by a last place.
-        jitter = torch.randn(self._given.shape, generator=torch.Generator().manual_seed(0)).to(self._given.device)
+        jitter = torch.randn(self._given.shape, generator=torch.Generator().manual_seed(0)).to(
+            self._given.device
+        )
         nudged = (self._given * (1 + torch.finfo(self._dtype).eps / 2 * jitter)).to(self._given.dtype)
         moved = first_tensor(self._stack.run(self._index, nudged.clone(), self._own.calls[self._index], None))
         slack = row_norms((moved.float() - expected) - (nudged.float() - self._given).to(moved.device))
-        return agrees(found, expected, self._given, self._dtype, 2 * slack)
+        return within(2 * slack)
 
     def _same_heads(self, layer: FusedLayer) -> bool:
         *_, (states, inputs, _, _) = self._tree_inputs()  # the second pack has the far positions
@@ -146,7 +168,8 @@ class TreeCheck:
         own = self._watched[1].given[0][:2]
         real = ~self._decoy[self._cut :]
         return all(
-            a.shape == b.shape and (a - b)[real].float().norm() <= 2 * rounding(self._dtype) * b[real].float().norm()
+            a.shape == b.shape
+            and (a - b)[real].float().norm() <= 2 * rounding(self._dtype) * b[real].float().norm()
             for a, b in zip(ours, own, strict=True)
         )
 
@@ -161,6 +184,22 @@ class TreeCheck:
             comparable = isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape
             if comparable and not torch.equal(a.nan_to_num(), b.nan_to_num()):
                 raise Unfit("it does not count positions from 0")
+
+    def _check_tokens_stand_alone(self) -> None:
+        """Given tokens and positions in reverse, layers must be given the same values in another order."""
+        tokens, positions = self._tokens[:, :6], self._position_ids[:, :6]
+        forth, back = (
+            self._stack.begin(tokens, positions),
+            self._stack.begin(tokens.flip(1), positions.flip(1)),
+        )
+        pairs = {0: (forth.states.float(), back.states.flip(-2).float())}
+        for a, b in zip(
+            *(tree_leaves([tuple(call) for call in x.calls]) for x in (forth, back)), strict=True
+        ):
+            if isinstance(a, Tensor) and a.is_floating_point() and id(a) not in pairs:
+                pairs[id(a)] = a.float().flatten().sort().values, b.float().flatten().sort().values
+        if any((a - b).norm() > rounding(self._dtype) * a.norm() for a, b in pairs.values()):
+            raise Disagreement("what its layers are given depends on more than each token and its position")
 
     def _require_finite(self, states: Tensor, where: str) -> None:
         if not states.isfinite().all():

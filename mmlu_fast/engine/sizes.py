@@ -1,5 +1,6 @@
 """Amounts of memory: reading them, writing them, and finding out how much is free."""
 
+import ctypes
 import math
 import os
 import re
@@ -40,8 +41,19 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     free = psutil.virtual_memory().available
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's limit, which psutil does not see
+    for name in (
+        "memory.max",
+        "memory/memory.limit_in_bytes",
+    ):  # a container's limit, which psutil does not see
         path = Path("/sys/fs/cgroup", name)
         if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
             free = min(free, int(limit) - psutil.Process().memory_info().rss)
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MiB, and they count towards the resident set."""
+    try:
+        ctypes.CDLL(None).malloc_trim(0)
+    except (AttributeError, OSError, TypeError):
+        return

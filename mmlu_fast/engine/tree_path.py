@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from mmlu_fast.engine.agreement import Unfit, trial
 from mmlu_fast.engine.attention import PackAttention, PrefixCache
 from mmlu_fast.engine.fused import FusedLayer
-from mmlu_fast.engine.head import OwnHead, find_head
+from mmlu_fast.engine.head import OwnHead, Taken, find_head, score_together
 from mmlu_fast.engine.layers import LayerCall, LayerStack
 from mmlu_fast.engine.llama_shape import LlamaShape
 from mmlu_fast.engine.model import LanguageModel
@@ -90,14 +89,23 @@ class TreePath:
         with closing(self._layers()) as layers:
             for index in layers:
                 for flight in shelf.visit(flights):
-                    attention, call = PackAttention(flight.pack, caches[index], job.isolate), flight.calls[index]
+                    attention, call = (
+                        PackAttention(flight.pack, caches[index], job.isolate),
+                        flight.calls[index],
+                    )
                     if self.name == "fused":
-                        flight.scored_only = index == depth - 1 and len(flight.pack.scored) < len(flight.pack.tokens)
-                        flight.states = self._fused[index](flight.states, call, attention, scored_only=flight.scored_only)
+                        flight.scored_only = index == depth - 1 and len(flight.pack.scored) < len(
+                            flight.pack.tokens
+                        )
+                        flight.states = self._fused[index](
+                            flight.states, call, attention, scored_only=flight.scored_only
+                        )
                     else:
                         flight.states = self._stack.run(index, flight.states, call, attention)
                     job.meter.advance(len(flight.pack.tokens) / depth)
-        yield from self._score(shelf.visit(flights, last=True), job)
+        yield from score_together(
+            self._head, job.requests, self._take(shelf.visit(flights, last=True)), job.pack_tokens
+        )
 
     def _layers(self) -> Generator[int, None, None]:
         """Each layer in turn, with its weights in place; the first time round, after its check."""
@@ -118,31 +126,17 @@ class TreePath:
             check.whole(resident=self._streamed is None)
             self._check = None
 
-    def _score(self, flights: Iterable[_Flight], job: Job) -> Iterator[Scored]:
-        """Rows are gathered over packs, since each call of a streamed head reads all its weights."""
-        most = min(self._head.most_reads, job.pack_tokens)
-        taken: list[Tensor] = []
-        reads: list[np.ndarray] = []
-
-        def flush() -> Scored:
-            numbers, rows = np.concatenate(reads), torch.cat(taken)
-            taken.clear()
-            reads.clear()
-            return Scored(numbers, self._head.score(rows, job.requests.targets[numbers], job.requests.wanted))
-
+    def _take(self, flights: Iterable[_Flight]) -> Iterator[Taken]:
         for flight in flights:
             placed = flight.pack.on(self._device)
-            for start in range(0, len(placed.scored), most):
-                part = slice(start, start + most)
+            for start in range(0, len(placed.scored), self._head.most_reads):
+                part = slice(start, start + self._head.most_reads)
                 rows = placed.scored[part]
                 if flight.scored_only:
                     states = flight.states[..., part, :]
                 else:
                     states = flight.states.index_select(-2, rows.to(flight.states.device))
-                finish = partial(self._stack.finish, placed.tokens[:, rows], placed.position_ids[:, rows], states)
-                taken.append(self._head.take(finish, lambda last: last[0]))
-                reads.append(flight.pack.reads[part])
-                if sum(map(len, reads)) >= most:
-                    yield flush()
-        if reads:
-            yield flush()
+                finish = partial(
+                    self._stack.finish, placed.tokens[:, rows], placed.position_ids[:, rows], states
+                )
+                yield flight.pack.reads[part], self._head.take(finish, lambda last: last[0])

@@ -26,7 +26,11 @@ def question_results(task: Task, answers: Mapping[int, Answer]) -> tuple[Questio
     for question, numbers in groupby(range(len(task.items)), key=lambda number: task.items[number][0]):
         turns = [answers[number] for number in numbers]
         _, probs, logprobs, generation = turns[0]
-        picks = [(_best(answer.probs) + turn) % len(question.choices) for turn, answer in enumerate(turns) if answer.probs]
+        picks = [
+            (_best(answer.probs) + turn) % len(question.choices)
+            for turn, answer in enumerate(turns)
+            if answer.probs
+        ]
         by_length = None
         if task.protocol.answers == "texts" and logprobs:
             pairs = zip(logprobs, question.choices, strict=True)

@@ -68,10 +68,25 @@ def evaluate(
     """
     started = time.perf_counter()
     options = TaskOptions(
-        data, split, subjects, shots, limit, protocol, chat, chat_template_args, max_length, logprobs, permute, data_options
+        data,
+        split,
+        subjects,
+        shots,
+        limit,
+        protocol,
+        chat,
+        chat_template_args,
+        max_length,
+        logprobs,
+        permute,
+        data_options,
     )
     with Ranks(distributed) as ranks:
         questions = options.load()
         handle = ModelHandle(model, tokenizer, revision=revision, trust_remote_code=trust_remote_code)
-        placement = Placement(handle, EngineOptions(device, dtype, max_memory, max_host_memory, path, pack_tokens))
-        return Run(Task(options, questions, handle), placement, ranks, started).result(output=output, progress=progress)
+        placement = Placement(
+            handle, EngineOptions(device, dtype, max_memory, max_host_memory, path, pack_tokens)
+        )
+        return Run(Task(options, questions, handle), placement, ranks, started).result(
+            output=output, progress=progress
+        )

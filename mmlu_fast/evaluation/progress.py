@@ -1,6 +1,7 @@
 """Counting a run's tokens and memory, and showing how far it is."""
 
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
@@ -11,7 +12,9 @@ from tqdm.auto import tqdm
 
 
 class Progress:
-    def __init__(self, device: torch.device, *, show: bool, on_step: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, device: torch.device, *, show: bool, on_step: Callable[[], None] = lambda: None
+    ) -> None:
         self._device, self._show, self._on_step = device, show, on_step
         self._tokens = 0.0
         self._bar: tqdm | None = None
@@ -30,7 +33,14 @@ class Progress:
 
     def expect(self, tokens: int) -> None:
         if self._bar is None:
-            self._bar = tqdm(unit=" tokens", unit_scale=True, smoothing=0.05, disable=not self._show)
+            self._bar = tqdm(
+                total=tokens,
+                mininterval=0.2 if sys.stderr.isatty() else 5,
+                unit=" tokens",
+                unit_scale=True,
+                smoothing=0.05,
+                disable=not self._show,
+            )
         self._bar.total = self.tokens + tokens
 
     def advance(self, tokens: float) -> None:

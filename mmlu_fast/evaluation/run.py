@@ -40,7 +40,7 @@ class Run:
         self._answers: dict[int, Answer] = {}
         self._resumed: dict[int, Answer] = {}
         self._reports: dict[str, dict[int, Any]] = {"start": {}, "done": {}}  # by kind and rank
-        self._cautions: list[str] = []
+        self._cautions = list(task.data.warnings)
         self._journal: Journal | None = None
 
     def result(self, *, output: str | os.PathLike[str] | None = None, progress: bool = False) -> Result:
@@ -61,7 +61,9 @@ class Run:
 
         with ExitStack() as stack:
             if output is not None and ranks.rank == 0:
-                self._journal = stack.enter_context(Journal(output, run_identity(model, task.data_info, task.settings)))
+                self._journal = stack.enter_context(
+                    Journal(output, run_identity(model, task.data_info, task.settings))
+                )
             if not alone and (finished := self._agree(model)):
                 for message in finished.warnings:
                     self._caution(message)
@@ -89,7 +91,12 @@ class Run:
     def _overlaps(self) -> bool:
         """Whether tokenising can hide behind a GPU's work, with no weights whose loading it should precede."""
         scored = self._task.protocol.answers != "generated"
-        return scored and self._placement.in_place and self._placement.device.type == "cuda" and not self._placement.capped
+        return (
+            scored
+            and self._placement.in_place
+            and self._placement.device.type == "cuda"
+            and not self._placement.capped
+        )
 
     def _fingerprint(self, requests: Requests, *, portable: bool = False) -> str:
         digest = hashlib.sha256(model_fingerprint(self._placement.handle, portable=portable).encode())
@@ -103,10 +110,14 @@ class Run:
             model = replace(model, fingerprint=self._fingerprint(self._task.whole(), portable=True))
         identity, journal = run_identity(model, self._task.data_info, self._task.settings), self._journal
         finished = journal and journal.finished and result_to_json(journal.finished)
-        reports = self._gather("start", {"run": identity, "finished": finished, "entries": journal.entries if journal else []})
+        reports = self._gather(
+            "start", {"run": identity, "finished": finished, "entries": journal.entries if journal else []}
+        )
         for rank, report in reports.items():
             if difference := first_difference(identity, report["run"]):
-                raise RankError(f"rank {rank} was given another run than rank {self._ranks.rank}: they differ in {difference}")
+                raise RankError(
+                    f"rank {rank} was given another run than rank {self._ranks.rank}: they differ in {difference}"
+                )
         self._resumed = {entry[0]: Answer(*entry) for entry in reports[0]["entries"]}
         self._answers |= self._resumed
         return result_from_json(reports[0]["finished"], Path(RESULT_FILE)) if reports[0]["finished"] else None
@@ -150,7 +161,9 @@ class Run:
 
     def _deliver_tokens(self, batch: list[tuple[int, list[int]]]) -> None:
         decode = self._placement.handle.tokenizer.decode
-        self._ranks.send("answers", [Answer(n, None, None, decode(ids, skip_special_tokens=True)) for n, ids in batch])
+        self._ranks.send(
+            "answers", [Answer(n, None, None, decode(ids, skip_special_tokens=True)) for n, ids in batch]
+        )
         self._receive()
 
     def _deliver(self, outcomes: list[Outcome]) -> None:

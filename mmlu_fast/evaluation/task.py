@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Self
@@ -11,7 +11,7 @@ from typing import Any, Self
 from mmlu_fast.data import QuestionSet, load_questions
 from mmlu_fast.engine.handle import ModelHandle
 from mmlu_fast.engine.requests import Requests, Wanted
-from mmlu_fast.errors import UsageError, check_count
+from mmlu_fast.errors import UsageError, check_count, recorded_warnings
 from mmlu_fast.prompts.prompter import Prompter, settle_shots
 from mmlu_fast.prompts.protocols import find_protocol
 from mmlu_fast.prompts.queries import QueryEncoder
@@ -50,11 +50,14 @@ class TaskOptions:
         if self.chat and protocol.answers == "generated":
             raise UsageError(f"the {protocol.name} protocol has no chat form")
         if self.permute and protocol.answers != "letters":
-            raise UsageError(f"permute moves choices among letters, and the {protocol.name} protocol scores none")
+            raise UsageError(
+                f"permute moves choices among letters, and the {protocol.name} protocol scores none"
+            )
         selection: dict[str, Any] = {"split": self.split, "subjects": self.subjects, "limit": self.limit}
-        data = load_questions(self.data, scheme=protocol.scheme, **selection, **self.data_options)
+        with recorded_warnings() as warned:
+            data = load_questions(self.data, scheme=protocol.scheme, **selection, **self.data_options)
         settle_shots(self.shots, protocol, data)
-        return data
+        return replace(data, warnings=tuple(warned))
 
 
 class Task:
@@ -64,13 +67,19 @@ class Task:
         self.data, self.protocol, self._handle = data, find_protocol(options.protocol), handle
         generates = self.protocol.answers == "generated"
         if generates and not handle.encoder_decoder:
-            raise UsageError(f"the {options.protocol} protocol is for encoder-decoders such as T5, and {handle.name} is a decoder")
+            raise UsageError(
+                f"the {options.protocol} protocol is for encoder-decoders such as T5, and {handle.name} is a decoder"
+            )
         own, stated = handle.context_length(), self.protocol.max_length
-        limit = options.max_length or (own if stated is None else stated if handle.encoder_decoder else min(own, stated))
+        limit = options.max_length or (
+            own if stated is None else stated if handle.encoder_decoder else min(own, stated)
+        )
         shots = settle_shots(options.shots, self.protocol, data)
         chat_arguments = dict(options.chat_template_args or {})
         encoder = QueryEncoder(handle.tokenizer, encoder_decoder=handle.encoder_decoder)
-        self.prompter = Prompter(data, self.protocol, shots, encoder, limit, chat_arguments if options.chat else None)
+        self.prompter = Prompter(
+            data, self.protocol, shots, encoder, limit, chat_arguments if options.chat else None
+        )
         self.settings = Settings(
             protocol=self.protocol.name,
             shots=shots,
@@ -82,14 +91,22 @@ class Task:
             logprobs=bool(options.logprobs) and not generates,
             permute=bool(options.permute),
         )
-        self.items = [(q, turn) for q in data.questions for turn in range(len(q.choices) if options.permute else 1)]
+        self.items = [
+            (q, turn) for q in data.questions for turn in range(len(q.choices) if options.permute else 1)
+        ]
         self._stages: list[Requests] = []
 
     @cached_property
     def data_info(self) -> DataInfo:
         data = self.data
-        shots = {subject: examples[: self.settings.shots + (data.split == "dev")] for subject, examples in data.examples.items()}
-        shown = [*data.questions, *(shot for examples in shots.values() for shot in examples if self.settings.shots)]
+        shots = {
+            subject: examples[: self.settings.shots + (data.split == "dev")]
+            for subject, examples in data.examples.items()
+        }
+        shown = [
+            *data.questions,
+            *(shot for examples in shots.values() for shot in examples if self.settings.shots),
+        ]
         content = json.dumps([(q.subject, q.index, q.text, q.choices, q.answer) for q in shown])
         return DataInfo(
             name=data.name,
@@ -104,14 +121,18 @@ class Task:
 
     def stages(self, *, several: bool) -> Iterator[Requests]:
         """Every item's requests, each tokenised only once: in one stage, or in several as they are asked for."""
-        if sum(len(stage.queries) for stage in self._stages) == len(self.items) and (several or len(self._stages) == 1):
+        if sum(len(stage.queries) for stage in self._stages) == len(self.items) and (
+            several or len(self._stages) == 1
+        ):
             yield from self._stages
             return
         self._stages = []
         for numbers in self._stage_numbers() if several else [list(range(len(self.items)))]:
             queries = self.prompter.queries([self.items[number] for number in numbers])
             wanted = Wanted(logprobs=self.settings.logprobs or self.protocol.answers == "texts")
-            requests = Requests.build(queries, numbers, wanted, self.prompter.max_length, self._handle.decoder_start)
+            requests = Requests.build(
+                queries, numbers, wanted, self.prompter.max_length, self._handle.decoder_start
+            )
             self._handle.check_ids(requests)
             self._stages.append(requests)
             yield requests
@@ -135,7 +156,9 @@ class Task:
 
         def longest(numbers: list[int]) -> int:
             questions = (self.items[number][0] for number in numbers)
-            return len(self.prompter.text(max(questions, key=lambda q: len(q.text) + sum(map(len, q.choices)))))
+            return len(
+                self.prompter.text(max(questions, key=lambda q: len(q.text) + sum(map(len, q.choices))))
+            )
 
         stage: list[int] = []
         most = _STAGE_ITEMS // 5  # the GPU waits for the first

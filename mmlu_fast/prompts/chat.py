@@ -11,7 +11,13 @@ from mmlu_fast.errors import ModelError, UsageError
 
 # What a template is told when it asks for today, so that a score does not depend on the day of the run.
 FIXED_DATE = datetime(2024, 7, 26)
-_OWN_ARGUMENTS = {"conversation", "tokenize", "add_generation_prompt", "continue_final_message", "strftime_now"}
+_OWN_ARGUMENTS = {
+    "conversation",
+    "tokenize",
+    "add_generation_prompt",
+    "continue_final_message",
+    "strftime_now",
+}
 
 
 class ChatTemplate:
@@ -20,7 +26,9 @@ class ChatTemplate:
         try:
             json.dumps(self._arguments, allow_nan=False)
         except (TypeError, ValueError) as error:
-            raise UsageError(f"chat_template_args is saved with the result, so it must be JSON: {error}") from None
+            raise UsageError(
+                f"chat_template_args is saved with the result, so it must be JSON: {error}"
+            ) from None
         if taken := _OWN_ARGUMENTS & self._arguments.keys():
             raise UsageError(f"chat_template_args cannot set {', '.join(sorted(taken))}")
         try:

@@ -77,7 +77,9 @@ class Journal:
         with self._writing():
             if self._file is None:
                 if not self._path.exists():
-                    write_atomically(self._path, json.dumps({"journal": _VERSION, "run": self._identity}) + "\n")
+                    write_atomically(
+                        self._path, json.dumps({"journal": _VERSION, "run": self._identity}) + "\n"
+                    )
                 self._file = self._path.open("ab", buffering=0)
                 self._file.write(b"\n")  # ends a torn line
             line = b"%08x %s\n" % (zlib.crc32(body), body)
@@ -106,7 +108,9 @@ class Journal:
                 version, identity = header["journal"], dict(header["run"])
             except (ValueError, KeyError, TypeError):
                 if lines and any(lines):
-                    raise ResultError(f"the first line of {self._path} is damaged; delete the file to start again") from None
+                    raise ResultError(
+                        f"the first line of {self._path} is damaged; delete the file to start again"
+                    ) from None
                 self._path.unlink()  # cut short before it held any work
                 return
             if version != _VERSION:

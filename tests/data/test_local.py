@@ -130,3 +130,10 @@ def test_mmlu_is_known_by_its_content(shared):
     assert load_questions(part.questions).is_mmlu
     with pytest.warns(MMLUFastWarning, match="not reported as MMLU.*virology"):
         assert not load_questions(part.questions[:-1]).is_mmlu
+
+
+def test_a_file_that_changes_is_read_again(tmp_path):
+    path = tmp_path / "quiz.csv"
+    for answer in (0, 1, 0):
+        path.write_text(f"question,A,B,answer\nWhich?,x,y,{'AB'[answer]}\n")
+        assert load_questions(path).questions[0].answer == answer

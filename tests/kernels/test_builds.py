@@ -21,10 +21,18 @@ def python(*args, **environment):
 @needs_triton
 @pytest.mark.parametrize(
     ("capability", "dtype", "shared_kib"),
-    [(90, "bfloat16", 227), (80, "bfloat16", 163), (80, "float32", 99), (86, "float16", 99), (75, "float16", 64)],
+    [
+        (90, "bfloat16", 227),
+        (80, "bfloat16", 163),
+        (80, "float32", 99),
+        (86, "float16", 99),
+        (75, "float16", 64),
+    ],
 )
 def test_kernels_compile_and_fit(capability, dtype, shared_kib):
-    binaries = [json.loads(line) for line in python(HERE / "compile_for.py", str(capability), dtype).splitlines()]
+    binaries = [
+        json.loads(line) for line in python(HERE / "compile_for.py", str(capability), dtype).splitlines()
+    ]
     assert len({binary["kernel"] for binary in binaries}) == 7
     assert all(binary["cubin"] and binary["shared"] <= shared_kib * 1024 for binary in binaries)
     assert not [binary for binary in binaries if binary["stage"] == "other lengths"]

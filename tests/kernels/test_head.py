@@ -28,7 +28,13 @@ def assert_right(kernel, hidden, weight, ids, backend, **head):
 @dtypes
 @pytest.mark.parametrize(
     ("rows", "width", "vocabulary", "ids_shape"),
-    [(1, 1, 2, (2,)), (19, 300, 333, (4,)), (70, 64, 1100, (26,)), (5, 70, 130, (5, 26)), (3, 520, 9, (3, 3))],
+    [
+        (1, 1, 2, (2,)),
+        (19, 300, 333, (4,)),
+        (70, 64, 1100, (26,)),
+        (5, 70, 130, (5, 26)),
+        (3, 520, 9, (3, 3)),
+    ],
 )
 def test_matches_float64(kernel, backend, dtype, rows, width, vocabulary, ids_shape):
     hidden = noise(rows, width, dtype=dtype, backend=backend)
@@ -101,7 +107,9 @@ def test_native_widens_every_float16():
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)[:, None]
     weight = torch.tensor([[1.0], [0.0]], dtype=torch.float16)
     for scale in (1e-4, 1.0, 1e5):
-        found, expected = (choice_softmax(values, weight, [0, 1], scale=scale, backend=b) for b in ("native", "torch"))
+        found, expected = (
+            choice_softmax(values, weight, [0, 1], scale=scale, backend=b) for b in ("native", "torch")
+        )
         torch.testing.assert_close(found, expected, equal_nan=True)
 
 

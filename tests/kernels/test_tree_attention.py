@@ -4,7 +4,15 @@ import torch.nn.functional as F
 
 from mmlu_fast.kernels.tree_attention import tree_attention
 from mmlu_fast.kernels.tree_layout import TreeLayout
-from tests.kernels.cases import backends, device_for, dtypes, far_apart, few_shot_sequences, noise, pack_layout
+from tests.kernels.cases import (
+    backends,
+    device_for,
+    dtypes,
+    far_apart,
+    few_shot_sequences,
+    noise,
+    pack_layout,
+)
 
 
 def inputs(layout, heads, kv_heads, size, value_size, **how):
@@ -56,7 +64,9 @@ def test_each_branch_sees_what_it_would_alone(backend):
     query, key, value = inputs(layout, 2, 2, 16, 16, backend=backend)
     found = tree_attention(query, key, value, layout, backend=backend)
     for rows in ([0, 1, 2, 3], [0, 1, 4], [5, 6]):
-        alone = F.scaled_dot_product_attention(*(x[rows].transpose(0, 1) for x in (query, key, value)), is_causal=True)
+        alone = F.scaled_dot_product_attention(
+            *(x[rows].transpose(0, 1) for x in (query, key, value)), is_causal=True
+        )
         torch.testing.assert_close(found[rows], alone.transpose(0, 1))
 
 
@@ -66,7 +76,9 @@ def test_some_queries_large_group_and_strides(backend):
     layout = TreeLayout(whole.query_rows[::37].contiguous(), whole.positions, whole.subtree_end)
     query, key, value = inputs(layout, 14, 1, 32, 16, backend=backend)
     tensors = query[..., ::2], key[..., 16:], value
-    torch.testing.assert_close(tree_attention(*tensors, layout, window=90, backend=backend), dense(*tensors, layout, 90))
+    torch.testing.assert_close(
+        tree_attention(*tensors, layout, window=90, backend=backend), dense(*tensors, layout, 90)
+    )
 
 
 @backends

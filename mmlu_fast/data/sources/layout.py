@@ -127,4 +127,4 @@ def _parts(entries: Sequence[_Entry], strays: Sequence[_Entry], split: str, sett
 
 
 def _part(file: File, subject: str | None, settings: Settings) -> Part:
-    return Part(file.name, lambda: file_records(file.read(), file.name, settings), subject)
+    return Part(file.name, lambda: file_records(file.read(), file.name, settings), subject, file.read)

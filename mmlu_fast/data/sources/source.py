@@ -1,12 +1,15 @@
 """Data that has been found but not yet read."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from mmlu_fast.data.formats import file_records
 from mmlu_fast.data.options import Settings
 from mmlu_fast.data.records import Record
 from mmlu_fast.data.rows import Quirks, Row, read_rows
 from mmlu_fast.data.sources.family import Member
+from mmlu_fast.errors import recorded_warnings
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,12 @@ class Part:
     name: str
     records: Callable[[], Iterable[Record]]
     subject: str | None = None  # from the file's name
+    content: Callable[[], bytes] | None = None  # where the records come from a file
+
+
+_KEPT_BYTES = 2**25  # several times MMLU
+# Files that were read with no option and no warning: their rows and size, by all that those depend on.
+_kept: dict[tuple[object, ...], tuple[list[Row], int]] = {}
 
 
 @dataclass(frozen=True)
@@ -38,11 +47,25 @@ class Source:
     def rows(self, split: str) -> list[Row]:
         quirks = self.member.quirks if self.member else Quirks()
         # Read in the order stored, since a compressed tar cannot seek back cheaply.
-        tables = [
-            (part.name, read_rows(part.records(), part.name, self.settings, part.subject, quirks))
-            for part in self.splits[split]()
-        ]
+        tables = [(part.name, self._read(part, quirks)) for part in self.splits[split]()]
         return [row for _, rows in sorted(tables, key=lambda table: table[0]) for row in rows]
+
+    def _read(self, part: Part, quirks: Quirks) -> list[Row]:
+        """Checking every cell takes as long as a GPU needs for a fifth of a small model's test, so it is done once."""
+        if part.content is None or self.settings.given:
+            return read_rows(part.records(), part.name, self.settings, part.subject, quirks)
+        content = part.content()
+        key = hashlib.sha256(content).digest(), part.name, part.subject, quirks, repr(self.settings.fixed)
+        if key in _kept:
+            return _kept[key][0]
+        with recorded_warnings() as warned:
+            records = file_records(content, part.name, self.settings)
+            rows = read_rows(records, part.name, self.settings, part.subject, quirks)
+        if not warned:
+            _kept[key] = rows, len(content)
+            while sum(size for _, size in _kept.values()) > _KEPT_BYTES:
+                del _kept[next(iter(_kept))]
+        return rows
 
 
 def split_name(word: str) -> str:

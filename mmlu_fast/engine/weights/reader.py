@@ -21,7 +21,10 @@ class Reader:
         self.device, self._pinned = device, device.type == "cuda"
         self._chunk_bytes = max(chunk_bytes // 8 * 8, 8)
         self._ring: deque[tuple[Tensor, Any]] = deque(  # each buffer, and when its last copy is done
-            (torch.empty(self._chunk_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._pinned), mark(device))
+            (
+                torch.empty(self._chunk_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._pinned),
+                mark(device),
+            )
             for _ in range(RING if self._pinned else 1)
         )
 
@@ -50,7 +53,12 @@ class Reader:
 
     def gather(self, stored: Stored, dtype: torch.dtype, rows: np.ndarray) -> Tensor:
         """Scattered rows. It uses no shared buffer, so any thread may call it."""
-        raw = torch.empty((len(rows), stored.nbytes // stored.shape[0]), dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
+        raw = torch.empty(
+            (len(rows), stored.nbytes // stored.shape[0]),
+            dtype=torch.uint8,
+            device="cpu",
+            pin_memory=self._pinned,
+        )
         stored.read_into(list(zip((rows * raw.shape[1]).tolist(), raw, strict=True)))
         gathered = raw.view(stored.dtype).view(len(rows), *stored.shape[1:])
         return gathered.to(self.device, non_blocking=self._pinned).to(dtype)

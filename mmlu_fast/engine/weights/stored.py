@@ -53,7 +53,12 @@ class FileTensor:
 
 class HostTensor:
     def __init__(self, name: str, tensor: Tensor) -> None:
-        self.name, self.shape, self.dtype, self.nbytes = name, tuple(tensor.shape), tensor.dtype, tensor.nbytes
+        self.name, self.shape, self.dtype, self.nbytes = (
+            name,
+            tuple(tensor.shape),
+            tensor.dtype,
+            tensor.nbytes,
+        )
         self._tensor = tensor.detach()
 
     def read_into(self, pieces: Sequence[tuple[int, Tensor]]) -> None:
@@ -87,12 +92,18 @@ def read_header(path: Path) -> dict[str, FileTensor]:
                     f"the shard {path} is truncated: it has {size:,} bytes, and {name} ends at "
                     f"{8 + length + end:,}; fetch it again"
                 )
-            if entry["dtype"] not in _DTYPES:  # packed below a byte: transformers may load it, streaming cannot
+            if (
+                entry["dtype"] not in _DTYPES
+            ):  # packed below a byte: transformers may load it, streaming cannot
                 tensors[name] = FileTensor(name, (end - start,), torch.uint8, path, 8 + length + start)
                 continue
-            tensors[name] = FileTensor(name, tuple(entry["shape"]), _DTYPES[entry["dtype"]], path, 8 + length + start)
+            tensors[name] = FileTensor(
+                name, tuple(entry["shape"]), _DTYPES[entry["dtype"]], path, 8 + length + start
+            )
             if start < 0 or tensors[name].nbytes != end - start:
-                raise ModelError(f"{name} in {path} has {end - start} bytes, which do not fit its shape {entry['shape']}")
+                raise ModelError(
+                    f"{name} in {path} has {end - start} bytes, which do not fit its shape {entry['shape']}"
+                )
     except ModelError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -1,6 +1,5 @@
 """A model's structure with no weights, into which one layer at a time is loaded."""
 
-import ctypes
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -17,6 +16,7 @@ from mmlu_fast.engine.attention import MaskRule
 from mmlu_fast.engine.layers import Inputs
 from mmlu_fast.engine.memory import MemoryPlan
 from mmlu_fast.engine.model import LanguageModel
+from mmlu_fast.engine.sizes import return_freed_memory
 from mmlu_fast.engine.transfer import HostShelf, Shelf, mark, new_stream, streams_of, upload
 from mmlu_fast.engine.weights.reader import Reader
 from mmlu_fast.engine.weights.recipes import Recipe
@@ -46,14 +46,24 @@ class StreamedWeights:
 
         stack = f"{names[model.layers]}."
         # Other parts, such as a vision tower, are never run.
-        unused = tuple(f"{n}." for m, n in names.items() if isinstance(m, PreTrainedModel) and n and not stack.startswith(f"{n}."))
+        unused = tuple(
+            f"{n}."
+            for m, n in names.items()
+            if isinstance(m, PreTrainedModel) and n and not stack.startswith(f"{n}.")
+        )
         parameters = dict(model.base.named_parameters(remove_duplicate=False))
         needed = [name for name in parameters if not name.startswith(unused)]
         if missing := [name for name in needed if name not in recipes]:
-            raise ModelError(f"the checkpoint has no tensor for {missing[0]} ({len(missing)} are missing in all)")
-        self._blanks = {name: _blank(parameter, recipes.get(name), self._device) for name, parameter in parameters.items()}
+            raise ModelError(
+                f"the checkpoint has no tensor for {missing[0]} ({len(missing)} are missing in all)"
+            )
+        self._blanks = {
+            name: _blank(parameter, recipes.get(name), self._device) for name, parameter in parameters.items()
+        }
         self._install(self._blanks)
-        self._by_layer = [[n for n in needed if n.startswith(f"{stack}{i}.")] for i in range(len(model.layers))]
+        self._by_layer = [
+            [n for n in needed if n.startswith(f"{stack}{i}.")] for i in range(len(model.layers))
+        ]
         small = [name for name in needed if not name.startswith((stack, self._head)) and name != embedding]
         buffers = dict(model.base.named_buffers())
         self._install({name: buffer.to(self._device) for name, buffer in buffers.items()})
@@ -70,8 +80,15 @@ class StreamedWeights:
     def require_light(self, inputs: Inputs) -> None:
         """What layers are given stays on the device for a whole wave, so it has to be small."""
         leaves = tree_leaves([tuple(call) for call in inputs.calls])
-        shared = any(value == {} for call in inputs.calls for value in call.kwargs.values() if isinstance(value, Mapping))
-        if shared or not all(leaf is None or isinstance(leaf, Tensor | MaskRule | int | float | str) for leaf in leaves):
+        shared = any(
+            value == {}
+            for call in inputs.calls
+            for value in call.kwargs.values()
+            if isinstance(value, Mapping)
+        )
+        if shared or not all(
+            leaf is None or isinstance(leaf, Tensor | MaskRule | int | float | str) for leaf in leaves
+        ):
             raise refusal("its layers hand keys and values to one another")
         storages = {leaf.data_ptr(): leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor)}
         if sum(storages.values()) > self.plan.argument_bytes * inputs.states.shape[-2]:
@@ -97,11 +114,17 @@ class StreamedWeights:
     def head_slices(self) -> Iterator[tuple[int, Tensor, Tensor | None]]:
         stored, dtype = self._head_weight, self._dtype_of(f"{self._head}weight")
         step = max(1, self.plan.layer_bytes // (stored.shape[1] * dtype.itemsize))
-        ranges = [range(first, min(first + step, stored.shape[0])) for first in range(0, stored.shape[0], step)]
+        ranges = [
+            range(first, min(first + step, stored.shape[0])) for first in range(0, stored.shape[0], step)
+        ]
         loads = [partial(lambda rows: {"": self._reader.read(stored, dtype, rows)}, rows) for rows in ranges]
         with closing(self._in_turn(loads)) as loaded:
             for tensors, rows in zip(loaded, ranges, strict=True):
-                yield rows.start, tensors[""], None if self._head_bias is None else self._head_bias[rows.start : rows.stop]
+                yield (
+                    rows.start,
+                    tensors[""],
+                    None if self._head_bias is None else self._head_bias[rows.start : rows.stop],
+                )
 
     def _in_turn(self, loads: Sequence[Callable[[], Tensors]]) -> Generator[Tensors, None, None]:
         """Each load's tensors, which are dropped when the next are asked for. Loads run one ahead if they fit."""
@@ -117,14 +140,18 @@ class StreamedWeights:
             coming = None
             for i, load in enumerate(loads):
                 tensors = coming.result() if coming else aside(load)
-                coming = reader.submit(aside, loads[i + 1]) if self.plan.reads_ahead and i + 1 < len(loads) else None
+                coming = (
+                    reader.submit(aside, loads[i + 1])
+                    if self.plan.reads_ahead and i + 1 < len(loads)
+                    else None
+                )
                 try:
                     yield tensors
                 finally:
                     # Their memory returns to the side stream, which must not overwrite it while it is in use.
                     mark(self._device).synchronize()
                     tensors.clear()
-                    _return_freed_memory()
+                    return_freed_memory()
 
     def _load_layer(self, index: int) -> Tensors:
         tensors = self._make(self._by_layer[index])
@@ -138,7 +165,9 @@ class StreamedWeights:
         for name in names:
             if name not in made:
                 recipe = self._recipes[name]
-                made |= recipe.make(self._base, partial(lambda dtype, source: source.load(self._reader, dtype), recipe.dtype))
+                made |= recipe.make(
+                    self._base, partial(lambda dtype, source: source.load(self._reader, dtype), recipe.dtype)
+                )
         return {name: made[name].contiguous() for name in names}
 
     def _install(self, tensors: Tensors) -> None:
@@ -178,12 +207,6 @@ class StreamedWeights:
 def _blank(parameter: Tensor, recipe: Recipe | None, device: torch.device) -> Tensor:
     """It has the right shape and takes no memory, and any use of it gives NaN."""
     dtype = recipe.dtype if recipe else parameter.dtype
-    return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(parameter.shape)
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MiB, and they count towards the resident set."""
-    try:
-        ctypes.CDLL(None).malloc_trim(0)
-    except (AttributeError, OSError, TypeError):
-        return
+    return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(
+        parameter.shape
+    )

@@ -1,0 +1,75 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from bench.setting import DEVICE, DTYPE, SMOLLM2
+from mmlu_fast.benchmark.measure import finish, hardware, matmul_rate, measure
+from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
+from mmlu_fast.data import load_questions
+
+
+def pytest_benchmark_update_json(config, benchmarks, output_json):
+    output_json["machine_info"] = hardware(DEVICE)
+    del output_json["commit_info"]
+    for case in output_json["benchmarks"]:
+        case["stats"] = {name: case["stats"][name] for name in ("median", "min", "max", "rounds")}
+        for name in ("options", "params", "fullname"):
+            del case[name]
+
+
+@pytest.fixture(scope="session")
+def data():
+    """`evaluate`'s data arguments: the real questions where they are at hand, and else random words."""
+    shared = os.environ.get("MMLU_FAST_SHARED")
+    return {"data": str(Path(shared, "mmlu").resolve())} if shared else synthetic_data()
+
+
+@pytest.fixture(scope="session")
+def tokenizer(data):
+    if "shots_data" in data:
+        return trained_tokenizer(load_questions(**data))
+    return transformers.AutoTokenizer.from_pretrained(os.environ.get("MMLU_FAST_BENCH_TOKENIZER", SMOLLM2))
+
+
+@pytest.fixture(scope="session")
+def peak_rate():
+    return matmul_rate(DEVICE, DTYPE)
+
+
+@pytest.fixture(scope="session")
+def bandwidth():
+    """Bytes a second, read and written, in a copy larger than any cache."""
+    source, target = (torch.ones(2**28, dtype=torch.uint8, device=DEVICE) for _ in range(2))
+    return (
+        20
+        * source.nbytes
+        / min(measure(lambda: [target.copy_(source) for _ in range(10)], DEVICE).seconds for _ in range(3))
+    )
+
+
+@pytest.fixture
+def time_kernel(benchmark, peak_rate, bandwidth):
+    """Times `work`, and notes its memory and its share of whichever limit binds: arithmetic or bandwidth."""
+
+    def run(group, work, *, operations=0, moved=0):
+        def synchronised():
+            work()
+            finish(DEVICE)
+
+        benchmark.group = group
+        synchronised()
+        benchmark.extra_info["memory"] = measure(work, DEVICE).memory
+        benchmark(synchronised)
+        least = max(operations / peak_rate, moved / bandwidth)
+        benchmark.extra_info["share_of_limit"] = least / benchmark.stats["median"]
+
+    return run
+
+
+@pytest.fixture
+def once(benchmark):
+    """Runs long work one time."""
+    return lambda work: benchmark.pedantic(work, rounds=1, iterations=1)

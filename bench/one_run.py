@@ -1,0 +1,74 @@
+"""One evaluation of a checkpoint in a process of its own, so that its peak memory is its own.
+
+python -m bench.one_run resident|streamed|offloaded FOLDER CAP, with `evaluate`'s data arguments as JSON on
+standard input. Loading is not timed for `resident` and `offloaded`; all of `streamed` is.
+"""
+
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from bench.setting import DEVICE, DTYPE, ON_GPU
+from mmlu_fast import evaluate
+from mmlu_fast.benchmark.measure import measure
+from mmlu_fast.benchmark.peers import Prompt, with_lm_eval
+from mmlu_fast.engine.handle import ModelHandle
+from mmlu_fast.engine.sizes import parse_size
+from mmlu_fast.evaluation.task import Task, TaskOptions
+
+OFFLOADED_QUESTIONS = 32 if ON_GPU else 4
+
+
+def offloaded(folder, cap, data):
+    """lm-eval on a model that accelerate offloads: a few questions in one batch, scaled by tokens."""
+    limits = {0: parse_size(cap, "cap"), "cpu": "1000GiB"} if ON_GPU else {"cpu": parse_size(cap, "cap")}
+    options, handle = TaskOptions.of(**data), ModelHandle(folder)
+    task = Task(options, options.load(), handle)
+    lengths, questions = task.whole().lengths, task.data.questions
+    chosen = list(range(len(questions)))[:: len(questions) // OFFLOADED_QUESTIONS][:OFFLOADED_QUESTIONS]
+    prompts = [Prompt(questions[i].subject, task.prompter.text(questions[i]), 4) for i in chosen]
+    with tempfile.TemporaryDirectory() as spill:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=DTYPE, device_map="auto", max_memory=limits, offload_folder=spill
+        )
+        placed = type("Placed", (type(model),), {"device": DEVICE, "tie_weights": lambda self: None})
+        model.__class__ = placed  # lm-eval would put its inputs on the meta device
+        table, seconds, _ = measure(lambda: with_lm_eval(model, handle.tokenizer, prompts, 4), DEVICE)
+    return {
+        "seconds": seconds * lengths.sum() / lengths[chosen].sum(),
+        "rows": chosen,
+        "logprobs": table.tolist(),
+    }
+
+
+def evaluated(way, folder, cap, data):
+    model, settings = folder, {"max_memory": cap, "device": DEVICE, "dtype": DTYPE}
+    if way == "resident":
+        model, settings = (
+            transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE, device_map={"": DEVICE}),
+            {},
+        )
+    if ON_GPU:  # compiles the kernels
+        evaluate(model, data="sample", progress=False, **settings)
+    result = evaluate(model, progress=False, **settings, **data)
+    stats = result.stats
+    logprobs = [question.logprobs for question in result.questions]
+    return {
+        "seconds": stats.seconds,
+        "tokens": stats.computed_tokens,
+        "streamed": stats.streamed,
+        "logprobs": logprobs,
+    }
+
+
+if __name__ == "__main__":
+    way, folder, cap = sys.argv[1:]
+    data = json.load(sys.stdin)
+    facts = offloaded(folder, cap, data) if way == "offloaded" else evaluated(way, folder, cap, data)
+    resident_set = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    print(json.dumps(facts | {"peak": torch.cuda.max_memory_reserved() if ON_GPU else resident_set}))

@@ -1,0 +1,55 @@
+"""FastLM beside lm-eval's own back end, on its MMLU task with whole-text choices, which is shaped like ARC."""
+
+import pytest
+import torch
+import transformers
+
+from bench.setting import DEVICE, DTYPE, ON_GPU, SMOLLM2
+from mmlu_fast.benchmark.comparison import require_agreement
+from mmlu_fast.benchmark.measure import measure
+from mmlu_fast.benchmark.shapes import random_model
+from mmlu_fast.data import load_questions
+from mmlu_fast.prompts.protocols import PROTOCOLS
+
+pytest.importorskip("lm_eval")
+
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+
+from mmlu_fast.integrations.lm_eval import FastLM
+
+
+@pytest.mark.parametrize("work", ["0-shot choices", "5-shot choices", "perplexity"])
+def test_fastlm(benchmark, once, data, tokenizer, work):
+    model = (
+        random_model("1b", DEVICE, DTYPE)
+        if ON_GPU
+        else transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=DTYPE)
+    )
+    loaded = load_questions(**data, subjects=["miscellaneous"], limit=None if ON_GPU else 24)
+    protocol, kind = PROTOCOLS["continuation"], "loglikelihood"
+    turns = [protocol.turn(shot) for shot in loaded.examples["miscellaneous"]] if work.startswith("5") else []
+    arguments = [(protocol.prompt(q, turns), f" {choice}") for q in loaded.questions for choice in q.choices]
+    if work == "perplexity":
+        kind, arguments = "loglikelihood_rolling", [(q.text * 4,) for q in loaded.questions]
+    requests = [Instance(kind, {}, own, 0) for own in arguments]
+
+    def timed(backend):
+        run = getattr(backend, kind)
+        run(requests[:2], disable_tqdm=True)
+        return measure(
+            lambda: torch.tensor(run(requests, disable_tqdm=True)).view(len(requests), -1)[:, 0], DEVICE
+        )
+
+    sizes = (16, 64) if ON_GPU else (1, 8)
+    ours, *theirs = once(
+        lambda: [
+            timed(FastLM(model, tokenizer)),
+            *(timed(HFLM(model, tokenizer=tokenizer, batch_size=n)) for n in sizes),
+        ]
+    )
+    best = min(theirs, key=lambda run: run.seconds)
+    difference = require_agreement("hf", ours.value, best.value, DTYPE)
+    benchmark.extra_info.update(
+        ours=ours.seconds, hf=best.seconds, requests=len(requests), difference=difference
+    )

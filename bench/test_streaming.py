@@ -1,0 +1,71 @@
+"""A checkpoint on disk under a memory cap, beside the resident run and accelerate's offloading."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from bench.setting import DEVICE, DTYPE, ON_GPU, cpu_only, gpu_only
+from mmlu_fast.benchmark.comparison import require_agreement
+from mmlu_fast.benchmark.shapes import SHAPES, random_model
+
+
+def write(shape, layers, tokenizer, folder):
+    random_model(shape, DEVICE, torch.bfloat16, layers).save_pretrained(folder, max_shard_size="2GB")
+    tokenizer.save_pretrained(folder)
+    torch.cuda.empty_cache()
+    return folder
+
+
+def drop_from_file_cache(folder):
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def run(way, folder, cap, data):
+    command = [sys.executable, "-m", "bench.one_run", way, folder, cap]
+    return json.loads(subprocess.check_output(command, input=json.dumps(data).encode()).splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers", "cap", "subjects"),
+    [
+        pytest.param("1.5b", None, "400MiB", ["management", "world_religions"], marks=cpu_only),
+        pytest.param("8b", None, "2GiB", None, marks=gpu_only),
+        pytest.param("70b", 8, "8GiB", None, marks=gpu_only),
+        pytest.param("405b", 3, "16GiB", None, marks=gpu_only),
+    ],
+)
+def test_streaming(benchmark, once, data, tokenizer, tmp_path, shape, layers, cap, subjects):
+    """The file cache is emptied before the streamed run; later waves may find it warm."""
+    data, folder = data | {"subjects": subjects}, write(shape, layers, tokenizer, tmp_path / "model")
+    size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    try:
+        resident = run("resident", folder, cap, data)
+        drop_from_file_cache(folder)
+        streamed = once(lambda: run("streamed", folder, cap, data))
+        offloaded = run("offloaded", folder, cap, data)
+    finally:
+        shutil.rmtree(folder)
+    # What the interpreter and the libraries take, whatever the model.
+    base = (
+        0 if ON_GPU else run("streamed", write("tiny", None, tokenizer, tmp_path / "tiny"), cap, data)["peak"]
+    )
+
+    assert streamed.pop("streamed") and not resident.pop("streamed")
+    expected = torch.tensor(resident.pop("logprobs"))
+    for name, facts in (("streamed", streamed), ("offloaded", offloaded)):
+        rows = expected[facts.pop("rows", slice(None))]
+        facts["difference"] = require_agreement(name, rows, torch.tensor(facts.pop("logprobs")), DTYPE)
+    for facts in (resident, streamed, offloaded):
+        facts["peak"] -= base
+    depth = {"layers": layers or SHAPES[shape].layers, "full_depth": SHAPES[shape].layers}
+    benchmark.extra_info.update(
+        checkpoint=size, cap=cap, resident=resident, streamed=streamed, offloaded=offloaded, **depth
+    )

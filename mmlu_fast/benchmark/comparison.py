@@ -1,0 +1,197 @@
+"""The main comparison: one model, one set of questions, and each way of scoring them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmlu_fast.benchmark.measure import Measured, hardware, matmul_rate, measure
+from mmlu_fast.benchmark.peers import Prompt, with_lm_eval, with_prefix_cache
+from mmlu_fast.engine.agreement import is_out_of_memory
+from mmlu_fast.engine.handle import ModelHandle
+from mmlu_fast.engine.model import LanguageModel, dtype_name
+from mmlu_fast.engine.sizes import format_size
+from mmlu_fast.errors import MMLUFastError, UsageError, warn
+from mmlu_fast.evaluation.evaluate import evaluate
+from mmlu_fast.evaluation.task import Task, TaskOptions
+from mmlu_fast.terminal import printable, table
+
+
+class PeersDisagree(MMLUFastError):
+    """Two ways of scoring gave different numbers, so their times cannot be compared."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    seconds: float  # for all the questions
+    memory: int  # beside the weights
+    measured_share: float = 1.0  # of the prompts' tokens; the time is scaled from that share
+    difference: float = 0.0  # the largest, from our log-probabilities
+
+
+@dataclass(frozen=True)
+class Comparison:
+    model: str
+    dtype: str
+    data: str
+    questions: int
+    path: str
+    prompt_tokens: int
+    computed_tokens: int
+    matmul_rate: float
+    layer_operations: float  # the layers' matrix products over the tree
+    attention_operations: float
+    timings: list[Timing]  # ours first
+    hardware: dict[str, Any]
+
+    @property
+    def floor(self) -> float:
+        return self.layer_operations / self.matmul_rate
+
+    @property
+    def share_of_limit(self) -> float:
+        return (
+            (self.layer_operations + self.attention_operations) / self.matmul_rate / self.timings[0].seconds
+        )
+
+    def __str__(self) -> str:
+        ours = self.timings[0].seconds
+        rows = [["", "Seconds", "Times ours", "Memory beside weights", "Largest difference", "Measured on"]]
+        rows += [
+            [
+                t.name,
+                f"{t.seconds:.2f}",
+                f"{t.seconds / ours:.2f}",
+                format_size(t.memory),
+                f"{t.difference:.1e}",
+                f"{t.measured_share:.0%}",
+            ]
+            for t in self.timings
+        ]
+        lines = [
+            f"{self.model} in {self.dtype}; {self.questions:,} questions of {self.data}",
+            ", ".join(f"{name} {value}" for name, value in self.hardware.items()),
+            f"{self.computed_tokens:,} tokens computed for {self.prompt_tokens:,} of prompts, on the {self.path} path",
+            f"matrix products sustain {self.matmul_rate / 1e9:,.0f} GFLOP/s, so the layers' products take at least {self.floor:.2f} s",
+            f"ours is {ours / self.floor:.2f} times that floor, and {self.share_of_limit:.0%} of that rate counting attention",
+        ]
+        return "\n".join(map(printable, lines)) + "\n\n" + table(rows)
+
+
+def require_agreement(name: str, ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> float:
+    """In float32, within 1e-3. In half precision, far closer than one question's scores are to another's."""
+    difference = (ours - theirs).abs()
+    if dtype == torch.float32:
+        agreed = difference.max() <= 1e-3
+    else:
+        agreed = difference.mean() <= 0.4 * (theirs - theirs.roll(1, 0)).abs().mean()
+    if not agreed:
+        raise PeersDisagree(f"{name} and mmlu_fast differ by up to {difference.max():.3g} in log-probability")
+    return float(difference.max())
+
+
+def compare_speed(
+    model: Any,
+    tokenizer: Any,
+    data: Mapping[str, Any],
+    *,
+    name: str,
+    data_name: str | None = None,
+    lm_eval_every: int = 1,
+    batch_sizes: Sequence[int] | None = None,
+) -> Comparison:
+    """`data` holds `evaluate`'s arguments for the questions. lm-eval scores one in `lm_eval_every` of them."""
+    parts = LanguageModel(model)
+    if parts.encoder_decoder or parts.layers is None:
+        raise UsageError("the benchmark is for decoders")
+    device, options = parts.device, TaskOptions.of(**data)
+    task = Task(options, options.load(), ModelHandle(model, tokenizer))
+    requests, questions = task.whole(), task.data.questions
+    if len({len(question.choices) for question in questions}) > 1:
+        raise UsageError("the benchmark needs the same number of choices in every question")
+    prompts = [Prompt(q.subject, task.prompter.text(q), len(q.choices)) for q in questions]
+    weights = np.array([min(len(query.context), task.prompter.max_length) for query in requests.queries])
+
+    run = partial(evaluate, model, tokenizer, progress=False, distributed=False)
+    run(**data) if device.type == "cuda" else run(
+        data="sample", limit=1, shots=0
+    )  # compiles, and warms caches
+    rates = [matmul_rate(device, parts.dtype)]
+    result, seconds, memory = measure(partial(run, **data), device)
+    rates.append(matmul_rate(device, parts.dtype))
+    ours = torch.tensor([question.logprobs for question in result.questions])
+
+    def peer(label: str, score: Callable[..., Tensor], every: int, sizes: Sequence[int]) -> Timing:
+        chosen = slice(min(every, len(prompts)) // 2, None, every) if every > 1 else slice(None)
+        size, (theirs, seconds, memory) = _fastest(
+            partial(score, model, tokenizer), prompts[chosen], sizes, device
+        )
+        share = float(weights[chosen].sum() / weights.sum())
+        difference = require_agreement(label, ours[chosen], theirs, parts.dtype)
+        return Timing(f"{label}, batch {size}", seconds / share, memory, share, difference)
+
+    timings, on_gpu = [Timing("mmlu_fast", seconds, memory)], device.type == "cuda"
+    if (
+        result.stats.path == "fused"
+        and not result.stats.shortened_prompts
+        and parts.text_config.to_dict().get("final_logit_softcapping") is None
+    ):
+        timings.append(
+            peer("prefix cache by hand", with_prefix_cache, 1, batch_sizes or ((32, 64) if on_gpu else (8,)))
+        )
+    if find_spec("lm_eval"):
+        timings.append(
+            peer(
+                "lm-eval", with_lm_eval, lm_eval_every, batch_sizes or ((4, 8, 16, 32) if on_gpu else (1, 4))
+            )
+        )
+    else:
+        warn(
+            'lm-eval is not installed, so it is left out. In your clone of mmlu_fast, run: pip install ".[lm-eval]"'
+        )
+
+    config = parts.text_config
+    order, shared = requests.sorted()
+    lengths = requests.lengths[order]
+    pairs = (
+        lengths * (lengths + 1) - shared * (shared + 1)
+    ).sum() / 2  # each tree token, and those that it sees
+    heads = getattr(config, "num_attention_heads", 0)
+    head_width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    used = (getattr(config, "num_experts_per_tok", None) or 1, parts.layers.parameters())
+    products = sum(p.numel() if p.ndim == 2 else p[0].numel() * used[0] for p in used[1] if p.ndim > 1)
+    return Comparison(
+        model=name,
+        dtype=dtype_name(parts.dtype),
+        data=data_name or task.data.name,
+        questions=len(questions),
+        path=result.stats.path,
+        prompt_tokens=result.stats.prompt_tokens,
+        computed_tokens=result.stats.computed_tokens,
+        matmul_rate=sum(rates) / len(rates),
+        layer_operations=2.0 * products * requests.tree_tokens(),
+        attention_operations=float(4 * pairs * head_width * len(parts.layers)),
+        timings=timings,
+        hardware=hardware(device),
+    )
+
+
+def _fastest(
+    score: Callable[..., Tensor], prompts: Sequence[Prompt], sizes: Sequence[int], device: torch.device
+) -> tuple[int, Measured[Tensor]]:
+    score(prompts[:2], 1)
+    runs = {}
+    for size in sizes:
+        try:
+            runs[size] = measure(partial(score, prompts, size), device)
+        except RuntimeError as error:
+            if not (runs and is_out_of_memory(error)):
+                raise
+            break
+    return min(runs.items(), key=lambda run: run[1].seconds)

@@ -1,0 +1,73 @@
+"""`mmlu-fast bench`"""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import Any
+
+from mmlu_fast.benchmark.shapes import SHAPES, random_model
+from mmlu_fast.cli.data_flags import add_data_flags, data_arguments
+from mmlu_fast.cli.flags import ENGINE, MODEL, PROMPTS, add_flags, values
+from mmlu_fast.errors import UsageError, check_count
+
+
+def add_commands(commands: Any) -> None:
+    about = "time an evaluation beside lm-eval and a hand-written prefix cache"
+    parser = commands.add_parser("bench", help=about, description=about)
+    parser.add_argument("model", metavar="MODEL", nargs="?", help="a hub name or a folder")
+    parser.add_argument(
+        "--shape",
+        choices=SHAPES,
+        help="random weights in this shape, in place of MODEL. Nothing is downloaded: without --data, the "
+        "questions are random words in MMLU's numbers and lengths",
+    )
+    parser.add_argument("--layers", type=int, metavar="N", help="of the shape (default: all)")
+    parser.add_argument(
+        "--lm-eval-every",
+        type=int,
+        default=16,
+        metavar="N",
+        help="time lm-eval on one question in N and scale by tokens (default: 16)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_flags(
+        parser, "model", MODEL | {name: (ENGINE | PROMPTS)[name] for name in ("device", "dtype", "shots")}
+    )
+    add_data_flags(parser)
+    parser.set_defaults(handler=_bench, data=None)
+
+
+def _bench(args: argparse.Namespace) -> None:
+    if bool(args.model) == bool(args.shape):
+        raise UsageError("give either a MODEL or a --shape")
+    check_count("--lm-eval-every", args.lm_eval_every)
+    check_count("--layers", args.layers)
+    from transformers import LlamaConfig
+
+    from mmlu_fast.benchmark.comparison import compare_speed
+    from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
+    from mmlu_fast.engine.devices import best_device, parse_device, parse_dtype, usual_dtype
+    from mmlu_fast.engine.handle import ModelHandle
+    from mmlu_fast.evaluation.task import TaskOptions
+
+    data, synthetic = data_arguments(args) | {"shots": args.shots}, args.shape and not args.data
+    data |= synthetic_data() if synthetic else {"data": args.data or "cais/mmlu"}
+    questions = TaskOptions.of(**data).load()
+    device, dtype = parse_device(args.device) or best_device(), parse_dtype(args.dtype)
+    if args.shape:
+        dtype = dtype or usual_dtype(LlamaConfig(dtype="bfloat16"), device)
+        model = random_model(args.shape, device, dtype, args.layers)
+        handle = ModelHandle(model, args.tokenizer or trained_tokenizer(questions))
+    else:
+        handle = ModelHandle(args.model, **values(args, MODEL))
+        assert handle.checkpoint
+        model = handle.checkpoint.load(device, dtype or usual_dtype(handle.config, device), quiet=True)
+    comparison = compare_speed(
+        model,
+        handle.tokenizer,
+        data,
+        name=args.model or f"random weights, {args.shape} shape, {model.config.num_hidden_layers} layers",
+        data_name="random words in MMLU's lengths (not MMLU)" if synthetic else None,
+        lm_eval_every=args.lm_eval_every,
+    )
+    print(json.dumps(asdict(comparison), indent=2) if args.json else comparison)

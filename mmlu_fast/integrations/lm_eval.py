@@ -1,0 +1,112 @@
+"""An lm-eval back end. Importing this module registers it as `mmlu_fast`."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from torch import nn
+
+from mmlu_fast.engine.handle import ModelHandle
+from mmlu_fast.engine.model import LanguageModel
+from mmlu_fast.engine.placement import EngineOptions, Placement
+from mmlu_fast.errors import UsageError, import_extra
+from mmlu_fast.evaluation.score import Likelihood, score_pairs, score_queries
+from mmlu_fast.prompts.queries import Query, QueryEncoder
+
+import_extra("lm_eval", "lm-eval")
+
+import lm_eval.models  # noqa: E402, F401  (lm-eval lists its own back ends only while its registry is empty)
+from lm_eval.api.registry import register_model  # noqa: E402
+from lm_eval.models.huggingface import HFLM  # noqa: E402
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window  # noqa: E402
+
+
+@register_model("mmlu_fast")
+class FastLM(HFLM):
+    """lm-eval's `hf` back end, with log-likelihoods computed by our engine. Generation is lm-eval's own.
+
+    `model` is a loaded model, a hub name or a folder. Further arguments are those of `hf`.
+    """
+
+    def __init__(
+        self, model: Any = None, tokenizer: Any = None, max_length: int | None = None, **options: Any
+    ) -> None:
+        model = options.pop("pretrained", None) if model is None else model
+        if model is None:
+            raise UsageError("name the model: --model_args pretrained=NAME")
+        if options.get("mixed_precision_dtype"):
+            raise UsageError(
+                "mixed_precision_dtype is not supported; load the model in that dtype with dtype="
+            )
+        with ExitStack() as self._while_loading:
+            if isinstance(model, nn.Module):
+                model = LanguageModel(model).module
+                self._keep_head(model)
+                for module in model.modules():  # HFLM calls eval()
+                    self._while_loading.callback(setattr, module, "training", module.training)
+            else:
+                model = str(model)
+                options["device"] = (
+                    options.get("device") or "auto"
+                )  # a name that HFLM does not know means the best one
+            super().__init__(model, tokenizer=tokenizer, max_length=max_length, **options)
+
+    def _create_model(self, *args: Any, **options: Any) -> None:
+        super()._create_model(*args, **options)
+        self._keep_head(self.model)
+
+    def _keep_head(self, model: nn.Module) -> None:
+        """HFLM calls tie_weights(), which overwrites the head of a model such as Flan-T5."""
+        self._while_loading.enter_context(patch.object(model, "tie_weights", lambda: None))
+
+    def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[Likelihood]:
+        if self.add_bos_token is not None or self.custom_prefix_token_id is not None:
+            return super().loglikelihood(requests, disable_tqdm)  # lm-eval tokenises, in the way asked of it
+        pairs = [request.args for request in requests]
+        encoder = QueryEncoder(self.tokenizer, encoder_decoder=self.backend == "seq2seq")
+        found = score_pairs(self._placement(), encoder, pairs, self.max_length, self._shows(disable_tqdm))
+        return self._remembered("loglikelihood", pairs, found)
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        windows, owners = [], []
+        for number, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(
+                tokens, self.prefix_token_id, self.max_length, context_len=1
+            ):
+                windows.append((None, *make_disjoint_window(window)))
+                owners.append(number)
+        totals = [0.0] * len(requests)
+        for owner, found in zip(owners, self._loglikelihood_tokens(windows, disable_tqdm), strict=True):
+            totals[owner] += found.logprob
+        return self._remembered("loglikelihood_rolling", [request.args for request in requests], totals)
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[Any], disable_tqdm: bool = False, **_: Any
+    ) -> list[Likelihood]:
+        queries = [
+            Query(f"request {number}", np.array(context, np.int32), [continuation])
+            for number, (_, context, continuation) in enumerate(requests)
+        ]
+        found = score_queries(self._placement(), queries, self.max_length, self._shows(disable_tqdm))
+        return self._remembered(
+            "loglikelihood", [request[0] for request in requests], [own[0] for own in found]
+        )
+
+    def _model_generate(self, *args: Any, **options: Any) -> Any:
+        with LanguageModel(self.model).borrowed():
+            return super()._model_generate(*args, **options)
+
+    def _placement(self) -> Placement:
+        return Placement(ModelHandle(self.model, self.tokenizer), EngineOptions())
+
+    def _shows(self, disable_tqdm: bool) -> bool:
+        return not disable_tqdm and self.rank == 0
+
+    def _remembered(self, kind: str, keys: Sequence[Any], results: list[Any]) -> list[Any]:
+        for key, result in zip(keys, results, strict=True):
+            if key is not None:
+                self.cache_hook.add_partial(kind, key, result)
+        return results

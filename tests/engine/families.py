@@ -1,0 +1,185 @@
+"""The conformance suite's models. `python -m tests.engine.families` writes their table into docs/models.md."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.tiny import SIZES, VOCABULARY, make_model
+
+WINDOW = 40  # the prompts have about 100 to 200 tokens
+MIXED = ["sliding_attention", "full_attention"]
+HYBRID = ["linear_attention", "full_attention"]
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+NO_HEAD_SIZE = {"head_dim": ...}
+NO_GROUPS = {"head_dim": ..., "num_key_value_heads": ...}
+DELTA = {
+    "layer_types": HYBRID,
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+MAMBA = {"state_size": 4, "intermediate_size": ..., "num_attention_heads": ..., **NO_GROUPS}
+TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "eos_token_id": 2}
+SEQ2SEQ = {"auto": "AutoModelForSeq2SeqLM"}
+T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+LLAMA4 = {"intermediate_size_mlp": 48, "num_local_experts": 2, "no_rope_layers": [1, 0], "floor_scale": 16}
+GEMMA3 = {"sliding_window": WINDOW, "layer_types": MIXED, "query_pre_attn_scalar": 5}
+SHARED_KEYS = {
+    "num_hidden_layers": 4,
+    "layer_types": MIXED * 2,
+    "sliding_window": WINDOW,
+    "num_kv_shared_layers": 2,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 3.0,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": ...,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 6,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 10000.0, **settings}}
+
+
+def long_rope(threshold):
+    factors = {"short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [3.0, 5.0, 7.0, 9.0]}
+    limit = {"original_max_position_embeddings": threshold}
+    return rope("longrope", **factors, **limit) | limit
+
+
+def multimodal(text, vision, **settings):
+    sizes = {"text_config": SIZES | text, "vision_config": vision}
+    return {"auto": "AutoModelForImageTextToText", "sizes": sizes, **settings}
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    model_type: str
+    path: str
+    exercised: str = ""
+    settings: dict = field(default_factory=dict)
+    # Settings under which the scores must differ, which shows that what is exercised takes effect.
+    without: dict | None = None
+
+    def model(self, **changes):
+        return make_model(self.model_type, **self.settings | changes)
+
+
+FAMILIES = [
+    Family("Llama, SmolLM2", "llama", "fused", "biases", {"attention_bias": True, "mlp_bias": True}),
+    Family("Llama 3", "llama", "fused", "scaled RoPE",
+           rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
+           rope("default")),
+    Family("Llama, dynamic RoPE", "llama", "plain", "prompts past the RoPE threshold",
+           rope("dynamic", factor=4.0) | {"max_position_embeddings": 110}, rope("default")),
+    Family("Mistral", "mistral", "fused", "window", {"sliding_window": WINDOW}, {"sliding_window": None}),
+    Family("Ministral 3", "ministral3", "tree", "query scale by position",
+           rope("yarn", factor=32.0, original_max_position_embeddings=64, llama_4_scaling_beta=0.5)),
+    Family("Qwen2", "qwen2", "fused", "window in some layers, biases",
+           {"use_sliding_window": True, "sliding_window": WINDOW, "layer_types": MIXED}, {"sliding_window": 999}),
+    Family("Qwen3", "qwen3", "fused", "query and key norms, YaRN",
+           rope("yarn", factor=4.0, original_max_position_embeddings=512), rope("default")),
+    Family("SmolLM3", "smollm3", "fused", "a layer without RoPE", {"no_rope_layers": [1, 0]}, {"no_rope_layers": [1, 1]}),
+    Family("Phi-3", "phi3", "fused", "joined projections, partial RoPE, window",
+           {"sliding_window": WINDOW, **rope("default", partial_rotary_factor=0.5)}, {"sliding_window": None}),
+    Family("Phi-3, longrope", "phi3", "fused", "prompts within the RoPE threshold", long_rope(1024)),
+    Family("Phi-3, longrope, long prompts", "phi3", "plain", "prompts either side of it", long_rope(110), long_rope(1024)),
+    Family("Gemma", "gemma", "fused", "scaled embeddings, offset norms"),
+    Family("Gemma 2", "gemma2", "fused", "attention and logit caps, window",
+           GEMMA3 | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0, "attn_implementation": "eager"},
+           {"attn_logit_softcapping": None}),
+    Family("Gemma 3", "gemma3_text", "fused", "two RoPEs, window", GEMMA3, {"sliding_window": 999}),
+    Family("Gemma 3, multimodal", "gemma3", "fused", "text side",
+           multimodal(GEMMA3, VISION | {"image_size": 16, "patch_size": 4}, mm_tokens_per_image=4)),
+    Family("Qwen3-VL", "qwen3_vl", "fused", "text side, multimodal RoPE",
+           multimodal(rope("default", mrope_section=[2, 1, 1]),
+                      {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32})),
+    Family("Qwen2.5-VL", "qwen2_5_vl", "fused", "text side, multimodal RoPE",
+           multimodal(rope("default", mrope_section=[2, 1, 1]),
+                      {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32})),
+    Family("Gemma 3n", "gemma3n_text", "tree", "keys shared between layers",
+           SHARED_KEYS | {"laurel_rank": 4, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]}, {"sliding_window": 999}),
+    Family("Gemma 4", "gemma4_text", "tree", "keys shared between layers",
+           SHARED_KEYS | {"global_head_dim": 16}, {"sliding_window": 999}),
+    Family("GPT-2", "gpt2", "tree", "learnt positions, scale by layer",
+           {"scale_attn_by_inverse_layer_idx": True, **NO_GROUPS}, {"scale_attn_by_inverse_layer_idx": False}),
+    Family("OPT", "opt", "tree", "offset positions, projected embeddings", {"ffn_dim": 48, "word_embed_proj_dim": 16, **NO_GROUPS}),
+    Family("GPT-NeoX, Pythia", "gpt_neox", "tree", "parallel residual, partial RoPE", NO_GROUPS),
+    Family("GPT-BigCode", "gpt_bigcode", "tree", "one key head", NO_GROUPS),
+    Family("StarCoder2", "starcoder2", "tree", "window", {"sliding_window": WINDOW}, {"sliding_window": None}),
+    Family("Phi-2", "phi", "tree", "bias in the head"),
+    Family("StableLM", "stablelm", "tree", "layer norms", NO_HEAD_SIZE),
+    Family("OLMo", "olmo", "tree", "clipped projections", {"clip_qkv": 0.8}, {"clip_qkv": None}),
+    Family("OLMo 2", "olmo2", "tree", "norms after each block"),
+    Family("Cohere", "cohere", "tree", "multiplied logits", {"logit_scale": 0.5}, {"logit_scale": 1.0}),
+    Family("Granite", "granite", "tree", "divided logits, a residual factor near 1",
+           {"logits_scaling": 3.0, "residual_multiplier": 0.99, "attention_multiplier": 0.3}, {"logits_scaling": 1.0}),
+    Family("HyperCLOVAX", "hyperclovax", "tree", "multiplied logits",
+           {"logits_scaling": 3.0, "residual_multiplier": 0.5}, {"logits_scaling": 1.0}),
+    Family("GLM", "glm", "tree", "interleaved RoPE"),
+    Family("DiffLlama", "diffllama", "tree", "differential attention"),
+    Family("Mixtral", "mixtral", "tree", "experts", LOCAL_EXPERTS),
+    Family("Qwen2-MoE", "qwen2_moe", "tree", "a window that is only in the mask",
+           EXPERTS | {"shared_expert_intermediate_size": 16, "use_sliding_window": True, "sliding_window": WINDOW, "layer_types": MIXED},
+           {"sliding_window": 999}),
+    Family("Qwen3-MoE", "qwen3_moe", "tree", "experts", EXPERTS),
+    Family("PhiMoE", "phimoe", "tree", "a window that is only in the mask",
+           LOCAL_EXPERTS | {"sliding_window": WINDOW}, {"sliding_window": None}),
+    Family("DeepSeek-V3", "deepseek_v3", "tree", "latent attention, experts", LATENT),
+    Family("gpt-oss", "gpt_oss", "tree", "sinks, window, experts",
+           LOCAL_EXPERTS | {"sliding_window": WINDOW, "layer_types": MIXED}, {"sliding_window": 999}),
+    Family("Llama 4", "llama4_text", "cached", "temperature by row, chunked attention",
+           LLAMA4 | {"attention_chunk_size": WINDOW}, {"attn_temperature_tuning": False}),
+    Family("Llama 4, multimodal", "llama4", "cached", "text side",
+           multimodal(LLAMA4 | {"attention_chunk_size": WINDOW},
+                      VISION | {"image_size": 16, "patch_size": 4, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16})),
+    Family("Qwen3-Next", "qwen3_next", "cached", "gated delta rule, experts",
+           DELTA | EXPERTS | {"shared_expert_intermediate_size": 16}),
+    Family("Qwen3.5", "qwen3_5_text", "cached", "gated delta rule", DELTA),
+    Family("LFM2", "lfm2", "cached", "convolutions", {"layer_types": ["conv", "full_attention"], **NO_HEAD_SIZE}),
+    Family("Mamba2", "mamba2", "cached", "recurrent state", MAMBA | {"num_heads": 8, "head_dim": 8, "n_groups": 1, "chunk_size": 16}),
+    Family("BLOOM", "bloom", "cached", "ALiBi", NO_GROUPS),
+    Family("MPT", "mpt", "cached", "ALiBi", NO_GROUPS),
+    Family("Falcon, ALiBi", "falcon", "cached", "ALiBi", {"alibi": True, **NO_GROUPS}, {"alibi": False}),
+    Family("GPT-Neo", "gpt_neo", "cached", "local attention that cannot be replaced",
+           {"attention_types": [[["global", "local"], 1]], "window_size": WINDOW, **NO_GROUPS}, {"window_size": 999}),
+    Family("Mamba", "mamba", "plain", "a cache that cannot be continued", MAMBA),
+    Family("FalconMamba", "falcon_mamba", "plain", "a cache that cannot be continued", MAMBA),
+    Family("Jamba", "jamba", "plain", "a cache that cannot be continued",
+           {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "mamba_d_state": 4, "use_mamba_kernels": False}),
+    Family("T5, UnifiedQA", "t5", "plain", "tied and scaled head", {"sizes": TOKENS | T5, **SEQ2SEQ}),
+    Family("Flan-T5", "t5", "plain", "a head of its own",
+           {"sizes": TOKENS | T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, **SEQ2SEQ}),
+    Family("BART", "bart", "plain", "encoder-decoder",
+           {"sizes": TOKENS, "d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48, **SEQ2SEQ}),
+]  # fmt: skip
+
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+
+
+def with_table(page):
+    rows = [f"| {f.name} | `{f.model_type}` | `{f.path}` | {f.exercised} |\n" for f in FAMILIES]
+    table = "| Family | Model type | Path | What the test exercises |\n|---|---|---|---|\n" + "".join(rows)
+    return re.sub(r"(?s)(<!-- families -->\n).*(<!-- /families -->)", lambda m: m[1] + table + m[2], page)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_table(PAGE.read_text()))

@@ -1,0 +1,103 @@
+"""Two real processes, on gloo over the loopback interface."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from mmlu_fast import evaluate, load_result
+from tests.tiny import QUICK, assert_scores, own_logprobs
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def test_torchrun_shares_the_work_and_rank_0_reports(llama, llama_folder, tokenizer, tmp_path):
+    launcher = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    command = [
+        "-m",
+        "mmlu_fast",
+        "run",
+        llama_folder,
+        "--data=sample",
+        "--shots=2",
+        "--json",
+        "--output",
+        tmp_path,
+    ]
+    run = subprocess.run(
+        [sys.executable, "-m", *launcher, *command],
+        env=os.environ | LOOPBACK,
+        capture_output=True,
+        timeout=200,
+    )
+    assert run.returncode == 0, run.stderr.decode()
+    everything = {"subjects": None, "limit": None}
+    result, alone = load_result(tmp_path), evaluate(llama, tokenizer, **QUICK | everything)
+    assert json.loads(run.stdout)["summary"]["count"] == len(alone.questions)
+    assert_scores(result, own_logprobs(llama, tokenizer, **everything))
+    assert alone.stats.computed_tokens < result.stats.computed_tokens < 1.15 * alone.stats.computed_tokens
+
+
+SCRIPT = """
+import os, signal, sys, torch.distributed as dist
+from mmlu_fast import evaluate
+from mmlu_fast.engine.engine import Engine
+from mmlu_fast.errors import RankError
+
+dist.init_process_group("gloo")
+rank, own = dist.get_rank(), Engine.run
+
+def attempt(**settings):
+    try:
+        print(len(evaluate(sys.argv[1], data="sample", progress=False, **settings).questions), flush=True)
+    except (RankError, ZeroDivisionError) as error:
+        print(error, flush=True)
+
+for _ in range(2):  # the second finds the run finished
+    attempt(output=sys.argv[2])
+attempt(shots=rank)
+if rank:
+    Engine.run = lambda *_: 1 / 0
+attempt()
+if rank:
+    Engine.run = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+attempt()
+"""
+
+
+def test_a_rank_that_differs_fails_or_dies_is_an_error_and_not_a_hang(llama_folder, tmp_path):
+    job = os.environ | LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
+    command = [sys.executable, "-c", SCRIPT, llama_folder, tmp_path]
+    ranks = [
+        subprocess.Popen(command, env=job | {"RANK": str(i)}, stdout=subprocess.PIPE, text=True)
+        for i in range(2)
+    ]
+    try:
+        first, second = (
+            [line for line in rank.communicate(timeout=110)[0].splitlines() if "[Gloo]" not in line and line]
+            for rank in ranks
+        )
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert first[:2] == second[:2] == ["36", "36"]
+    assert (
+        "differ in shots" in first[2]
+        and "rank 1 failed: ZeroDivisionError" in first[3]
+        and "died" in first[4]
+    )
