@@ -14,9 +14,7 @@ for name in ("py.typed", "kernels/tree_attention.py", "benchmark/lengths.csv"):
 
 with tempfile.TemporaryDirectory() as folder:
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    subprocess.run(
-        ["mmlu-fast", "run", model, "--data", "sample", "--no-progress", "--output", folder], check=True
-    )
+    subprocess.run(["mmlu-fast", "run", model, "--data", "sample", "--no-progress", "--output", folder], check=True)
     result = mmlu_fast.load_result(folder)
     assert result.stats.path == "fused" and not result.data.is_mmlu
     result.report(Path(folder, "report.html"))

@@ -25,9 +25,7 @@ SUBJECTS = {
 
 
 def record(benchmark, comparison):
-    benchmark.extra_info.update(
-        asdict(comparison), floor=comparison.floor, share_of_limit=comparison.share_of_limit
-    )
+    benchmark.extra_info.update(asdict(comparison), floor=comparison.floor, share_of_limit=comparison.share_of_limit)
     print(comparison)
 
 
@@ -60,9 +58,7 @@ def test_ten_times_the_questions(benchmark, once):
     tokenizer = trained_tokenizer(load_questions(**small))
 
     def timed(data, **more):
-        return measure(
-            lambda: evaluate(model, tokenizer, progress=False, logprobs=ON_GPU, **data, **more), DEVICE
-        )
+        return measure(lambda: evaluate(model, tokenizer, progress=False, logprobs=ON_GPU, **data, **more), DEVICE)
 
     timed(small, limit=20)
     runs = once(lambda: [timed(small), timed(large)])

@@ -63,6 +63,4 @@ def test_token_logprobs(time_kernel, weight, ids, rows, way):
         loss = loss_of(way)
         ways[way] = lambda: loss(hidden, weight, labels)
         assert_agree(ways["ours"]()[:, 0], -ways[way]())
-    time_kernel(
-        f"token_logprobs, {rows} rows", ways[way], operations=2 * rows * weight.numel(), moved=weight.nbytes
-    )
+    time_kernel(f"token_logprobs, {rows} rows", ways[way], operations=2 * rows * weight.numel(), moved=weight.nbytes)

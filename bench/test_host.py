@@ -26,15 +26,11 @@ def test_reading_the_questions(benchmark, data):
 def test_tokenising(benchmark, new_task, tokenizer, way):
     def whole_prompts():
         task = new_task()
-        return tokenizer(
-            [task.prompter.text(question) for question in task.data.questions], verbose=False
-        ).input_ids
+        return tokenizer([task.prompter.text(question) for question in task.data.questions], verbose=False).input_ids
 
     benchmark.group = "host: tokenising"
     assert np.array_equal(new_task().whole().tokens, np.concatenate(whole_prompts()))
-    benchmark.pedantic(
-        whole_prompts if way != "ours" else lambda: new_task().whole(), rounds=3 if way == "ours" else 1
-    )
+    benchmark.pedantic(whole_prompts if way != "ours" else lambda: new_task().whole(), rounds=3 if way == "ours" else 1)
 
 
 def test_building_and_packing_the_tree(benchmark, new_task):

@@ -37,9 +37,7 @@ def test_fastlm(benchmark, once, data, tokenizer, work):
     def timed(backend):
         run = getattr(backend, kind)
         run(requests[:2], disable_tqdm=True)
-        return measure(
-            lambda: torch.tensor(run(requests, disable_tqdm=True)).view(len(requests), -1)[:, 0], DEVICE
-        )
+        return measure(lambda: torch.tensor(run(requests, disable_tqdm=True)).view(len(requests), -1)[:, 0], DEVICE)
 
     sizes = (16, 64) if ON_GPU else (1, 8)
     ours, *theirs = once(
@@ -50,6 +48,4 @@ def test_fastlm(benchmark, once, data, tokenizer, work):
     )
     best = min(theirs, key=lambda run: run.seconds)
     difference = require_agreement("hf", ours.value, best.value, DTYPE)
-    benchmark.extra_info.update(
-        ours=ours.seconds, hf=best.seconds, requests=len(requests), difference=difference
-    )
+    benchmark.extra_info.update(ours=ours.seconds, hf=best.seconds, requests=len(requests), difference=difference)

@@ -54,9 +54,7 @@ def test_streaming(benchmark, once, data, tokenizer, tmp_path, shape, layers, ca
     finally:
         shutil.rmtree(folder)
     # What the interpreter and the libraries take, whatever the model.
-    base = (
-        0 if ON_GPU else run("streamed", write("tiny", None, tokenizer, tmp_path / "tiny"), cap, data)["peak"]
-    )
+    base = 0 if ON_GPU else run("streamed", write("tiny", None, tokenizer, tmp_path / "tiny"), cap, data)["peak"]
 
     assert streamed.pop("streamed") and not resident.pop("streamed")
     expected = torch.tensor(resident.pop("logprobs"))

@@ -1,13 +1,12 @@
 """Which implementation of a kernel runs, and how its arguments reach it."""
 
+import importlib
 import os
 from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-
-from mmlu_fast import _native as native  # type: ignore[attr-defined]
 
 try:
     import triton
@@ -17,6 +16,7 @@ except ImportError:  # macOS and Windows: the kernels' files still import, and a
 
 __all__ = ["native", "tl"]
 
+native: Any = importlib.import_module("mmlu_fast._native")
 Backend = Literal["auto", "triton", "native", "torch"]
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of Dtype in csrc/cpu_ops.h
 INTERPRETED = triton is not None and os.environ.get("TRITON_INTERPRET") == "1"
@@ -37,9 +37,7 @@ def choose_backend(backend: str, tensor: Tensor, *, native_fits: bool = True) ->
     if backend == "triton" and not triton:
         raise ValueError("backend 'triton' needs Triton, which is not installed")
     if backend == "triton" and not (tensor.is_cuda or INTERPRETED):
-        raise ValueError(
-            f"backend 'triton' needs CUDA tensors or TRITON_INTERPRET=1; these are on {tensor.device}"
-        )
+        raise ValueError(f"backend 'triton' needs CUDA tensors or TRITON_INTERPRET=1; these are on {tensor.device}")
     if backend == "native" and not (tensor.is_cpu and native_fits):
         raise ValueError(f"backend 'native' does not take {tensor.dtype} on {tensor.device} here")
     return backend
@@ -49,9 +47,7 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: 
     """`shape` has a name for each free size. `like` fixes the dtype and device."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.ndim != len(shape) or any(
-        type(n) is int and n != m for n, m in zip(shape, tensor.shape, strict=True)
-    ):
+    if tensor.ndim != len(shape) or any(type(n) is int and n != m for n, m in zip(shape, tensor.shape, strict=True)):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
     if tensor.dtype not in DTYPES:
         raise TypeError(f"{name} must have dtype float32, float16 or bfloat16, not {tensor.dtype}")

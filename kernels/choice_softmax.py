@@ -79,9 +79,7 @@ def choice_softmax(
 def choice_softmax_reference(
     hidden: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None, scale: float, softcap: float | None
 ) -> Tensor:
-    return (
-        chosen_logits_reference(hidden, weight, ids, bias, scale, softcap).softmax(-1).masked_fill(ids < 0, 0)
-    )
+    return chosen_logits_reference(hidden, weight, ids, bias, scale, softcap).softmax(-1).masked_fill(ids < 0, 0)
 
 
 def _native_matrix(matrix: Tensor) -> tuple[int, ...]:
@@ -107,9 +105,7 @@ def _choice_softmax_kernel(
 
     if ROWS == 1:
         hidden_row = hidden + first * hidden_stride
-        products = row_products(hidden_row, weight_rows, present, hidden_step, weight_step, WIDTH, DEPTH)[
-            None, :
-        ]
+        products = row_products(hidden_row, weight_rows, present, hidden_step, weight_step, WIDTH, DEPTH)[None, :]
     else:
         products = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, WIDTH, DEPTH):

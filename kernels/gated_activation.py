@@ -25,9 +25,7 @@ ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh")
 _BLOCK = 2048
 
 
-def gated_activation_(
-    gate: Tensor, up: Tensor, activation: Activation, *, backend: Backend = "auto"
-) -> Tensor:
+def gated_activation_(gate: Tensor, up: Tensor, activation: Activation, *, backend: Backend = "auto") -> Tensor:
     """gate = activation(gate) * up, for [rows, width]."""
     check_tensor("gate", gate, ("rows", "width"))
     check_tensor("up", up, tuple(gate.shape), like=gate)

@@ -37,18 +37,14 @@ def check_head(
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise TypeError(f"token ids must have an integer dtype, not {ids.dtype}")
     if ids.ndim not in (1, 2) or ids.shape[:-1] not in ((), hidden.shape[:1]) or ids.shape[-1] == 0:
-        raise ValueError(
-            f"token ids must have shape [choices] or [{len(hidden)}, choices], not {list(ids.shape)}"
-        )
+        raise ValueError(f"token ids must have shape [choices] or [{len(hidden)}, choices], not {list(ids.shape)}")
     ids = ids.long().contiguous()
     if not ids.is_cpu:  # checked where they are, which spares a synchronisation
         check_device("the tensor of token ids", ids, hidden)
         return ids
     for extreme in map(int, ids.aminmax()) if ids.numel() else ():
         if not -1 <= extreme < vocabulary:
-            raise ValueError(
-                f"token id {extreme} is outside the vocabulary of {vocabulary} (-1 is an absent choice)"
-            )
+            raise ValueError(f"token id {extreme} is outside the vocabulary of {vocabulary} (-1 is an absent choice)")
     return ids.to(hidden.device)
 
 
@@ -73,9 +69,7 @@ def chosen_logits_reference(
     if ids.ndim == 1:
         products = hidden.float() @ gather(weight, safe).T
     else:
-        products = torch.stack(
-            [(hidden.float() * gather(weight, column)).sum(-1) for column in safe.T], dim=1
-        )
+        products = torch.stack([(hidden.float() * gather(weight, column)).sum(-1) for column in safe.T], dim=1)
     logits = transform_logits(products, None if bias is None else gather(bias, safe), scale, softcap)
     return logits.masked_fill(absent, -math.inf)
 

@@ -65,9 +65,7 @@ def rms_norm(
 
 
 @torch.no_grad()
-def rms_norm_reference(
-    states: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None
-) -> Tensor:
+def rms_norm_reference(states: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None) -> Tensor:
     wide = states.float()
     unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
     normed = (unit * (weight.float() + offset) if offset else unit.to(states.dtype) * weight).to(states.dtype)

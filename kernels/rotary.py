@@ -54,9 +54,7 @@ def rotary_(states: Tensor, cos: Tensor, sin: Tensor, *, backend: Backend = "aut
 def rotary_reference(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     turning, resting = states[..., : cos.shape[1]], states[..., cos.shape[1] :]
     low, high = turning.chunk(2, dim=-1)
-    return torch.cat(
-        [turning * cos[:, None] + torch.cat([-high, low], dim=-1) * sin[:, None], resting], dim=-1
-    )
+    return torch.cat([turning * cos[:, None] + torch.cat([-high, low], dim=-1) * sin[:, None], resting], dim=-1)
 
 
 @jit()

@@ -46,9 +46,7 @@ def token_logprobs(
 
     The arguments are those of `choice_softmax`, with any number of tokens. An id of -1 gives -inf.
     """
-    return scan_vocabulary(
-        hidden, weight, token_ids, bias=bias, scale=scale, softcap=softcap, backend=backend
-    ).logprobs
+    return scan_vocabulary(hidden, weight, token_ids, bias=bias, scale=scale, softcap=softcap, backend=backend).logprobs
 
 
 def scan_vocabulary(
@@ -157,9 +155,7 @@ def _scan_kernel(
     for start in range(first, tl.minimum(first + tiles_per_split * COLUMNS, vocabulary), COLUMNS):
         token = (start + tl.arange(0, COLUMNS)).to(tl.int64)
         x_tile = hidden_tile
-        w_tile = (
-            weight + tl.minimum(token, vocabulary - 1)[None, :] * weight_stride + k[:, None] * weight_step
-        )
+        w_tile = weight + tl.minimum(token, vocabulary - 1)[None, :] * weight_stride + k[:, None] * weight_step
         products = tl.zeros((ROWS, COLUMNS), tl.float32)
         for done in range(0, WIDTH, DEPTH):
             if WIDTH % DEPTH == 0:
@@ -221,9 +217,7 @@ def _finish_kernel(
     ids = load_ids(token_ids + row * ids_stride + column, column < choices, vocabulary)
     hidden_row, weight_rows = hidden + row * hidden_stride, weight + ids * weight_stride
     products = row_products(hidden_row, weight_rows, ids >= 0, hidden_step, weight_step, WIDTH, DEPTH)
-    scores = (
-        finish_logits(products[None, :], ids, ids >= 0, bias, bias_step, scale, softcap) - top - tl.log(mass)
-    )
+    scores = finish_logits(products[None, :], ids, ids >= 0, bias, bias_step, scale, softcap) - top - tl.log(mass)
     # The two products of a near-certain token differ in their last bits.
     scores = tl.where(scores > 0, 0.0, scores)
     tl.store(logprobs + row * choices + column[None, :], scores, (column < choices)[None, :])

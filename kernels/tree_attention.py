@@ -123,9 +123,7 @@ def tree_attention_reference(
         normaliser = scores.logsumexp(-1, keepdim=True)
         if sinks is not None:
             normaliser = torch.logaddexp(normaliser, sinks.view(key.shape[1], -1, 1, 1))
-        output[block] = torch.einsum(
-            "hgqk,khd->qhgd", (scores - normaliser).exp(), value[seen].float()
-        ).flatten(1, 2)
+        output[block] = torch.einsum("hgqk,khd->qhgd", (scores - normaliser).exp(), value[seen].float()).flatten(1, 2)
     return output
 
 
@@ -194,9 +192,7 @@ def _tree_attention_kernel(
             decay = tl.exp2(top - highest)
             mass = mass * decay + tl.sum(weights, 1)
             top = highest
-            v = _load_heads(
-                value + column.to(tl.int64) * value_stride, inside, WHOLE == 0, VALUE_SIZE, VALUE_BLOCK
-            )
+            v = _load_heads(value + column.to(tl.int64) * value_stride, inside, WHOLE == 0, VALUE_SIZE, VALUE_BLOCK)
             total = dot(narrow(weights, v.dtype), v, total * decay[:, None])
         begin = end
 

@@ -26,18 +26,14 @@ class TreeLayout:
     query_rows: Tensor  # [queries], ascending: each query's own key
     positions: Tensor  # [keys]
     subtree_end: Tensor  # [keys]
-    _schedules: dict[tuple[int, int, int | None], BlockSchedule] = field(
-        default_factory=dict, init=False, repr=False
-    )
+    _schedules: dict[tuple[int, int, int | None], BlockSchedule] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         rows = self.query_rows
         for name in ("query_rows", "positions", "subtree_end"):
             vector = getattr(self, name)
             if vector.dtype != torch.int32 or vector.ndim != 1 or not vector.is_contiguous():
-                raise TypeError(
-                    f"{name} must be a contiguous int32 vector, not {vector.dtype} {list(vector.shape)}"
-                )
+                raise TypeError(f"{name} must be a contiguous int32 vector, not {vector.dtype} {list(vector.shape)}")
             if vector.device != rows.device:
                 raise ValueError(f"{name} is on device {vector.device}, but query_rows is on {rows.device}")
         keys = len(self.positions)
@@ -64,9 +60,7 @@ class TreeLayout:
         soonest_end, latest_end = _block_range(self.subtree_end, block_keys)
         first_key = torch.arange(0, len(self.positions), block_keys, device=first_row.device)
         some = (first_key <= last_row) & (first_row < latest_end)
-        whole = (first_key + block_keys <= first_row.clamp(max=len(self.positions) - 1) + 1) & (
-            last_row < soonest_end
-        )
+        whole = (first_key + block_keys <= first_row.clamp(max=len(self.positions) - 1) + 1) & (last_row < soonest_end)
         if window is not None:
             depths = _in_blocks(self.positions[self.query_rows], block_queries)
             # A key's nearest query in a block is the shallowest one before its subtree ends.
@@ -74,9 +68,7 @@ class TreeLayout:
             reached = torch.searchsorted(self.query_rows, self.subtree_end) - first_query[:, None]
             below = reached > 0
             nearest = depths.cummin(1).values.gather(1, reached.clamp_(1, block_queries).sub_(1))
-            seen = F.pad(
-                below & (nearest.sub_(self.positions) < window), (0, -len(self.positions) % block_keys)
-            )
+            seen = F.pad(below & (nearest.sub_(self.positions) < window), (0, -len(self.positions) % block_keys))
             some &= seen.view(len(seen), -1, block_keys).any(2)
             oldest, _ = _block_range(self.positions, block_keys)
             whole &= depths.amax(1, keepdim=True) - oldest < window

@@ -57,9 +57,7 @@ def choice_depth(hidden: torch.Tensor) -> int:
 
 
 def vocabulary_tile(hidden: torch.Tensor) -> Tile:
-    if (
-        _without_tensor_cores(hidden) or hidden.shape[1] % 16
-    ):  # unaligned loads spill a large tile's registers
+    if _without_tensor_cores(hidden) or hidden.shape[1] % 16:  # unaligned loads spill a large tile's registers
         return _VOCABULARY["turing"]
     if len(hidden) <= 64:  # bound by reading the weights: narrower tiles make enough blocks for every core
         return Tile(64, 128, warps=4, stages=4, depth=64)

@@ -67,9 +67,7 @@ def recorded_warnings() -> Iterator[list[str]]:
 
 def check_count(name: str, value: object, least: int = 1) -> None:
     """None, or a whole number of at least `least`."""
-    if value is not None and (
-        isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least
-    ):
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least):
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 

@@ -31,9 +31,7 @@ CHAT = (
 def make_tokenizer(kind="bytes", template="<s> $A", size=VOCABULARY):
     """Trained on the sample. `pieces` merges across spaces and marks a text's start, as SentencePiece does."""
     data, protocol = load_questions("sample"), PROTOCOLS["lm-eval"]
-    texts = [
-        protocol.prompt(q, [protocol.turn(shot) for shot in data.examples[q.subject]]) for q in data.questions
-    ]
+    texts = [protocol.prompt(q, [protocol.turn(shot) for shot in data.examples[q.subject]]) for q in data.questions]
     special = ["<pad>", "<s>", "</s>", "<unk>"]
     if kind == "bytes":
         inner = Tokenizer(models.BPE())
@@ -53,9 +51,7 @@ def make_tokenizer(kind="bytes", template="<s> $A", size=VOCABULARY):
         trainer = trainers.UnigramTrainer(vocab_size=size, special_tokens=special, unk_token="<unk>")
     trainer.show_progress = False
     inner.train_from_iterator(texts, trainer)
-    inner.post_processor = processors.TemplateProcessing(
-        single=template, special_tokens=[("<s>", 1), ("</s>", 2)]
-    )
+    inner.post_processor = processors.TemplateProcessing(single=template, special_tokens=[("<s>", 1), ("</s>", 2)])
     names = dict(zip(("pad_token", "bos_token", "eos_token", "unk_token"), special, strict=True))
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=CHAT, **names)
 
@@ -97,6 +93,18 @@ def own_logprob(model, tokenizer, context, continuation, max_length=2048):
     return table[range(len(scored)), scored].sum().item(), table.argmax(-1).tolist() == scored
 
 
+class Remembering:
+    """Runs each distinct input once: a prompt's four letters feed a decoder the same tokens."""
+
+    def __init__(self, model):
+        self.model, self.config, self.device, self.outputs = model, model.config, model.device, {}
+
+    def __call__(self, **inputs):
+        if (key := repr([ids.tolist() for ids in inputs.values()])) not in self.outputs:
+            self.outputs[key] = self.model(**inputs)
+        return self.outputs[key]
+
+
 def own_logprobs(model, tokenizer, protocol="lm-eval", max_length=2048, **settings):
     """[questions, choices] for the prompts of QUICK, changed by `settings`."""
     settings, protocol = QUICK | settings, PROTOCOLS[protocol]
@@ -105,9 +113,9 @@ def own_logprobs(model, tokenizer, protocol="lm-eval", max_length=2048, **settin
     for question in data.questions:
         shots = data.examples[question.subject][: settings["shots"]]
         prompt = protocol.prompt(question, [protocol.turn(shot) for shot in shots])
-        rows.append(
-            [own_logprob(model, tokenizer, prompt, f" {x}", max_length)[0] for x in protocol.labels(question)]
-        )
+        remembering = Remembering(model)
+        endings = [f" {label}" for label in protocol.labels(question)]
+        rows.append([own_logprob(remembering, tokenizer, prompt, ending, max_length)[0] for ending in endings])
     return torch.tensor(rows)
 
 

@@ -139,9 +139,7 @@ def compare(a: RunSource, b: RunSource) -> Comparison:
         categories=_corrected(dict(sorted(by_category.items()))),
         subjects=_corrected(grouped(pairs, lambda pair: pair[0].subject)),
         flips=tuple(
-            Flip(x.subject, x.index, x.answer, x.prediction, y.prediction)
-            for x, y in pairs
-            if x.correct != y.correct
+            Flip(x.subject, x.index, x.answer, x.prediction, y.prediction) for x, y in pairs if x.correct != y.correct
         ),
     )
 

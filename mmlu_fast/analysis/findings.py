@@ -167,8 +167,7 @@ def findings_record(result: Result) -> dict[str, Any]:
     return {
         "accuracy": asdict(result.breakdown) | {"near_chance": result.breakdown.near_chance},
         "calibration": calibration
-        and asdict(calibration)
-        | {"correlation": calibration.correlation, "largest_gap": calibration.largest_gap},
+        and asdict(calibration) | {"correlation": calibration.correlation, "largest_gap": calibration.largest_gap},
         "letter_bias": asdict(result.letter_bias),
         "robustness": robustness and asdict(robustness),
     }

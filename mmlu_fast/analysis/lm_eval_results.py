@@ -27,9 +27,7 @@ def lm_eval_results(result: Result) -> dict[str, Any]:
 
     def add(name: str, alias: str, subjects: list[str]) -> str:
         if name in entries:
-            raise ResultError(
-                f"two subjects or categories would both be lm-eval's {name!r}; rename one of them"
-            )
+            raise ResultError(f"two subjects or categories would both be lm-eval's {name!r}; rename one of them")
         entry = entries[name] = {"name": name, "alias": alias}
         for metric, scores in metrics.items():
             score = pooled_score(scores[subject] for subject in subjects)

@@ -32,9 +32,7 @@ def _upper_limit(gained: int, lost: int, count: int) -> float:
         spread = difference * (1 - difference)
         linear = (2 * count - gained + lost) * difference - gained - lost
         loss_rate = (math.sqrt(max(0.0, linear**2 + 8 * count * lost * spread)) - linear) / (4 * count)
-        return (
-            count * difference - (gained - lost) - z * math.sqrt(max(0.0, count * (2 * loss_rate + spread)))
-        )
+        return count * difference - (gained - lost) - z * math.sqrt(max(0.0, count * (2 * loss_rate + spread)))
 
     # With no flips the estimate itself is a root, so the search starts just beyond it.
     return float(import_extra("scipy.optimize", "analysis").brentq(excess, (gained - lost) / count + 1e-9, 1))

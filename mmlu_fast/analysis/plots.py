@@ -54,9 +54,7 @@ def subject_chart(result: Result) -> "Figure":
     rows = range(len(subjects))
     colours, legend = _category_colours(result)
     with _axes(1.5 + 0.15 * len(subjects)) as axes:
-        bars = axes.barh(
-            rows, [100 * e.accuracy for e in estimates], 0.74, color=[colours[n] for n, _ in subjects]
-        )
+        bars = axes.barh(rows, [100 * e.accuracy for e in estimates], 0.74, color=[colours[n] for n, _ in subjects])
         for bar, estimate in zip(bars, estimates, strict=True):
             bar.set_alpha(0.35 if estimate.versus_chance == "near" else 1)
         if result.breakdown.near_chance:
@@ -73,9 +71,7 @@ def subject_chart(result: Result) -> "Figure":
         )
         legend.append(("chance", chance))
         if result.data.is_mmlu:
-            legend.append(
-                ("experts (estimated)", axes.axvline(100 * EXPERT_ACCURACY, color=_INK, linestyle=":"))
-            )
+            legend.append(("experts (estimated)", axes.axvline(100 * EXPERT_ACCURACY, color=_INK, linestyle=":")))
         axes.set_yticks(rows, [_literal(name.replace("_", " ")) for name, _ in subjects], fontsize=8)
         axes.set(xlim=(0, 100), ylim=(-0.7, len(subjects) - 0.3), xlabel="Accuracy %, with 95% interval")
         axes.set_xticks(range(0, 101, 25))
@@ -113,9 +109,7 @@ def reliability_diagram(result: Result) -> "Figure":
         shares = [100 * part.count / calibration.count for part in calibration.bins]
         bars = axes.bar(confidences, shares, 3.5, color="#c9d3df")
         accuracies = [100 * part.accuracy for part in calibration.bins]
-        (line,) = axes.plot(
-            confidences, accuracies, "o-", color=_COLOURS[0], markersize=5, clip_on=False, zorder=3
-        )
+        (line,) = axes.plot(confidences, accuracies, "o-", color=_COLOURS[0], markersize=5, clip_on=False, zorder=3)
         return _with_legend(axes, [("accuracy in a bin", line), ("% of questions", bars), diagonal])
 
 
@@ -189,9 +183,7 @@ def _literal(text: str) -> str:
 
 def _calibration(result: Result) -> Calibration:
     if result.calibration is None:
-        raise ResultError(
-            f"the {result.settings.protocol} protocol gives no probabilities, so no calibration"
-        )
+        raise ResultError(f"the {result.settings.protocol} protocol gives no probabilities, so no calibration")
     return result.calibration
 
 

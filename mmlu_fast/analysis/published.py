@@ -32,9 +32,7 @@ def with_anatomy_in(result: Result, category: str) -> Result:
     """The paper and lm-eval group MMLU alike, but for anatomy: `other` in one and `stem` in the other."""
     if not result.data.is_mmlu or "anatomy" not in result.data.categories:
         return result
-    return replace(
-        result, data=replace(result.data, categories=result.data.categories | {"anatomy": category})
-    )
+    return replace(result, data=replace(result.data, categories=result.data.categories | {"anatomy": category}))
 
 
 def published_table(result: Result) -> Table | None:

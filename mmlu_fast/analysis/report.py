@@ -27,9 +27,7 @@ if TYPE_CHECKING:
 _PAGE = Path(__file__).with_name("page")
 
 
-def write_report(
-    runs: RunSource | Iterable[RunSource], path: str | os.PathLike[str], *, mistakes: int = 500
-) -> Path:
+def write_report(runs: RunSource | Iterable[RunSource], path: str | os.PathLike[str], *, mistakes: int = 500) -> Path:
     """Write the report on one run or several. With `mistakes=0` it holds no question text."""
     if mistakes < 0:
         raise UsageError(f"mistakes must be 0 or more, not {mistakes}")

@@ -85,7 +85,5 @@ def _curves(results: Sequence[Result]) -> list[Curve]:
         label = f"{model.name} ({model.dtype})" if len(dtypes) > 1 else model.name
         used[label] += 1
         by_shots = {run.settings.shots: run for run in sorted(runs, key=lambda run: run.settings.shots)}
-        curves.append(
-            Curve(label if used[label] == 1 else f"{label} #{used[label]}", model.parameters, by_shots)
-        )
+        curves.append(Curve(label if used[label] == 1 else f"{label} #{used[label]}", model.parameters, by_shots))
     return sorted(curves, key=lambda curve: (curve.parameters is None, curve.parameters or 0))

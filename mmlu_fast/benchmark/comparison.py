@@ -56,9 +56,7 @@ class Comparison:
 
     @property
     def share_of_limit(self) -> float:
-        return (
-            (self.layer_operations + self.attention_operations) / self.matmul_rate / self.timings[0].seconds
-        )
+        return (self.layer_operations + self.attention_operations) / self.matmul_rate / self.timings[0].seconds
 
     def __str__(self) -> str:
         ours = self.timings[0].seconds
@@ -78,8 +76,10 @@ class Comparison:
             f"{self.model} in {self.dtype}; {self.questions:,} questions of {self.data}",
             ", ".join(f"{name} {value}" for name, value in self.hardware.items()),
             f"{self.computed_tokens:,} tokens computed for {self.prompt_tokens:,} of prompts, on the {self.path} path",
-            f"matrix products sustain {self.matmul_rate / 1e9:,.0f} GFLOP/s, so the layers' products take at least {self.floor:.2f} s",
-            f"ours is {ours / self.floor:.2f} times that floor, and {self.share_of_limit:.0%} of that rate counting attention",
+            f"matrix products sustain {self.matmul_rate / 1e9:,.0f} GFLOP/s, "
+            f"so the layers' products take at least {self.floor:.2f} s",
+            f"ours is {ours / self.floor:.2f} times that floor, "
+            f"and {self.share_of_limit:.0%} of that rate counting attention",
         ]
         return "\n".join(map(printable, lines)) + "\n\n" + table(rows)
 
@@ -119,9 +119,7 @@ def compare_speed(
     weights = np.array([min(len(query.context), task.prompter.max_length) for query in requests.queries])
 
     run = partial(evaluate, model, tokenizer, progress=False, distributed=False)
-    run(**data) if device.type == "cuda" else run(
-        data="sample", limit=1, shots=0
-    )  # compiles, and warms caches
+    run(**data) if device.type == "cuda" else run(data="sample", limit=1, shots=0)  # compiles, and warms caches
     rates = [matmul_rate(device, parts.dtype)]
     result, seconds, memory = measure(partial(run, **data), device)
     rates.append(matmul_rate(device, parts.dtype))
@@ -129,9 +127,7 @@ def compare_speed(
 
     def peer(label: str, score: Callable[..., Tensor], every: int, sizes: Sequence[int]) -> Timing:
         chosen = slice(min(every, len(prompts)) // 2, None, every) if every > 1 else slice(None)
-        size, (theirs, seconds, memory) = _fastest(
-            partial(score, model, tokenizer), prompts[chosen], sizes, device
-        )
+        size, (theirs, seconds, memory) = _fastest(partial(score, model, tokenizer), prompts[chosen], sizes, device)
         share = float(weights[chosen].sum() / weights.sum())
         difference = require_agreement(label, ours[chosen], theirs, parts.dtype)
         return Timing(f"{label}, batch {size}", seconds / share, memory, share, difference)
@@ -147,21 +143,15 @@ def compare_speed(
         )
     if find_spec("lm_eval"):
         timings.append(
-            peer(
-                "lm-eval", with_lm_eval, lm_eval_every, batch_sizes or ((4, 8, 16, 32) if on_gpu else (1, 4))
-            )
+            peer("lm-eval", with_lm_eval, lm_eval_every, batch_sizes or ((4, 8, 16, 32) if on_gpu else (1, 4)))
         )
     else:
-        warn(
-            'lm-eval is not installed, so it is left out. In your clone of mmlu_fast, run: pip install ".[lm-eval]"'
-        )
+        warn('lm-eval is not installed, so it is left out. In your clone of mmlu_fast, run: pip install ".[lm-eval]"')
 
     config = parts.text_config
     order, shared = requests.sorted()
     lengths = requests.lengths[order]
-    pairs = (
-        lengths * (lengths + 1) - shared * (shared + 1)
-    ).sum() / 2  # each tree token, and those that it sees
+    pairs = (lengths * (lengths + 1) - shared * (shared + 1)).sum() / 2  # each tree token, and those that it sees
     heads = getattr(config, "num_attention_heads", 0)
     head_width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     used = (getattr(config, "num_experts_per_tok", None) or 1, parts.layers.parameters())

@@ -25,12 +25,8 @@ def with_lm_eval(model: Any, tokenizer: Any, prompts: Sequence[Prompt], batch_si
         model, tokenizer=tokenizer, batch_size=batch_size
     )
     instance = import_extra("lm_eval.api.instance", "lm-eval").Instance
-    pairs = [
-        (prompt.text, f" {letter}") for prompt in prompts for letter in ascii_uppercase[: prompt.choices]
-    ]
-    found = backend.loglikelihood(
-        [instance("loglikelihood", {}, pair, 0) for pair in pairs], disable_tqdm=True
-    )
+    pairs = [(prompt.text, f" {letter}") for prompt in prompts for letter in ascii_uppercase[: prompt.choices]]
+    found = backend.loglikelihood([instance("loglikelihood", {}, pair, 0) for pair in pairs], disable_tqdm=True)
     return torch.tensor([logprob for logprob, _ in found]).view(len(prompts), -1)
 
 

@@ -34,9 +34,7 @@ def synthetic_data(copies: int = 1) -> dict[str, Any]:
         }
 
     questions, shots = [], []
-    for facts in csv.DictReader(
-        resources.files(__package__).joinpath("lengths.csv").read_text().splitlines()
-    ):
+    for facts in csv.DictReader(resources.files(__package__).joinpath("lengths.csv").read_text().splitlines()):
         mean, spread = float(facts["mean"]), float(facts["spread"])
         lengths = rng.gamma((mean / spread) ** 2, spread**2 / mean, int(facts["questions"]) * copies)
         questions += [row(facts["subject"], length) for length in lengths]
@@ -49,8 +47,7 @@ def trained_tokenizer(data: QuestionSet, size: int = 49152) -> Any:
     protocol = PROTOCOLS["lm-eval"]
     shots: Sequence[Any] = [shot for examples in data.examples.values() for shot in examples]
     texts = [
-        protocol.prompt(question, []) + f" {'ABCD'[i % 4]}"
-        for i, question in enumerate([*data.questions, *shots])
+        protocol.prompt(question, []) + f" {'ABCD'[i % 4]}" for i, question in enumerate([*data.questions, *shots])
     ]
     inner = Tokenizer(models.BPE())
     inner.pre_tokenizer, inner.decoder = (

@@ -20,9 +20,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     show.set_defaults(handler=_show)
 
     compare = commands.add_parser("compare", help="test whether run B differs from run A")
-    compare.add_argument(
-        "a", metavar="A", help="the baseline: a result folder, or lm-eval's with --log_samples"
-    )
+    compare.add_argument("a", metavar="A", help="the baseline: a result folder, or lm-eval's with --log_samples")
     compare.add_argument("b", metavar="B", help="the changed run, of either kind")
     compare.add_argument(
         "--fail-if-worse",
@@ -48,9 +46,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     report.add_argument("--plot-format", choices=("png", "svg"), help="for --plots (default: png)")
     report.set_defaults(handler=_report)
 
-    export = commands.add_parser(
-        "export", help="write a saved run as CSV, JSON Lines, Markdown or lm-eval's JSON"
-    )
+    export = commands.add_parser("export", help="write a saved run as CSV, JSON Lines, Markdown or lm-eval's JSON")
     export.add_argument("run", metavar="RUN", help="a result folder")
     export.add_argument("--format", choices=_FORMATS, help="default: by the suffix of FILE, or markdown")
     export.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
@@ -121,9 +117,7 @@ def _export(args: argparse.Namespace) -> None:
     output = _output_file(args.output) if args.output else None
     kind = args.format or (_FORMAT_OF_SUFFIX.get(output.suffix.lower()) if output else "markdown")
     if kind is None:
-        raise UsageError(
-            f"cannot tell a format from the name {output}. Add --format, one of {', '.join(_FORMATS)}"
-        )
+        raise UsageError(f"cannot tell a format from the name {output}. Add --format, one of {', '.join(_FORMATS)}")
     text = EXPORTS[kind](load_result(args.run))
     if output:
         write_atomically(output, text)

@@ -30,9 +30,7 @@ def add_commands(commands: Any) -> None:
         help="time lm-eval on one question in N and scale by tokens (default: 16)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
-    add_flags(
-        parser, "model", MODEL | {name: (ENGINE | PROMPTS)[name] for name in ("device", "dtype", "shots")}
-    )
+    add_flags(parser, "model", MODEL | {name: (ENGINE | PROMPTS)[name] for name in ("device", "dtype", "shots")})
     add_data_flags(parser)
     parser.set_defaults(handler=_bench, data=None)
 

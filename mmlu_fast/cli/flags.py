@@ -15,9 +15,7 @@ def _json_object(text: str) -> dict[str, Any]:
     except ValueError:
         value = None
     if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(
-            f"""{text!r} is not a JSON object such as '{{"enable_thinking": false}}'"""
-        )
+        raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON object such as '{{"enable_thinking": false}}'""")
     return value
 
 

@@ -13,9 +13,7 @@ def add_commands(commands: Any) -> None:
     prompt = commands.add_parser("prompt", help=about, description=about)
     prompt.add_argument("subject", metavar="SUBJECT")
     prompt.add_argument("row", metavar="ROW", type=int, help="from 0")
-    prompt.add_argument(
-        "--model", help="whose tokenizer and length limit to use; without one, only text is shown"
-    )
+    prompt.add_argument("--model", help="whose tokenizer and length limit to use; without one, only text is shown")
     prompt.set_defaults(handler=_prompt)
 
     about = "show the path, memory and tokens of a run, from the config and tokenizer alone"
@@ -64,11 +62,5 @@ def _plan(args: argparse.Namespace) -> None:
         print(json.dumps(facts, indent=2))
         return
     for name, value in facts.items():
-        shown = (
-            format_size(value)
-            if name.endswith("_bytes")
-            else f"{value:,}"
-            if type(value) is int
-            else str(value)
-        )
+        shown = format_size(value) if name.endswith("_bytes") else f"{value:,}" if type(value) is int else str(value)
         print(f"{name.removesuffix('_bytes').replace('_', ' '):<22}{printable(shown)}")

@@ -11,9 +11,7 @@ def add_commands(commands: Any) -> None:
     parser = commands.add_parser("sweep", help=about, description=f"{about.capitalize()}, loading each once.")
     parser.add_argument("models", metavar="MODEL", nargs="+", help="hub names or folders")
     parser.add_argument("--json", action="store_true", help="print a JSON list of the results, not tables")
-    add_flags(
-        parser, "run", RUN | {"output": {"metavar": "FOLDER", "help": "save each run in a folder under it"}}
-    )
+    add_flags(parser, "run", RUN | {"output": {"metavar": "FOLDER", "help": "save each run in a folder under it"}})
     add_flags(parser, "device and memory", ENGINE)
     shots = {
         "type": _shot_counts,
@@ -31,9 +29,7 @@ def _shot_counts(text: str) -> list[int]:
     except ValueError:
         spans = []
     if not spans or not all(0 <= span[0] <= span[-1] <= 5 for span in spans):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a list of numbers from 0 to 5, such as 0,1,5 or 0-5"
-        )
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers from 0 to 5, such as 0,1,5 or 0-5")
     return sorted({count for span in spans for count in range(span[0], span[-1] + 1)})
 
 

@@ -66,9 +66,7 @@ def load_questions(
     sound_only = any(row.error_type is not None for row in rows) and settings.use("sound_only")
     settings.refuse_unused(name)
     questions = tuple(
-        question
-        for subject in selected
-        for question in _questions(subject, by_subject[subject], sound_only)[:limit]
+        question for subject in selected for question in _questions(subject, by_subject[subject], sound_only)[:limit]
     )
     if not questions:
         raise DataError(f"{named('sound_only')} leaves no question of {name}: none has the error_type 'ok'")
@@ -144,9 +142,7 @@ def _is_mmlu(source: Source, split: str, by_subject: Mapping[str, Sequence[Row]]
     return not others
 
 
-def _given_shots(
-    data: Any, settings: Settings, by_subject: Mapping[str, Sequence[Row]]
-) -> dict[str, list[Row]]:
+def _given_shots(data: Any, settings: Settings, by_subject: Mapping[str, Sequence[Row]]) -> dict[str, list[Row]]:
     for_shots = replace(settings, sheet_option="shots_sheet").fixing(data_revision=None)
     with open_source(data, for_shots, "shots_data") as source:
         if "dev" not in source.splits and (source.member or len(source.splits) > 1):

@@ -98,9 +98,7 @@ def check_options(options: Mapping[str, Any]) -> Settings:
         if key in given and not accepts(given[key]):
             raise UsageError(f"{named(key)} must be {wanted}, not {given[key]!r}")
     if "answer_base" in given and "answer_format" in given:
-        raise UsageError(
-            f"{named('answer_base')} says that answers are numbers; drop {named('answer_format')}"
-        )
+        raise UsageError(f"{named('answer_base')} says that answers are numbers; drop {named('answer_format')}")
     if "columns" in given:
         given["columns"] = _column_names(given["columns"])
     if given.get("delimiter") in _TAB:
@@ -114,9 +112,7 @@ def check_options(options: Mapping[str, Any]) -> Settings:
 def _column_names(value: Any) -> dict[str, tuple[str, ...]]:
     if isinstance(value, str):
         pairs = [part.partition("=") for part in value.split(",")]
-        value = {
-            role.strip(): names.split("+") if role.strip() == "choices" else names for role, _, names in pairs
-        }
+        value = {role.strip(): names.split("+") if role.strip() == "choices" else names for role, _, names in pairs}
     if isinstance(value, Mapping) and value and value.keys() <= {"question", "choices", "answer", "subject"}:
         names = {
             role: tuple(name) if role == "choices" and isinstance(name, list | tuple) else (name,)
@@ -148,9 +144,7 @@ def _is_delimiter(value: Any) -> bool:
 _TAB = ("tab", "\\t")
 _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(("data_revision", "language", "sheet", "shots_sheet"), ("a name", _is_name)),
-    **dict.fromkeys(
-        ("sound_only", "header", "ragged_rows"), ("True or False", lambda v: isinstance(v, bool))
-    ),
+    **dict.fromkeys(("sound_only", "header", "ragged_rows"), ("True or False", lambda v: isinstance(v, bool))),
     "answer_base": ("0 or 1", lambda value: type(value) is int and value in (0, 1)),
     "answer_format": ("'letter' or 'text'", lambda value: value in ("letter", "text")),
     "delimiter": ("one character or 'tab'", _is_delimiter),

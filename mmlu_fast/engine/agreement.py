@@ -29,9 +29,7 @@ def trial(what: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Unfit | MMLUFastError | OSError) or is_out_of_memory(error):
             raise
-        raise Unfit(
-            f"{what} fails ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
-        ) from error
+        raise Unfit(f"{what} fails ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})") from error
 
 
 def rounding(dtype: torch.dtype) -> float:
@@ -66,7 +64,5 @@ def agrees(
     wrong = ~(row_norms(found - expected) <= allowed)
     if routed or dtype.itemsize == 2:
         run = 4 if dtype.itemsize > 2 else max(12, len(wrong) // 4)
-        wrong = torch.stack(
-            [part.float().mean() > 0.5 for part in wrong.tensor_split(max(1, len(wrong) // run))]
-        )
+        wrong = torch.stack([part.float().mean() > 0.5 for part in wrong.tensor_split(max(1, len(wrong) // run))])
     return not bool(wrong.any() | ~found.isfinite().all())

@@ -36,6 +36,11 @@ class MaskRule:
     window: int | None
     causal: bool  # apart from the window
 
+    def __getitem__(self, index: tuple[Any, ...]) -> "MaskRule":
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise Unfit("it takes parts of its attention mask")
+        return self
+
 
 @dataclass
 class PackAttention:
@@ -116,18 +121,14 @@ def _attention(
     if call.attention is None:
         raise Unfit("it attends outside its layers")
     for name, argument in others.items():
-        if name not in _BYSTANDERS and not (
-            argument is None or (isinstance(argument, int | float) and not argument)
-        ):
+        if name not in _BYSTANDERS and not (argument is None or (isinstance(argument, int | float) and not argument)):
             raise Unfit(f"its attention takes an argument that the tree does not know, {name}")
     rule = MaskRule(sliding_window, True) if attention_mask is None else attention_mask
     if not isinstance(rule, MaskRule) or not rule.causal or is_causal is False:
         raise Unfit("its attention mask is neither causal nor a sliding window")
     if max(query.shape[-1], value.shape[-1]) > MAX_HEAD_SIZE:
         raise Unfit(f"its attention heads are larger than {MAX_HEAD_SIZE}")
-    options = AttentionOptions(
-        scaling, rule.window, softcap if softcap and call.applies_softcap else None, s_aux
-    )
+    options = AttentionOptions(scaling, rule.window, softcap if softcap and call.applies_softcap else None, s_aux)
     heads = [x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value)]
     return call.attention.attend(heads[0], heads[1], heads[2], options)[None], None
 

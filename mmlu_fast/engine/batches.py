@@ -31,9 +31,7 @@ def by_length(
 def padded(sequences: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, Tensor]:
     """The tokens and their attention mask. Padding repeats a sequence's last token, which is sure to be valid."""
     lengths = np.array([len(sequence) for sequence in sequences])
-    tokens = np.stack(
-        [np.pad(sequence, (0, lengths.max() - len(sequence)), "edge") for sequence in sequences]
-    )
+    tokens = np.stack([np.pad(sequence, (0, lengths.max() - len(sequence)), "edge") for sequence in sequences])
     mask = np.arange(lengths.max()) < lengths[:, None]
     return upload(tokens.astype(np.int64), device), upload(mask.astype(np.int64), device)
 
@@ -46,9 +44,7 @@ def take_batch(head: Head, forward: Callable[[], Any], requests: Requests, seque
     rows = np.repeat(np.arange(len(sequences)), counts)
     # Counted from the right, since a cached prefix is missing on the left, or an adapter adds tokens there.
     columns = reads - (requests.first_read[sequences + 1] + lengths.max() - lengths)[rows]
-    return reads, head.take(
-        forward, lambda states: states[upload(rows, states.device), upload(columns, states.device)]
-    )
+    return reads, head.take(forward, lambda states: states[upload(rows, states.device), upload(columns, states.device)])
 
 
 def most_rows(head: Head, requests: Requests) -> int:

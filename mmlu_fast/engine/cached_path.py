@@ -61,9 +61,7 @@ class CachedPath:
             prefix = self._prefix(tokens)
             job.meter.advance(len(tokens))
             for chosen, size in sizes:
-                forward = partial(
-                    self._continue, prefix, [requests.sequence(s)[len(tokens) :] for s in chosen]
-                )
+                forward = partial(self._continue, prefix, [requests.sequence(s)[len(tokens) :] for s in chosen])
                 taken = take_batch(self._head, forward, requests, chosen)
                 job.meter.advance(size)
                 yield taken
@@ -86,9 +84,9 @@ class CachedPath:
         for cache in inputs.values():  # unlike batch_repeat_interleave, every kind of cache has this
             cache.reorder_cache(tokens.new_zeros(len(tokens)))
         if "position_ids" in self._model.arguments:
-            inputs["position_ids"] = (
-                torch.arange(tokens.shape[1], device=tokens.device) + prefix.length
-            ).expand_as(tokens)
+            inputs["position_ids"] = (torch.arange(tokens.shape[1], device=tokens.device) + prefix.length).expand_as(
+                tokens
+            )
         return self._model.forward(input_ids=tokens, use_cache=bool(prefix.length), **inputs)
 
     def _check_states_are_read(self, tokens: np.ndarray) -> None:
@@ -99,11 +97,7 @@ class CachedPath:
             spoilt = copy.deepcopy(prefix)
             for tensor in _cached_tensors(spoilt)[kind]:
                 tensor.fill_(torch.nan)
-            if (
-                self._head.take(partial(self._continue, spoilt, [tokens[half:]]), lambda x: x[0])
-                .isfinite()
-                .all()
-            ):
+            if self._head.take(partial(self._continue, spoilt, [tokens[half:]]), lambda x: x[0]).isfinite().all():
                 raise Unfit(f"it ignores its cached {kind} when it is given several tokens")
 
     def _check_layers(self, layers: nn.ModuleList, tokens: np.ndarray) -> None:
@@ -122,7 +116,9 @@ class CachedPath:
             outputs[layer].append(first_tensor(output)[..., -1:, fork - len(tokens) :, :].clone())
 
         def run(prefix: _Prefix, endings: list[np.ndarray]) -> Tensor:
-            return self._head.take(partial(self._continue, prefix, endings), lambda states: states[-1, -1:])
+            return self._head.take(
+                partial(self._continue, prefix, endings), lambda states: states[-1, fork - len(tokens) :]
+            )
 
         with ExitStack() as hooks:
             for layer in layers:
@@ -146,7 +142,7 @@ class CachedPath:
                 raise Disagreement(f"layer {index} gives other values from its cache than for a whole prompt")
         # The layers were handed their inputs above, so what comes before and between them is checked here.
         resumed = run(self._prefix(tokens[:fork]), [tokens[fork:]])
-        if not agrees(resumed, whole, 4 * whole, self._model.dtype):
+        if not agrees(resumed, whole, 4 * whole, self._model.dtype, routed=self._model.routed):
             raise Disagreement("it gives other values from its cache than for a whole prompt")
 
 

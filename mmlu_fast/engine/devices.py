@@ -31,9 +31,7 @@ def best_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     rank = os.environ.get("LOCAL_RANK")
-    return torch.device(
-        "cuda", torch.cuda.current_device() if rank is None else int(rank) % torch.cuda.device_count()
-    )
+    return torch.device("cuda", torch.cuda.current_device() if rank is None else int(rank) % torch.cuda.device_count())
 
 
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:

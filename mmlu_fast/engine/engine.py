@@ -81,9 +81,7 @@ class Engine:
                 if not is_out_of_memory(error):
                     raise
                 if self.pack_tokens <= 16:
-                    raise BudgetError(
-                        f"out of memory even with packs of {self.pack_tokens} tokens: {error}"
-                    ) from None
+                    raise BudgetError(f"out of memory even with packs of {self.pack_tokens} tokens: {error}") from None
                 self.pack_tokens //= 2
                 self._caution(f"ran out of memory; going on with packs of {self.pack_tokens} tokens")
             self._path = None
@@ -130,9 +128,7 @@ class Engine:
             raise Unfit(reason)
         if name == "cached":
             return CachedPath(self.model, probe)
-        return TreePath(
-            self.model, self.streamed, probe, longest, fuse=self.path == "fused", step_down=self._step_down
-        )
+        return TreePath(self.model, self.streamed, probe, longest, fuse=self.path == "fused", step_down=self._step_down)
 
     def _step_down(self, name: str, reason: Exception) -> None:
         if self.streamed and name == "tree":
@@ -141,15 +137,13 @@ class Engine:
         if str(reason) not in self.reasons:
             self.reasons.append(str(reason))
         if isinstance(reason, Disagreement):
-            self._caution(
-                f"self-check: the {name} path is not right for this model ({reason}); using a slower one"
-            )
+            if name == "tree":  # whatever joins its tokens is unknown, so no cache is trusted to hold it
+                self._allowed = ["plain"]
+            self._caution(f"self-check: the {name} path is not right for this model ({reason}); using a slower one")
 
     def _probe(self, requests: Requests, longest: int) -> np.ndarray:
         """Real tokens, as many as cost next to nothing: a thousandth of the run, or two GFLOP."""
         affordable = max(requests.offsets[-1] // 8000, 10**9 // max(self.plan.layer_parameters, 1))
         length = min(max(24, min(affordable, 1024, self.pack_tokens // 4)), longest)
         number = int(requests.input_lengths.argmax())
-        return np.resize(
-            requests.sequence(number) if requests.sources is None else requests.sources[number], length
-        )
+        return np.resize(requests.sequence(number) if requests.sources is None else requests.sources[number], length)

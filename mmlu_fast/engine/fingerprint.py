@@ -52,9 +52,7 @@ def _loaded_parts(model: nn.Module) -> Iterator[bytes]:
         yield repr((name, [vars(module).get(key) for key in _ADAPTER_STATE])).encode()
         with align_module_device(module):  # brings in what accelerate has offloaded
             kept = (
-                b
-                for key, b in module.named_buffers(recurse=False)
-                if key not in module._non_persistent_buffers_set
+                b for key, b in module.named_buffers(recurse=False) if key not in module._non_persistent_buffers_set
             )
             for tensor in (*module.parameters(recurse=False), *kept):
                 yield from _checksums(tensor.detach())

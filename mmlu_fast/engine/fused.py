@@ -22,9 +22,7 @@ class Projection(NamedTuple):
 
     def __call__(self, states: Tensor) -> Tensor:
         bias = self.module.bias
-        return nn.functional.linear(
-            states, self.module.weight[self.rows], None if bias is None else bias[self.rows]
-        )
+        return nn.functional.linear(states, self.module.weight[self.rows], None if bias is None else bias[self.rows])
 
 
 class Norm(NamedTuple):
@@ -62,9 +60,7 @@ class FusedLayer:
     ) -> Tensor:
         """[1, tokens, width], overwritten. With `scored_only`, other rows give only their keys and values."""
         rows = attention.pack.on(states.device).scored if scored_only else None
-        keep: Callable[[Tensor], Tensor] = (
-            (lambda x: x) if rows is None else (lambda x: x.index_select(0, rows))
-        )
+        keep: Callable[[Tensor], Tensor] = (lambda x: x) if rows is None else (lambda x: x.index_select(0, rows))
         residual = states[0].contiguous()
         heads = self.heads(residual, call, keep)
         mixed = attention.attend(*heads, self.options, scored_only=scored_only).flatten(1)

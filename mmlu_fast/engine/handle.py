@@ -41,9 +41,7 @@ class ModelHandle:
             revision = revision or self.revision
         if isinstance(tokenizer, str | os.PathLike):
             source, revision, tokenizer = os.fspath(tokenizer), None, None
-        self.tokenizer = (
-            _load_tokenizer(source, revision, trust_remote_code) if tokenizer is None else tokenizer
-        )
+        self.tokenizer = _load_tokenizer(source, revision, trust_remote_code) if tokenizer is None else tokenizer
         if not all(hasattr(self.tokenizer, name) for name in ("encode", "bos_token_id")):
             self.tokenizer = getattr(self.tokenizer, "tokenizer", None)  # a multimodal model's processor
             if self.tokenizer is None:
@@ -83,9 +81,7 @@ class ModelHandle:
         size = self.config.get_text_config(decoder=True).vocab_size if weight is None else len(weight)
         largest = max(ids.max() for ids in (requests.tokens, requests.targets, *(requests.sources or ())))
         if largest >= size:
-            query = next(
-                q for q in requests.queries if np.concatenate([q.context, *q.continuations]).max() >= size
-            )
+            query = next(q for q in requests.queries if np.concatenate([q.context, *q.continuations]).max() >= size)
             raise ModelError(
                 f"the tokenizer gives ids up to {largest} (first too large in {query.label}), but the model's "
                 f"vocabulary has {size}. Pass the tokenizer that belongs to the model"

@@ -78,9 +78,7 @@ class FusedHead:
         transform: dict[str, Any] = {"scale": self.scale, "softcap": self.softcap}
         if wanted.probs:
             weight, bias, ids = self.weights.head_rows(targets)
-            scores[:, PROBS] = choice_softmax(
-                states, weight, upload(ids, states.device), bias=bias, **transform
-            )
+            scores[:, PROBS] = choice_softmax(states, weight, upload(ids, states.device), bias=bias, **transform)
         if not wanted.logprobs:
             return scores
 
@@ -114,9 +112,7 @@ class OwnHead:
     def take(self, forward: Forward, select: Select) -> Tensor:
         if self.module is None:
             return select(forward().logits)
-        with self.module.register_forward_pre_hook(
-            lambda _, args: (select(args[0])[None], *args[1:]), prepend=True
-        ):
+        with self.module.register_forward_pre_hook(lambda _, args: (select(args[0])[None], *args[1:]), prepend=True):
             return forward().logits[0]
 
     def score(self, logits: Tensor, targets: np.ndarray, wanted: Wanted) -> Tensor:
@@ -130,9 +126,7 @@ Head = FusedHead | OwnHead
 Taken = tuple[np.ndarray, Tensor]  # some reads, and what `take` gave for them
 
 
-def score_together(
-    head: Head, requests: Requests, parts: Iterable[Taken], most_reads: int
-) -> Iterator[Scored]:
+def score_together(head: Head, requests: Requests, parts: Iterable[Taken], most_reads: int) -> Iterator[Scored]:
     """Each call of the head reads all its weights, so rows are gathered first, for a few seconds at most."""
     waiting: list[Taken] = []
     count, since = 0, time.monotonic()
@@ -140,9 +134,7 @@ def score_together(
         if part is not None:
             waiting.append(part)
             count += len(part[0])
-        if waiting and (
-            part is None or count >= min(most_reads, head.most_reads) or time.monotonic() - since > 3
-        ):
+        if waiting and (part is None or count >= min(most_reads, head.most_reads) or time.monotonic() - since > 3):
             reads, rows = (
                 np.concatenate([reads for reads, _ in waiting]),
                 torch.cat([rows for _, rows in waiting]),
@@ -166,9 +158,7 @@ def find_head(model: LanguageModel, forward: Forward, streamed: HeadWeights | No
     except Unfit as reason:
         with suppress(Unfit), trial("selecting rows at its head"):
             own = OwnHead(module, str(reason))
-            if streamed is not None or own.take(forward, lambda states: states[0, -1:].repeat(5, 1)).shape[
-                :-1
-            ] == (5,):
+            if streamed is not None or own.take(forward, lambda states: states[0, -1:].repeat(5, 1)).shape[:-1] == (5,):
                 return own
         return OwnHead(None, str(reason))
 

@@ -5,7 +5,7 @@ given (scaled embeddings, rotary tables, masks) and leaves the loop over layers 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,7 +57,7 @@ class LayerStack:
         self._list = model.layers
         self._stand_ins = [_StandIn(layer, i) for i, layer in enumerate(self.layers)]
         configs = [model.text_config, *(vars(module).get("config") for module in model.layers.modules())]
-        self._configs = list(
+        self._configs: list[Any] = list(
             {id(c): c for c in configs if hasattr(c, "_attn_implementation_internal")}.values()
         )
         own = model.text_config._attn_implementation
@@ -114,7 +114,7 @@ class LayerStack:
         def stop(*_: Any) -> None:
             raise _Captured
 
-        with suppress(_Captured), head.register_forward_pre_hook(stop) if to_head else suppress():
+        with suppress(_Captured), head.register_forward_pre_hook(stop) if to_head else nullcontext():
             return self._around_layers(tokens, position_ids, own, lambda i, *_: states if i == last else None)
 
     @contextmanager

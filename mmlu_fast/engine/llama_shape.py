@@ -33,12 +33,7 @@ class LlamaShape:
             fused = self._parts(layer, layer.self_attn, layer.mlp)
         except AttributeError as error:
             raise Unfit(f"its layers are not Llama-shaped: there is no {error.name or 'such part'}") from None
-        used = {
-            id(p)
-            for part in vars(fused).values()
-            if hasattr(part, "module")
-            for p in part.module.parameters()
-        }
+        used = {id(p) for part in vars(fused).values() if hasattr(part, "module") for p in part.module.parameters()}
         if spare := [name for name, p in layer.named_parameters() if id(p) not in used]:
             raise Unfit(f"its layers are not Llama-shaped: they also have {spare[0]}")
         return fused
@@ -49,8 +44,7 @@ class LlamaShape:
             queries = output.module.in_features
             keys = (queries + _projection(attention.qkv_proj).module.out_features) // 2
             query, key, value = (
-                _projection(attention.qkv_proj, *ends)
-                for ends in ((0, queries), (queries, keys), (keys, None))
+                _projection(attention.qkv_proj, *ends) for ends in ((0, queries), (queries, keys), (keys, None))
             )
         else:
             query, key, value = map(_projection, (attention.q_proj, attention.k_proj, attention.v_proj))
@@ -70,9 +64,7 @@ class LlamaShape:
             key_norm=self._norm(attention.k_norm) if normed_heads else None,
             attention_output=output,
             attention_output_norm=self._norm(layer.post_attention_layernorm) if sandwiched else None,
-            mlp_norm=self._norm(
-                layer.pre_feedforward_layernorm if sandwiched else layer.post_attention_layernorm
-            ),
+            mlp_norm=self._norm(layer.pre_feedforward_layernorm if sandwiched else layer.post_attention_layernorm),
             gate=gate,
             up=up,
             activation=self._activation(mlp.act_fn if hasattr(mlp, "act_fn") else mlp.activation_fn),
@@ -103,19 +95,13 @@ class LlamaShape:
         values = torch.linspace(-2, 2, 129, dtype=torch.float32) ** 7
         own = function(values.clone())
         for name in ACTIVATIONS:
-            if torch.allclose(
-                own, gated_activation_reference(values, torch.ones_like(values), name), atol=1e-6
-            ):
+            if torch.allclose(own, gated_activation_reference(values, torch.ones_like(values), name), atol=1e-6):
                 return name
         raise Unfit(f"its activation, {type(function).__name__}, has no fused kernel")
 
 
 def _projection(module: Any, start: int | None = None, stop: int | None = None) -> Projection:
-    if (
-        type(module) is not nn.Linear
-        or type(module.weight) is not nn.Parameter
-        or module.weight.dtype not in DTYPES
-    ):
+    if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter or module.weight.dtype not in DTYPES:
         raise Unfit(f"its projections are quantised or adapted ({type(module).__name__})")
     return Projection(module, slice(start, stop))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from mmlu_fast.engine.model import LanguageModel
 from mmlu_fast.engine.paths import why_no_tree, why_unshared
@@ -115,12 +116,8 @@ def allowance(budget: Budget, held: int = 0) -> int:
 
 
 def plan_resident(size: Footprint, budget: Budget, allowed: int, longest: int) -> MemoryPlan:
-    fixed = (
-        size.weights + _overhead(size, budget) + size.whole_prompt + (size.depth + 3) * size.keys * longest
-    )
-    per_token = size.working + (
-        5 * size.depth * size.keys if size.whole_prompt else 0
-    )  # `cached` forks its cache
+    fixed = size.weights + _overhead(size, budget) + size.whole_prompt + (size.depth + 3) * size.keys * longest
+    per_token = size.working + (5 * size.depth * size.keys if size.whole_prompt else 0)  # `cached` forks its cache
     if allowed < (least := fixed + _LEAST_PACK * per_token):
         raise TooSmall(least)
     pack = _pack_tokens(budget, (allowed - fixed) // per_token)
@@ -131,14 +128,7 @@ def plan_resident(size: Footprint, budget: Budget, allowed: int, longest: int) -
 def plan_streamed(size: Footprint, budget: Budget, allowed: int, longest: int) -> MemoryPlan:
     on_host = budget.kind == "cpu"
     chunk = min(size.layer // 4, (4 if on_host else 32) * MIB)
-    fixed = (
-        size.small
-        + size.layer
-        + size.conversion
-        + 3 * chunk
-        + _overhead(size, budget)
-        + 4 * size.keys * longest
-    )
+    fixed = size.small + size.layer + size.conversion + 3 * chunk + _overhead(size, budget) + 4 * size.keys * longest
     per_token = size.working + (0 if on_host else 4 * size.state)  # states arriving and leaving
     waiting = size.arguments + (size.state if on_host else 0)
     if allowed < (least := fixed + _LEAST_PACK * per_token + longest * waiting):
@@ -151,9 +141,8 @@ def plan_streamed(size: Footprint, budget: Budget, allowed: int, longest: int) -
     pinned = size.state * (1 if on_host else 2)  # torch rounds pinned blocks up to a power of two
     host = budget.max_host_memory or (allowed if on_host else free_memory(torch.device("cpu")) // 2)
     if host < longest * pinned:
-        raise BudgetError(
-            f"max_host_memory is too small for the longest prompt; the least that works is {format_size(longest * pinned)}"
-        )
+        needed = format_size(longest * pinned)
+        raise BudgetError(f"max_host_memory is too small for the longest prompt; the least that works is {needed}")
     wave = min(
         longest + (spare - pack * per_token) // waiting,
         host // pinned,
@@ -200,8 +189,5 @@ def _overhead(size: Footprint, budget: Budget) -> int:
 
 def _largest(config: object, *names: str) -> int | None:
     """The largest of these settings, which some models give layer by layer."""
-    stated = vars(config) | {name: getattr(config, name, None) for name in names if name not in vars(config)}
-    values = [
-        v for name in names for v in (stated[name] if isinstance(stated[name], list) else [stated[name]])
-    ]
-    return max((value for value in values if isinstance(value, int)), default=None)
+    stated = [vars(config)[name] if name in vars(config) else getattr(config, name, None) for name in names]
+    return max((value for value in tree_leaves(stated) if isinstance(value, int)), default=None)

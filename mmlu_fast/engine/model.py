@@ -22,15 +22,11 @@ class LanguageModel:
                 f"the model must be a transformers model, a hub name or a folder, not {type(model).__name__}"
             )
         if any(_is_sharded(module) for module in model.modules()):
-            raise ModelError(
-                "the model's weights are sharded across processes; save a checkpoint and evaluate that"
-            )
+            raise ModelError("the model's weights are sharded across processes; save a checkpoint and evaluate that")
         self.outermost = model
         self.module: Any = _unwrapped(model)  # what is called: it keeps a PEFT wrapper
         self.base: Any = (
-            _unwrapped(self.module.get_base_model())
-            if hasattr(self.module, "get_base_model")
-            else self.module
+            _unwrapped(self.module.get_base_model()) if hasattr(self.module, "get_base_model") else self.module
         )
         if not hasattr(self.base, "can_generate") or not self.base.can_generate():
             raise ModelError(
@@ -84,9 +80,7 @@ class LanguageModel:
     def rope_threshold(self) -> int | None:
         """The length past which the rotary frequencies depend on the longest sequence in a batch."""
         rope = (
-            getattr(self.text_config, "rope_parameters", None)
-            or getattr(self.text_config, "rope_scaling", None)
-            or {}
+            getattr(self.text_config, "rope_parameters", None) or getattr(self.text_config, "rope_scaling", None) or {}
         )
         context = getattr(self.text_config, "max_position_embeddings", 0)
         limits = []
@@ -179,7 +173,5 @@ def _device_of(embedding: nn.Module) -> torch.device:
     if (device := next(embedding.parameters()).device).type != "meta":
         return device
     if (hook := getattr(embedding, "_hf_hook", None)) is None:
-        raise ModelError(
-            "the model is on the meta device and has no weights; pass its name or folder instead"
-        )
+        raise ModelError("the model is on the meta device and has no weights; pass its name or folder instead")
     return torch.device(hook.execution_device)  # accelerate has offloaded it

@@ -66,9 +66,7 @@ class Tree:
             stop = min(start + pack_tokens, len(self))
             inside = slice(*self._rows.searchsorted([start, stop]))
             tokens, positions, subtree_end, carried = self._tree.pack(start, stop)
-            yield Pack(
-                tokens, positions, subtree_end, carried, self._rows[inside] - start, self._reads[inside]
-            )
+            yield Pack(tokens, positions, subtree_end, carried, self._rows[inside] - start, self._reads[inside])
 
 
 def split_tree(requests: Requests, sequences: np.ndarray, most_tokens: int) -> list[np.ndarray]:

@@ -54,9 +54,10 @@ def why_unshared(model: LanguageModel, longest: int) -> str | None:
 def why_no_tree(model: LanguageModel) -> str | None:
     if model.layers is None:
         return "it has no single list of layers"
-    if getattr(model.base, "_is_stateful", False) or any(
-        isinstance(m, nn.Conv1d) for m in model.layers.modules()
-    ):
+    stated = getattr(model.base, "_is_stateful", False) or "linear_attention" in (
+        getattr(model.text_config, "layer_types", None) or ()
+    )
+    if stated or any(isinstance(module, nn.Conv1d) for module in model.layers.modules()):
         return "its layers carry recurrent or convolution state from token to token"
     if getattr(model.text_config, "attn_temperature_tuning", False):
         return "its attention temperature follows a token's row, not its position"

@@ -99,9 +99,7 @@ class Placement:
         self.handle.check_structure(self.structure, longest)
         size, checkpoint = Footprint.of(self.structure, longest), self.handle.checkpoint
         if checkpoint and checkpoint.quantisation and self.device.type == "cuda" and not from_config:
-            size = replace(
-                size, weights=sum(tensor.nbytes for tensor in checkpoint.tensors.values()) or size.weights
-            )
+            size = replace(size, weights=sum(tensor.nbytes for tensor in checkpoint.tensors.values()) or size.weights)
         if self.in_place:  # under a device_map, only the share on this device
             size = replace(size, weights=self.weights_held())
         allowed, least = allowance(self._budget, size.weights if self.in_place else 0), []

@@ -37,9 +37,7 @@ class PlainPath:
         lengths = requests.input_lengths[sequences]
         rows = most_rows(self._head, requests) if self._batches else 1
         # Shortest first also suits dynamic RoPE, whose frequencies follow the longest input so far.
-        batches = list(
-            by_length(lengths, job.pack_tokens, most_rows=rows, exact_past=self._model.rope_threshold)
-        )
+        batches = list(by_length(lengths, job.pack_tokens, most_rows=rows, exact_past=self._model.rope_threshold))
         sizes = [len(batch) * int(lengths[batch[-1]]) for batch in batches]
         job.meter.expect(sum(sizes))
         for batch, size in zip(batches, sizes, strict=True):
@@ -59,14 +57,10 @@ class PlainPath:
         return self._model.forward(input_ids=tokens, attention_mask=mask.fill_(1))
 
     def _check_padding(self, short: np.ndarray, long: np.ndarray) -> None:
-        alone = self._head.take(
-            partial(self._forward, [short], [short]), lambda states: states[0, -2:]
-        ).float()
+        alone = self._head.take(partial(self._forward, [short], [short]), lambda states: states[0, -2:]).float()
         with trial("running it on a padded batch"):
             end = len(short) - len(long) or None
             both = partial(self._forward, [short, long[::-1]], [short, long[::-1]])
             batched = self._head.take(both, lambda states: states[0, :end][-2:]).float()
         if (batched - alone).norm() > 16 * rounding(self._model.dtype) * alone.norm():
-            raise Unfit(
-                "its output depends on padding or on other prompts in a batch, so prompts run one at a time"
-            )
+            raise Unfit("its output depends on padding or on other prompts in a batch, so prompts run one at a time")

@@ -50,18 +50,14 @@ class Requests:
         shares = [_shares_a_sequence(query) for query in queries]
         if not all(shares):  # comparing whole continuations takes their log-probabilities
             wanted = Wanted(wanted.probs, True, wanted.greedy)
-        columns = max(
-            [2, *(len(q.continuations) for q, shared in zip(queries, shares, strict=True) if shared)]
-        )
+        columns = max([2, *(len(q.continuations) for q, shared in zip(queries, shares, strict=True) if shared)])
         start = None if decoder_start is None else np.array([decoder_start], np.int32)
         sequences, sources, targets, first_sequence, first_read = [], [], [], [0], [0]
         for query, shared in zip(queries, shares, strict=True):
             context = query.context if start is None else start
             for alike in [query.continuations] if shared else [[ids] for ids in query.continuations]:
                 lead, absent = alike[0][:-1], [-1] * (columns - len(alike))
-                sequences.append(
-                    (np.append(context, np.array(lead, np.int32)) if lead else context)[-max_length:]
-                )
+                sequences.append((np.append(context, np.array(lead, np.int32)) if lead else context)[-max_length:])
                 sources.append(query.context[-max_length:])
                 if wanted.logprobs:
                     targets += [[token] * len(alike) + absent for token in lead]

@@ -32,9 +32,7 @@ class _Watched(PackAttention):
     steps: ExtraSteps = field(default_factory=ExtraSteps)
     given: list[tuple[Tensor, Tensor, AttentionOptions]] = field(default_factory=list)
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, **how: Any
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, **how: Any) -> Tensor:
         self.given.append((query, key, options))
         self.steps.paused = True
         output = super().attend(query, key, value, options, **how)
@@ -62,9 +60,7 @@ class TreeCheck:
             Pack(tokens[:cut], source[:cut], np.full(cut, cut), np.arange(cut), nothing, nothing),
             Pack(tokens[source[cut:]], source, ends, nothing, nothing, nothing),
         ]
-        self._source, self._decoy, self._real = (
-            upload(x, device) for x in (source, decoy, np.flatnonzero(~decoy))
-        )
+        self._source, self._decoy, self._real = (upload(x, device) for x in (source, decoy, np.flatnonzero(~decoy)))
 
         with trial("running it with the tree's attention"):
             stack.learn_outputs(self._tokens[:, :2])
@@ -88,17 +84,13 @@ class TreeCheck:
                 with self._steps:
                     outputs.append(self._stack.run(index, states, inputs.calls[index], self._watched[-1]))
         if not self._agrees(outputs):
-            raise Disagreement(
-                f"layer {index} gives other values over the tree than it gives for a single prompt"
-            )
+            raise Disagreement(f"layer {index} gives other values over the tree than it gives for a single prompt")
 
     def fuse(self, layer: FusedLayer) -> FusedLayer:
         """Complete the fused form of the layer that was just checked, and check that too."""
         index, given = self._index, self._watched[0].given
         if self._steps.found or len(given) != 1:
-            raise Unfit(
-                f"its layers take a step that the fused kernels lack ({self._steps.found or 'attention'})"
-            )
+            raise Unfit(f"its layers take a step that the fused kernels lack ({self._steps.found or 'attention'})")
         with trial("running its layers fused"):
             layer = replace(layer, options=given[0][2])
             if not self._same_heads(layer):
@@ -123,9 +115,7 @@ class TreeCheck:
             return states.new_zeros((1, 1, self._stack.model.text_config.vocab_size))
 
         with trial("running what follows its layers"), replaced_forward(head, note):
-            rows = upload(
-                np.array([-4, -1, -3, -2, -1, -1]), self._tokens.device
-            )  # the second and fifth are decoys
+            rows = upload(np.array([-4, -1, -3, -2, -1, -1]), self._tokens.device)  # the second and fifth are decoys
             states = self._own.states[..., rows.to(self._own.states.device), :]
             states[..., 1::3, :] = torch.nan
             self._stack.finish(self._tokens[:, rows], self._position_ids[:, rows], states)
@@ -142,9 +132,7 @@ class TreeCheck:
         source, decoy = self._source.to(self._given.device), self._decoy.to(self._given.device)
         rows = self._given.index_select(-2, source).masked_fill(decoy[:, None], torch.nan)
         cache: PrefixCache = {}
-        for states, inputs, pack in zip(
-            rows.tensor_split([self._cut], -2), self.inputs, self._packs, strict=True
-        ):
+        for states, inputs, pack in zip(rows.tensor_split([self._cut], -2), self.inputs, self._packs, strict=True):
             yield states.contiguous(), inputs, pack, cache
 
     def _agrees(self, outputs: list[Tensor]) -> bool:
@@ -154,9 +142,7 @@ class TreeCheck:
         if within():
             return True
         # Some layers magnify rounding. See how far this one moves when its input moves by a last place.
-        jitter = torch.randn(self._given.shape, generator=torch.Generator().manual_seed(0)).to(
-            self._given.device
-        )
+        jitter = torch.randn(self._given.shape, generator=torch.Generator().manual_seed(0)).to(self._given.device)
         nudged = (self._given * (1 + torch.finfo(self._dtype).eps / 2 * jitter)).to(self._given.dtype)
         moved = first_tensor(self._stack.run(self._index, nudged.clone(), self._own.calls[self._index], None))
         slack = row_norms((moved.float() - expected) - (nudged.float() - self._given).to(moved.device))
@@ -168,8 +154,7 @@ class TreeCheck:
         own = self._watched[1].given[0][:2]
         real = ~self._decoy[self._cut :]
         return all(
-            a.shape == b.shape
-            and (a - b)[real].float().norm() <= 2 * rounding(self._dtype) * b[real].float().norm()
+            a.shape == b.shape and (a - b)[real].float().norm() <= 2 * rounding(self._dtype) * b[real].float().norm()
             for a, b in zip(ours, own, strict=True)
         )
 
@@ -193,9 +178,7 @@ class TreeCheck:
             self._stack.begin(tokens.flip(1), positions.flip(1)),
         )
         pairs = {0: (forth.states.float(), back.states.flip(-2).float())}
-        for a, b in zip(
-            *(tree_leaves([tuple(call) for call in x.calls]) for x in (forth, back)), strict=True
-        ):
+        for a, b in zip(*(tree_leaves([tuple(call) for call in x.calls]) for x in (forth, back)), strict=True):
             if isinstance(a, Tensor) and a.is_floating_point() and id(a) not in pairs:
                 pairs[id(a)] = a.float().flatten().sort().values, b.float().flatten().sort().values
         if any((a - b).norm() > rounding(self._dtype) * a.norm() for a, b in pairs.values()):

@@ -1,7 +1,7 @@
 """From the scores of reads, which arrive in any order, to the outcomes of whole queries."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -59,6 +59,7 @@ class Tally:
         first, end = requests.first_sequence[query : query + 2]
         bounds = requests.first_read[first : end + 1]
         scores = self._scores[bounds[0] : bounds[-1]]
+        greedy: Any
         if end - first == 1:
             scores = scores[..., : len(requests.queries[query].continuations)]
             probs, logprobs, greedy = scores[-1, PROBS], scores[:, LOGPROBS].sum(0), scores[:, GREEDY].all(0)

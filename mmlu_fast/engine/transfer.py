@@ -103,9 +103,7 @@ class HostShelf(Shelf):
     def _fetch(self, holder: HasStates) -> tuple[Tensor, Any]:
         buffer, written = self._stored[id(holder)]
         states = torch.empty(buffer.shape, dtype=buffer.dtype, device=self._device)
-        self._up.wait_stream(
-            self._streams.current_stream(self._device)
-        )  # the memory's last user may be queued there
+        self._up.wait_stream(self._streams.current_stream(self._device))  # the memory's last user may be queued there
         self._up.wait_event(written)
         with self._streams.stream(self._up):
             states.copy_(buffer, non_blocking=True)

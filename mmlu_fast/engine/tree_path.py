@@ -94,9 +94,7 @@ class TreePath:
                         flight.calls[index],
                     )
                     if self.name == "fused":
-                        flight.scored_only = index == depth - 1 and len(flight.pack.scored) < len(
-                            flight.pack.tokens
-                        )
+                        flight.scored_only = index == depth - 1 and len(flight.pack.scored) < len(flight.pack.tokens)
                         flight.states = self._fused[index](
                             flight.states, call, attention, scored_only=flight.scored_only
                         )
@@ -136,7 +134,5 @@ class TreePath:
                     states = flight.states[..., part, :]
                 else:
                     states = flight.states.index_select(-2, rows.to(flight.states.device))
-                finish = partial(
-                    self._stack.finish, placed.tokens[:, rows], placed.position_ids[:, rows], states
-                )
+                finish = partial(self._stack.finish, placed.tokens[:, rows], placed.position_ids[:, rows], states)
                 yield flight.pack.reads[part], self._head.take(finish, lambda last: last[0])

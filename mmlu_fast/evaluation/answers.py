@@ -27,9 +27,7 @@ def question_results(task: Task, answers: Mapping[int, Answer]) -> tuple[Questio
         turns = [answers[number] for number in numbers]
         _, probs, logprobs, generation = turns[0]
         picks = [
-            (_best(answer.probs) + turn) % len(question.choices)
-            for turn, answer in enumerate(turns)
-            if answer.probs
+            (_best(answer.probs) + turn) % len(question.choices) for turn, answer in enumerate(turns) if answer.probs
         ]
         by_length = None
         if task.protocol.answers == "texts" and logprobs:

@@ -84,9 +84,5 @@ def evaluate(
     with Ranks(distributed) as ranks:
         questions = options.load()
         handle = ModelHandle(model, tokenizer, revision=revision, trust_remote_code=trust_remote_code)
-        placement = Placement(
-            handle, EngineOptions(device, dtype, max_memory, max_host_memory, path, pack_tokens)
-        )
-        return Run(Task(options, questions, handle), placement, ranks, started).result(
-            output=output, progress=progress
-        )
+        placement = Placement(handle, EngineOptions(device, dtype, max_memory, max_host_memory, path, pack_tokens))
+        return Run(Task(options, questions, handle), placement, ranks, started).result(output=output, progress=progress)

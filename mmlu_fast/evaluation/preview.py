@@ -24,9 +24,7 @@ def preview_prompt(options: TaskOptions, row: int, handle: ModelHandle | None) -
     if len(subjects := {question.subject for question in data.questions}) > 1:
         raise UsageError(f"that is a category; name one of its subjects, such as {min(subjects)}")
     if not found:
-        raise UsageError(
-            f"{min(subjects)} has no row {row}; its rows go from 0 to {data.questions[-1].index}"
-        )
+        raise UsageError(f"{min(subjects)} has no row {row}; its rows go from 0 to {data.questions[-1].index}")
     question = found[0]
     labels = () if protocol.answers == "generated" else protocol.labels(question)
     if handle is None:

@@ -12,9 +12,7 @@ from tqdm.auto import tqdm
 
 
 class Progress:
-    def __init__(
-        self, device: torch.device, *, show: bool, on_step: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, device: torch.device, *, show: bool, on_step: Callable[[], None] = lambda: None) -> None:
         self._device, self._show, self._on_step = device, show, on_step
         self._tokens = 0.0
         self._bar: tqdm | None = None

@@ -51,14 +51,12 @@ class Ranks:
             timeout = timedelta(seconds=float(os.environ.get("MMLU_FAST_RANK_TIMEOUT", "120")))
             try:
                 store = (
-                    dist.distributed_c10d._get_default_store()
-                    if dist.is_initialized()
-                    else _launcher_store(timeout)
+                    dist.distributed_c10d._get_default_store() if dist.is_initialized() else _launcher_store(timeout)
                 )
                 own = dist.PrefixStore(
                     f"mmlu_fast/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_groups)}", store
                 )
-                self._group = dist.ProcessGroupGloo(own, self.rank, self.size, timeout)
+                self._group: Any = dist.ProcessGroupGloo(own, self.rank, self.size, timeout)
             except RuntimeError as error:
                 raise RankError(
                     f"not all {self.size} ranks joined the evaluation ({error}). Call it on every rank, or "
@@ -94,9 +92,7 @@ class Ranks:
             while len(left) < self.size:
                 pause.wait(_PAUSE_SECONDS)
                 mine = [self._outbox.get() for _ in range(self._outbox.qsize())]
-                for sender, kind, content in itertools.chain(
-                    *map(json.loads, self._gather(json.dumps(mine).encode()))
-                ):
+                for sender, kind, content in itertools.chain(*map(json.loads, self._gather(json.dumps(mine).encode()))):
                     self._inbox.put((sender, kind, content))
                     if kind == "failed":
                         return

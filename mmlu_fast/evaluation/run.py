@@ -61,9 +61,7 @@ class Run:
 
         with ExitStack() as stack:
             if output is not None and ranks.rank == 0:
-                self._journal = stack.enter_context(
-                    Journal(output, run_identity(model, task.data_info, task.settings))
-                )
+                self._journal = stack.enter_context(Journal(output, run_identity(model, task.data_info, task.settings)))
             if not alone and (finished := self._agree(model)):
                 for message in finished.warnings:
                     self._caution(message)
@@ -92,10 +90,7 @@ class Run:
         """Whether tokenising can hide behind a GPU's work, with no weights whose loading it should precede."""
         scored = self._task.protocol.answers != "generated"
         return (
-            scored
-            and self._placement.in_place
-            and self._placement.device.type == "cuda"
-            and not self._placement.capped
+            scored and self._placement.in_place and self._placement.device.type == "cuda" and not self._placement.capped
         )
 
     def _fingerprint(self, requests: Requests, *, portable: bool = False) -> str:
@@ -161,9 +156,7 @@ class Run:
 
     def _deliver_tokens(self, batch: list[tuple[int, list[int]]]) -> None:
         decode = self._placement.handle.tokenizer.decode
-        self._ranks.send(
-            "answers", [Answer(n, None, None, decode(ids, skip_special_tokens=True)) for n, ids in batch]
-        )
+        self._ranks.send("answers", [Answer(n, None, None, decode(ids, skip_special_tokens=True)) for n, ids in batch])
         self._receive()
 
     def _deliver(self, outcomes: list[Outcome]) -> None:

@@ -35,12 +35,8 @@ def score(
     check_count("max_length", max_length)
     pairs = list(pairs)
     for number, pair in enumerate(pairs):
-        if not (
-            isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)
-        ):
-            raise UsageError(
-                f"pair {number} must be two strings, a context and a continuation, not {pair!r:.80}"
-            )
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)):
+            raise UsageError(f"pair {number} must be two strings, a context and a continuation, not {pair!r:.80}")
     handle = ModelHandle(model, tokenizer)
     encoder = QueryEncoder(handle.tokenizer, encoder_decoder=handle.encoder_decoder)
     placement = Placement(handle, EngineOptions(max_memory=max_memory))
@@ -57,9 +53,7 @@ def score_pairs(
     by_context: dict[str, list[int]] = {}
     for number, (context, _) in enumerate(pairs):
         by_context.setdefault(context, []).append(number)
-    groups = [
-        same[i : i + MAX_CHOICES] for same in by_context.values() for i in range(0, len(same), MAX_CHOICES)
-    ]
+    groups = [same[i : i + MAX_CHOICES] for same in by_context.values() for i in range(0, len(same), MAX_CHOICES)]
     queries = encoder.encode(
         [f"pair {group[0]}" for group in groups],
         [pairs[group[0]][0] for group in groups],
@@ -71,9 +65,7 @@ def score_pairs(
     for message in encoder.cautions():
         warn(message)
     found = score_queries(placement, queries, max_length, progress)
-    by_number = {
-        n: x for group, own in zip(groups, found, strict=True) for n, x in zip(group, own, strict=True)
-    }
+    by_number = {n: x for group, own in zip(groups, found, strict=True) for n, x in zip(group, own, strict=True)}
     return [by_number[number] for number in range(len(pairs))]
 
 
@@ -88,12 +80,8 @@ def score_queries(
     )
     handle.check_ids(requests)
     if cut := sum(query.fed_tokens(handle.encoder_decoder) > max_length for query in queries):
-        warn(
-            f"{cut:,} of {len(queries):,} contexts were shortened to fit {max_length:,} tokens, losing their first"
-        )
+        warn(f"{cut:,} of {len(queries):,} contexts were shortened to fit {max_length:,} tokens, losing their first")
     outcomes: list[Outcome] = []
     with Progress(placement.device, show=progress) as meter:
-        placement.start(requests.longest, warn, quiet=not progress).run(
-            [Tally(requests)], meter, outcomes.extend
-        )
+        placement.start(requests.longest, warn, quiet=not progress).run([Tally(requests)], meter, outcomes.extend)
     return [list(map(Likelihood, outcome.logprobs, outcome.greedy)) for outcome in sorted(outcomes)]

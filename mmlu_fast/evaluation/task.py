@@ -50,9 +50,7 @@ class TaskOptions:
         if self.chat and protocol.answers == "generated":
             raise UsageError(f"the {protocol.name} protocol has no chat form")
         if self.permute and protocol.answers != "letters":
-            raise UsageError(
-                f"permute moves choices among letters, and the {protocol.name} protocol scores none"
-            )
+            raise UsageError(f"permute moves choices among letters, and the {protocol.name} protocol scores none")
         selection: dict[str, Any] = {"split": self.split, "subjects": self.subjects, "limit": self.limit}
         with recorded_warnings() as warned:
             data = load_questions(self.data, scheme=protocol.scheme, **selection, **self.data_options)
@@ -77,9 +75,7 @@ class Task:
         shots = settle_shots(options.shots, self.protocol, data)
         chat_arguments = dict(options.chat_template_args or {})
         encoder = QueryEncoder(handle.tokenizer, encoder_decoder=handle.encoder_decoder)
-        self.prompter = Prompter(
-            data, self.protocol, shots, encoder, limit, chat_arguments if options.chat else None
-        )
+        self.prompter = Prompter(data, self.protocol, shots, encoder, limit, chat_arguments if options.chat else None)
         self.settings = Settings(
             protocol=self.protocol.name,
             shots=shots,
@@ -91,9 +87,7 @@ class Task:
             logprobs=bool(options.logprobs) and not generates,
             permute=bool(options.permute),
         )
-        self.items = [
-            (q, turn) for q in data.questions for turn in range(len(q.choices) if options.permute else 1)
-        ]
+        self.items = [(q, turn) for q in data.questions for turn in range(len(q.choices) if options.permute else 1)]
         self._stages: list[Requests] = []
 
     @cached_property
@@ -121,18 +115,14 @@ class Task:
 
     def stages(self, *, several: bool) -> Iterator[Requests]:
         """Every item's requests, each tokenised only once: in one stage, or in several as they are asked for."""
-        if sum(len(stage.queries) for stage in self._stages) == len(self.items) and (
-            several or len(self._stages) == 1
-        ):
+        if sum(len(stage.queries) for stage in self._stages) == len(self.items) and (several or len(self._stages) == 1):
             yield from self._stages
             return
         self._stages = []
         for numbers in self._stage_numbers() if several else [list(range(len(self.items)))]:
             queries = self.prompter.queries([self.items[number] for number in numbers])
             wanted = Wanted(logprobs=self.settings.logprobs or self.protocol.answers == "texts")
-            requests = Requests.build(
-                queries, numbers, wanted, self.prompter.max_length, self._handle.decoder_start
-            )
+            requests = Requests.build(queries, numbers, wanted, self.prompter.max_length, self._handle.decoder_start)
             self._handle.check_ids(requests)
             self._stages.append(requests)
             yield requests
@@ -156,9 +146,7 @@ class Task:
 
         def longest(numbers: list[int]) -> int:
             questions = (self.items[number][0] for number in numbers)
-            return len(
-                self.prompter.text(max(questions, key=lambda q: len(q.text) + sum(map(len, q.choices))))
-            )
+            return len(self.prompter.text(max(questions, key=lambda q: len(q.text) + sum(map(len, q.choices)))))
 
         stage: list[int] = []
         most = _STAGE_ITEMS // 5  # the GPU waits for the first

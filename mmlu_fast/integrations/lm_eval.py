@@ -30,16 +30,12 @@ class FastLM(HFLM):
     `model` is a loaded model, a hub name or a folder. Further arguments are those of `hf`.
     """
 
-    def __init__(
-        self, model: Any = None, tokenizer: Any = None, max_length: int | None = None, **options: Any
-    ) -> None:
+    def __init__(self, model: Any = None, tokenizer: Any = None, max_length: int | None = None, **options: Any) -> None:
         model = options.pop("pretrained", None) if model is None else model
         if model is None:
             raise UsageError("name the model: --model_args pretrained=NAME")
         if options.get("mixed_precision_dtype"):
-            raise UsageError(
-                "mixed_precision_dtype is not supported; load the model in that dtype with dtype="
-            )
+            raise UsageError("mixed_precision_dtype is not supported; load the model in that dtype with dtype=")
         with ExitStack() as self._while_loading:
             if isinstance(model, nn.Module):
                 model = LanguageModel(model).module
@@ -48,9 +44,7 @@ class FastLM(HFLM):
                     self._while_loading.callback(setattr, module, "training", module.training)
             else:
                 model = str(model)
-                options["device"] = (
-                    options.get("device") or "auto"
-                )  # a name that HFLM does not know means the best one
+                options["device"] = options.get("device") or "auto"  # a name that HFLM does not know means the best one
             super().__init__(model, tokenizer=tokenizer, max_length=max_length, **options)
 
     def _create_model(self, *args: Any, **options: Any) -> None:
@@ -73,9 +67,7 @@ class FastLM(HFLM):
         windows, owners = [], []
         for number, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
-            for window in get_rolling_token_windows(
-                tokens, self.prefix_token_id, self.max_length, context_len=1
-            ):
+            for window in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, context_len=1):
                 windows.append((None, *make_disjoint_window(window)))
                 owners.append(number)
         totals = [0.0] * len(requests)
@@ -83,17 +75,13 @@ class FastLM(HFLM):
             totals[owner] += found.logprob
         return self._remembered("loglikelihood_rolling", [request.args for request in requests], totals)
 
-    def _loglikelihood_tokens(
-        self, requests: Sequence[Any], disable_tqdm: bool = False, **_: Any
-    ) -> list[Likelihood]:
+    def _loglikelihood_tokens(self, requests: Sequence[Any], disable_tqdm: bool = False, **_: Any) -> list[Likelihood]:
         queries = [
             Query(f"request {number}", np.array(context, np.int32), [continuation])
             for number, (_, context, continuation) in enumerate(requests)
         ]
         found = score_queries(self._placement(), queries, self.max_length, self._shows(disable_tqdm))
-        return self._remembered(
-            "loglikelihood", [request[0] for request in requests], [own[0] for own in found]
-        )
+        return self._remembered("loglikelihood", [request[0] for request in requests], [own[0] for own in found])
 
     def _model_generate(self, *args: Any, **options: Any) -> Any:
         with LanguageModel(self.model).borrowed():

@@ -26,9 +26,7 @@ class ChatTemplate:
         try:
             json.dumps(self._arguments, allow_nan=False)
         except (TypeError, ValueError) as error:
-            raise UsageError(
-                f"chat_template_args is saved with the result, so it must be JSON: {error}"
-            ) from None
+            raise UsageError(f"chat_template_args is saved with the result, so it must be JSON: {error}") from None
         if taken := _OWN_ARGUMENTS & self._arguments.keys():
             raise UsageError(f"chat_template_args cannot set {', '.join(sorted(taken))}")
         try:
@@ -39,6 +37,8 @@ class ChatTemplate:
                 "has none. A base model is scored without chat"
             ) from None
         self.date = FIXED_DATE.date().isoformat() if "strftime_now" in self._source else None
+        if self.date:
+            self._arguments["chat_template"] = _fixed_clock() + self._source
         self._takes_system = True
         self._sample = self.render("Header", [], "Question")
 
@@ -51,7 +51,6 @@ class ChatTemplate:
                 [{"role": role, "content": text} for role, text in [*messages, ("user", question)]],
                 tokenize=False,
                 add_generation_prompt=True,
-                strftime_now=FIXED_DATE.strftime,
                 **self._arguments,
             )
         except TemplateError as error:
@@ -76,3 +75,12 @@ class ChatTemplate:
                 f"once, so the score may be far too low. Consider {remedy}"
             )
         return found
+
+
+def _fixed_clock() -> str:
+    """A macro that hides transformers' strftime_now, since a template cannot be passed a function."""
+    fields = {f"%{letter}": FIXED_DATE.strftime(f"%{letter}") for letter in "aAbBcdHIjmMpSwxXyY"}
+    fields |= {f"%-{letter}": str(int(fields[f"%{letter}"])) for letter in "dHIm"}
+    fields |= {"%e": fields["%d"], "%F": FIXED_DATE.date().isoformat()}
+    filters = "".join(f"|replace({field!r}, {value!r})" for field, value in fields.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"

@@ -19,8 +19,7 @@ def settle_shots(shots: int | None, protocol: Protocol, data: QuestionSet) -> in
     if shots is None:
         shots = MAX_SHOTS if data.examples and protocol.answers != "generated" else 0
         if shots and any(
-            len(examples_for(q, data)) < shots == len(data.examples.get(q.subject, ()))
-            for q in data.questions
+            len(examples_for(q, data)) < shots == len(data.examples.get(q.subject, ())) for q in data.questions
         ):
             shots -= 1  # the dev split itself: a question is never among its own shots
     if isinstance(shots, bool) or not isinstance(shots, int) or not 0 <= shots <= MAX_SHOTS:
@@ -35,9 +34,7 @@ def settle_shots(shots: int | None, protocol: Protocol, data: QuestionSet) -> in
     for question in data.questions if shots else ():
         if len(found := examples_for(question, data)) < shots:
             apart = (
-                " apart from the question itself"
-                if len(found) < len(data.examples.get(question.subject, ()))
-                else ""
+                " apart from the question itself" if len(found) < len(data.examples.get(question.subject, ())) else ""
             )
             raise DataError(
                 f"{question.subject} has {len(found)} dev rows{apart}, too few for {shots} shots. "
@@ -56,11 +53,7 @@ def examples_for(question: Question, data: QuestionSet) -> Sequence[Question]:
 def rotated(question: Question, turn: int) -> Question:
     """The question with choice (i + turn) % n under letter i."""
     choices = question.choices[turn:] + question.choices[:turn]
-    return (
-        replace(question, choices=choices, answer=(question.answer - turn) % len(choices))
-        if turn
-        else question
-    )
+    return replace(question, choices=choices, answer=(question.answer - turn) % len(choices)) if turn else question
 
 
 class Prompter:
@@ -109,13 +102,9 @@ class Prompter:
 
     def _encode(self, asked: Sequence[tuple[Question, int]], shots: int) -> list[Query]:
         labels = [f"{question.subject} row {question.index}" for question, _ in asked]
-        if (
-            self.protocol.answers == "generated"
-        ):  # nothing is scored, so any token will do as the continuation
+        if self.protocol.answers == "generated":  # nothing is scored, so any token will do as the continuation
             contexts = self.encoder.tokens.contexts([self.text(question) for question, _ in asked])
-            return [
-                Query(label, ids, [ids[:1].tolist()]) for label, ids in zip(labels, contexts, strict=True)
-            ]
+            return [Query(label, ids, [ids[:1].tolist()]) for label, ids in zip(labels, contexts, strict=True)]
         space = "" if self.chat else " "
         # The authors' script reads an encoder-decoder's first step, at the first token of each bare letter.
         first_only = self.protocol.name == "original" and self.encoder.encoder_decoder
@@ -125,7 +114,5 @@ class Prompter:
             [[("" if first_only else space) + label for label in self.protocol.labels(q)] for q, _ in asked],
         )
         if first_only:
-            return [
-                query._replace(continuations=[ids[:1] for ids in query.continuations]) for query in queries
-            ]
+            return [query._replace(continuations=[ids[:1] for ids in query.continuations]) for query in queries]
         return queries

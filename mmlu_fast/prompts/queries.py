@@ -39,18 +39,11 @@ class QueryEncoder:
         if self.encoder_decoder or not self.tokens.closing_ids:
             return []
         closing = self.tokens.tokenizer.decode(self.tokens.closing_ids)
-        return [
-            f"the tokenizer ends every text with {closing!r}; it is left off, since the answer follows the prompt"
-        ]
+        return [f"the tokenizer ends every text with {closing!r}; it is left off, since the answer follows the prompt"]
 
-    def encode(
-        self, labels: Sequence[str], texts: Sequence[str], endings: Sequence[Sequence[str]]
-    ) -> list[Query]:
+    def encode(self, labels: Sequence[str], texts: Sequence[str], endings: Sequence[Sequence[str]]) -> list[Query]:
         stripped = [text.rstrip() for text in texts]
-        moved = [
-            [text[len(kept) :] + e for e in own]
-            for text, kept, own in zip(texts, stripped, endings, strict=True)
-        ]
+        moved = [[text[len(kept) :] + e for e in own] for text, kept, own in zip(texts, stripped, endings, strict=True)]
         contexts = self.tokens.contexts(stripped)
         if self.encoder_decoder:
             alone = {ending: self.alone(ending) for ending in set().union(*moved)}
@@ -59,9 +52,7 @@ class QueryEncoder:
             continuations = self.tokens.continuations(stripped, contexts, moved)
         return [
             Query(label, context, tokens) if text and len(context) else self._unprompted(label, own)
-            for label, text, own, context, tokens in zip(
-                labels, texts, moved, contexts, continuations, strict=True
-            )
+            for label, text, own, context, tokens in zip(labels, texts, moved, contexts, continuations, strict=True)
         ]
 
     def alone(self, text: str) -> list[int]:

@@ -97,13 +97,9 @@ class SeamTokenizer:
         if (seam := self._seam(beginning, shared, 3 * _OVERLAP)) is None:
             return self._wholes(texts)
         found = []
-        for text, ids in zip(
-            texts, self.bare([seam.tail + text[len(beginning) :] for text in texts]), strict=True
-        ):
+        for text, ids in zip(texts, self.bare([seam.tail + text[len(beginning) :] for text in texts]), strict=True):
             if join := seam.join(ids):
-                found.append(
-                    np.concatenate([shared[: len(shared) - join[0]], np.array(join[1] + closing, np.int32)])
-                )
+                found.append(np.concatenate([shared[: len(shared) - join[0]], np.array(join[1] + closing, np.int32)]))
             else:
                 found.append(np.array(self.whole(text), np.int32))
         samples = {*range(0, len(texts), _SAMPLE_EVERY), max(range(len(texts)), key=lambda i: len(texts[i]))}

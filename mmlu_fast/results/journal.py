@@ -77,9 +77,7 @@ class Journal:
         with self._writing():
             if self._file is None:
                 if not self._path.exists():
-                    write_atomically(
-                        self._path, json.dumps({"journal": _VERSION, "run": self._identity}) + "\n"
-                    )
+                    write_atomically(self._path, json.dumps({"journal": _VERSION, "run": self._identity}) + "\n")
                 self._file = self._path.open("ab", buffering=0)
                 self._file.write(b"\n")  # ends a torn line
             line = b"%08x %s\n" % (zlib.crc32(body), body)

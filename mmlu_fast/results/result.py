@@ -264,9 +264,7 @@ class Result:
 
     def _grouped(self, group_of: Callable[[str], str | None]) -> dict[str, Score]:
         groups = grouped(self.subjects, group_of)
-        return {
-            group: pooled_score(self.subjects[name] for name in groups[group]) for group in sorted(groups)
-        }
+        return {group: pooled_score(self.subjects[name] for name in groups[group]) for group in sorted(groups)}
 
     def _repr_html_(self) -> str:
         from mmlu_fast.analysis.notebook import result_html
@@ -311,9 +309,7 @@ def by_subject(questions: Iterable[QuestionResult]) -> dict[str, list[QuestionRe
 def sample_score(correct: int, count: int) -> Score:
     """One subject's accuracy with its sample standard error."""
     accuracy = correct / count
-    return Score(
-        accuracy, math.sqrt(accuracy * (1 - accuracy) / (count - 1)) if count > 1 else math.nan, count
-    )
+    return Score(accuracy, math.sqrt(accuracy * (1 - accuracy) / (count - 1)) if count > 1 else math.nan, count)
 
 
 def pooled_score(scores: Iterable[Score]) -> Score:

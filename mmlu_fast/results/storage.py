@@ -74,9 +74,7 @@ def load_result(folder_or_file: str | os.PathLike[str]) -> Result:
         path /= RESULT_FILE
     if not path.exists():
         if path.name == RESULT_FILE and path.with_name(JOURNAL_FILE).exists():
-            raise ResultError(
-                f"the run in {path.parent} is unfinished. Run the same command again to finish it"
-            )
+            raise ResultError(f"the run in {path.parent} is unfinished. Run the same command again to finish it")
         raise ResultError(f"no result at {path}. Give the folder that a run was saved in with --output")
     try:
         return result_from_json(path.read_bytes(), path)

@@ -67,9 +67,7 @@ def varied(seed=0, **options):
         for index in range(count):
             weights = [model.random() ** 4 for _ in range(layout.choice([2, 4, 4, 10, 26]))]
             probs = [weight / sum(weights) for weight in weights]
-            questions.append(
-                question(index, subject=subject, answer=layout.randrange(len(probs)), probs=probs)
-            )
+            questions.append(question(index, subject=subject, answer=layout.randrange(len(probs)), probs=probs))
     return result_of(questions, categories={"sums": "stem", "birds": "other", "single": "other"}, **options)
 
 
@@ -80,8 +78,6 @@ def without(result, *outputs):
 
 def hostile():
     """Markup and formulas in every string that a user controls."""
-    questions = [
-        question(i, subject=HOSTILE, answer=i % 2, text=HOSTILE, choices=(HOSTILE,) * 4) for i in range(4)
-    ]
+    questions = [question(i, subject=HOSTILE, answer=i % 2, text=HOSTILE, choices=(HOSTILE,) * 4) for i in range(4)]
     result = result_of(questions, name=HOSTILE, categories={HOSTILE: HOSTILE})
     return replace(result, warnings=(HOSTILE,), data=replace(result.data, name=HOSTILE, source=HOSTILE))

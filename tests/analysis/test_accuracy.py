@@ -34,9 +34,7 @@ def test_the_verdict_agrees_with_the_interval():
 
 def test_chance_follows_each_rows_number_of_choices():
     widths, answers = [2, 2, 3, 10, 26], [0, 1, 0, 0, 0]
-    score = estimate(
-        [question(probs=[1.0] + [0.0] * (n - 1), answer=a) for n, a in zip(widths, answers, strict=True)]
-    )
+    score = estimate([question(probs=[1.0] + [0.0] * (n - 1), answer=a) for n, a in zip(widths, answers, strict=True)])
     guesses = list(itertools.product(*map(range, widths)))
     assert score.chance == pytest.approx(sum(guess.count(0) for guess in guesses) / len(guesses) / 5)
     assert score.p_value == pytest.approx(2 * sum(guess.count(0) >= 4 for guess in guesses) / len(guesses))

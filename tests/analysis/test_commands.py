@@ -58,9 +58,7 @@ def test_show_prints_the_analysis(run):
     assert json.loads(run("show runs/b --json")[1])["calibration"]["ece"] == pytest.approx(0.1)
 
 
-@pytest.mark.parametrize(
-    "result", [hostile(), without(varied(), "probs", "logprobs")], ids=["markup", "bare"]
-)
+@pytest.mark.parametrize("result", [hostile(), without(varied(), "probs", "logprobs")], ids=["markup", "bare"])
 def test_unusual_runs_are_shown_as_plain_text(run, result):
     result.save("odd")
     for command in ("show odd", "show odd --json", "export odd", "compare odd odd --flips"):
@@ -121,7 +119,5 @@ from mmlu_fast.cli import main
 assert main(["report", ".", "--plots", "."]) == main(["compare", ".", "."]) == 0
 assert "torch" not in sys.modules
 """
-    subprocess.run(
-        [sys.executable, "-c", f"import os, mmlu_fast; os.chdir({str(tmp_path)!r})" + program], check=True
-    )
+    subprocess.run([sys.executable, "-c", f"import os, mmlu_fast; os.chdir({str(tmp_path)!r})" + program], check=True)
     assert (tmp_path / "subjects.png").read_bytes().startswith(b"\x89PNG")

@@ -102,10 +102,7 @@ def test_a_drop_of_exactly_the_allowance_passes():
 def test_missing_and_infinite_divergences_can_be_printed_and_serialised():
     assert compare(varied(), without(varied(), "probs", "logprobs")).to_dict()["kl_divergence"] is None
     infinite = compare(result_of([question(probs=(0.5, 0.5))]), result_of([question(probs=(1, 0))]))
-    assert (
-        json.loads(json.dumps(infinite.to_dict(), allow_nan=False))["subjects"]["sums"]["kl_divergence"]
-        == "inf"
-    )
+    assert json.loads(json.dumps(infinite.to_dict(), allow_nan=False))["subjects"]["sums"]["kl_divergence"] == "inf"
     assert " inf" in str(infinite)
 
 

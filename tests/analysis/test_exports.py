@@ -41,25 +41,19 @@ def test_csv_has_no_columns_for_what_the_run_lacks():
 
 @pytest.mark.parametrize("formula", ["=cmd()", "+1+1", "-2+3", "@SUM(A1)", "\t=1", "  =1", "\r1", "＝1"])
 def test_a_formula_stays_text_in_a_spreadsheet(formula):
-    (row,) = read_csv(
-        result_of([question(subject=formula, text=formula, probs=(1, 0), choices=(formula, "-2.5"))])
-    )
+    (row,) = read_csv(result_of([question(subject=formula, text=formula, probs=(1, 0), choices=(formula, "-2.5"))]))
     assert row["subject"] == row["text"] == row["choice_A"] == "'" + formula
     assert row["choice_B"] == "-2.5"
 
 
 def test_json_lines_are_strict_and_one_a_question():
-    result = result_of(
-        [question(0, text="a\u2028b\n"), question(1, probs=(0, 1))], categories={"sums": "stem"}
-    )
+    result = result_of([question(0, text="a\u2028b\n"), question(1, probs=(0, 1))], categories={"sums": "stem"})
     first, second = (json.loads(line, parse_constant=pytest.fail) for line in result.to_jsonl().splitlines())
     assert (first["text"], first["category"], first["confidence"]) == ("a\u2028b\n", "stem", 0.7)
     assert (second["correct"], second["logprobs"][0]) == (False, "-inf")
 
 
-@pytest.mark.parametrize(
-    "name", [HOSTILE.replace("\x1b", ""), "_a_ `b` ~~c~~ &amp; \\|", "http://a.b www.a.b x_y"]
-)
+@pytest.mark.parametrize("name", [HOSTILE.replace("\x1b", ""), "_a_ `b` ~~c~~ &amp; \\|", "http://a.b www.a.b x_y"])
 def test_markdown_renders_users_text_as_itself(name):
     markdown_it = pytest.importorskip("markdown_it")
     result = result_of([question(0, subject=name), question(1, subject=name, answer=1)], name=name)

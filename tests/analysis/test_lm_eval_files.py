@@ -89,9 +89,7 @@ def ours(logged):
                 "choices": tuple(doc["choices"]),
                 "answer": doc["answer"],
             }
-            questions.append(
-                question(row, subject=subject, probs=[w / sum(weights) for w in weights], **content)
-            )
+            questions.append(question(row, subject=subject, probs=[w / sum(weights) for w in weights], **content))
     result = result_of(questions, categories={"anatomy": "other", "astronomy": "stem"}, protocol="original")
     return replace(result, data=replace(result.data, is_mmlu=True))
 
@@ -113,10 +111,7 @@ def test_the_same_answers_from_both_tools_do_not_differ(logged, folder, ours):
 def test_a_continuation_run_is_read_too(tmp_path, ours):
     folder, output, _ = run_lm_eval(tmp_path, "mmlu_stem_continuation", "continuation")
     comparison = compare(folder, ours)
-    assert (
-        comparison.subjects["anatomy"].accuracy_a
-        == output["results"]["mmlu_anatomy_continuation"]["acc,none"]
-    )
+    assert comparison.subjects["anatomy"].accuracy_a == output["results"]["mmlu_anatomy_continuation"]["acc,none"]
     assert comparison.differing_settings["protocol"] == ("continuation", "original")
 
 
@@ -189,9 +184,7 @@ def test_the_export_has_lm_evals_own_numbers_and_grouping(logged, ours):
     for task in ("mmlu_anatomy", "mmlu_astronomy"):
         assert exported["results"][task] == pytest.approx(theirs["results"][task])
     for metric in ("acc,none", "acc_stderr,none"):
-        assert exported["groups"]["mmlu_stem_subset"][metric] == pytest.approx(
-            theirs["groups"]["mmlu_stem"][metric]
-        )
+        assert exported["groups"]["mmlu_stem_subset"][metric] == pytest.approx(theirs["groups"]["mmlu_stem"][metric])
     assert exported["n-samples"] == theirs["n-samples"]
     assert "mmlu" not in exported["results"]
     assert "- astronomy" in make_table(exported)

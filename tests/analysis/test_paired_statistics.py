@@ -25,15 +25,9 @@ def test_the_score_statistic_is_critical_at_each_end_of_the_interval(gained, los
     for end, sign in zip(difference_interval(gained, lost, count), (1, -1), strict=True):
         # Find the likeliest rate of losses by search, and not by the closed form under test.
         rates = np.linspace(max(0, -end), (1 - end) / 2, 100_001)[1:-1]
-        likelihood = (
-            xlogy(gained, rates + end)
-            + xlogy(lost, rates)
-            + xlogy(count - gained - lost, 1 - 2 * rates - end)
-        )
+        likelihood = xlogy(gained, rates + end) + xlogy(lost, rates) + xlogy(count - gained - lost, 1 - 2 * rates - end)
         variance = 2 * rates[likelihood.argmax()] + end - end**2
-        assert (gained - lost - count * end) / math.sqrt(count * variance) == pytest.approx(
-            sign * Z, rel=1e-3
-        )
+        assert (gained - lost - count * end) / math.sqrt(count * variance) == pytest.approx(sign * Z, rel=1e-3)
 
 
 def test_no_flips_still_leave_doubt():

@@ -11,10 +11,7 @@ from tests.analysis.synthetic import answering, outcomes, question, result_of, v
 
 
 def texts(figure):
-    return [
-        "".join(node.itertext())
-        for node in ElementTree.fromstring(render(figure, "svg")).findall(".//{*}text")
-    ]
+    return ["".join(node.itertext()) for node in ElementTree.fromstring(render(figure, "svg")).findall(".//{*}text")]
 
 
 def test_the_subject_chart_is_sorted_with_each_subjects_own_chance():

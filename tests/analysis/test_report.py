@@ -29,8 +29,7 @@ def test_the_page_is_self_contained_and_users_text_stays_text(tmp_path):
 
 def test_the_most_confident_mistakes_come_first(tmp_path):
     questions = [
-        question(i, text=f"{p}", probs=(p, 1 - p), answer=int(p < 1))
-        for i, p in enumerate([0.6, 0.9, 1, 0.8])
+        question(i, text=f"{p}", probs=(p, 1 - p), answer=int(p < 1)) for i, p in enumerate([0.6, 0.9, 1, 0.8])
     ]
     page = page_of(result_of(questions), tmp_path, mistakes=2)
     assert page.xpath("//p[@class='question']/text()") == ["0.9", "0.8"]

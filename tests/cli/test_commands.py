@@ -28,8 +28,7 @@ def test_run(command, llama, llama_folder, tokenizer, tmp_path):
     assert_scores(load_result(tmp_path), own_logprobs(llama, tokenizer))
     assert printed.out == f"{load_result(tmp_path)}\n"
     assert (
-        json.loads(command("run", llama_folder, *FEW, "--json", "--no-logprobs").out)["settings"]["logprobs"]
-        is False
+        json.loads(command("run", llama_folder, *FEW, "--json", "--no-logprobs").out)["settings"]["logprobs"] is False
     )
 
 
@@ -52,15 +51,13 @@ def test_prompt_shows_the_text_and_tokens(command, llama_folder, tokenizer):
     words = ["prompt", "anatomy", 1, "--data", "sample", "--shots", 1]
     facts = json.loads(command(*words, "--model", llama_folder, "--json").out)
     assert facts["token_ids"] == tokenizer.encode(facts["prompt"]) and facts["prompt"].count("Answer:") == 2
-    assert [choice["token_ids"] for choice in facts["scored"]] == [
-        tokenizer.encode(f" {x}")[1:] for x in "ABCD"
-    ]
+    assert [choice["token_ids"] for choice in facts["scored"]] == [tokenizer.encode(f" {x}")[1:] for x in "ABCD"]
     assert command(*words).out.startswith(facts["prompt"] + "\n")
     cut = json.loads(command(*words, "--model", llama_folder, "--json", "--max-length", 20).out)
     assert cut["token_ids"] == facts["token_ids"][-20:]
 
 
-@pytest.mark.parametrize("budget", ["420KiB", "1GiB"])
+@pytest.mark.parametrize("budget", ["520KiB", "1GiB"])
 def test_plan_needs_no_weights_and_tells_the_truth(command, llama_folder, tmp_path, budget):
     bare = shutil.copytree(llama_folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     words = ["plan", bare, "--data", "sample", "--device", "cpu", "--max-memory", budget]
@@ -68,7 +65,7 @@ def test_plan_needs_no_weights_and_tells_the_truth(command, llama_folder, tmp_pa
     stats = evaluate(llama_folder, data="sample", device="cpu", max_memory=budget, progress=False).stats
     assert (facts["expected_path"], facts["computed_tokens"]) == (stats.path, stats.computed_tokens)
     assert facts["weights"] == ("streamed" if stats.streamed else "resident")
-    assert stats.streamed == (budget == "420KiB") and "estimated peak" in command(*words).out
+    assert stats.streamed == (budget == "520KiB") and "estimated peak" in command(*words).out
 
 
 def test_sweep_loads_each_model_once(command, llama, llama_folder, tokenizer, tmp_path, monkeypatch):
@@ -114,9 +111,7 @@ def test_bench_checks_that_the_peers_agree(command, monkeypatch):
 
 def test_help_imports_nothing_heavy():
     code = "import sys; from mmlu_fast.cli import build_parser; build_parser(); print(*sys.modules)"
-    modules = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout.split()
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numpy", "transformers"} & set(modules)
 
 

@@ -20,9 +20,7 @@ class StandInHub(ThreadingHTTPServer):
         self.commits.setdefault(repo, {})[commit] = {"README.md": b"A card", **files}
 
     def downloads(self):
-        return sorted(
-            path.split("/", 6)[6] for verb, path in self.requests if verb == "GET" and "/resolve/" in path
-        )
+        return sorted(path.split("/", 6)[6] for verb, path in self.requests if verb == "GET" and "/resolve/" in path)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -43,9 +41,7 @@ class _Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": file, "size": len(data)} for file, data in commits[commit].items()]
             return self.answer(200, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
         data = commits[commit][name]
-        return self.answer(
-            200, data, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'}
-        )
+        return self.answer(200, data, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'})
 
     do_HEAD = do_GET
 

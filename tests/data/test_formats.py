@@ -34,9 +34,7 @@ SAME = {
     "cr.csv": CLEAN.replace("\n", "\r"),
     "joined.csv": delimited([HEADER, *ROWS[:2]]) + "\ufeff" + delimited([HEADER, *ROWS[2:]]),
     "joined-no-header.csv": delimited(ROWS[:2]) + "\ufeff" + delimited(ROWS[2:]),
-    "reordered.csv": delimited(
-        row[::-1] for row in [[" Question", *(f"Option {n}" for n in "1234"), "KEY"], *ROWS]
-    ),
+    "reordered.csv": delimited(row[::-1] for row in [[" Question", *(f"Option {n}" for n in "1234"), "KEY"], *ROWS]),
     "titled.csv": delimited([["My quiz, 2nd draft"], ["Author", "Me"], [], HEADER, *ROWS]),
     "sparse.csv": delimited([*row, "", ""] for row in [HEADER, [], *ROWS, [" "]]),
     "indexed.csv": delimited([["", *HEADER], *([i, *row] for i, row in enumerate(ROWS))]),
@@ -50,9 +48,7 @@ SAME = {
     "wrapped.json": json.dumps({"title": "Quiz", "tags": ["x"], "questions": DICTS}),
     "columns.json": json.dumps({key: [item[key] for item in DICTS] for key in DICTS[0]}),
     "pandas.json": json.dumps({key: dict(enumerate(item[key] for item in DICTS)) for key in DICTS[0]}),
-    "lettered.json": json.dumps(
-        [{**d, "choices": dict(zip("DCBA", d["choices"][::-1], strict=True))} for d in DICTS]
-    ),
+    "lettered.json": json.dumps([{**d, "choices": dict(zip("DCBA", d["choices"][::-1], strict=True))} for d in DICTS]),
     "rows.json": json.dumps(ROWS),
     "quiz.parquet": parquet(DICTS),
     "quiz.arrow": arrow_stream(DICTS),

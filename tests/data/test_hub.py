@@ -220,10 +220,7 @@ def test_the_real_questions_in_the_hubs_layout(hub, shared):
     splits = {"test": local.questions, "dev": [shot for shots in local.examples.values() for shot in shots]}
     files = {
         f"all/{split}-00000-of-00001.parquet": parquet(
-            [
-                {"question": q.text, "subject": q.subject, "choices": q.choices, "answer": q.answer}
-                for q in rows
-            ]
+            [{"question": q.text, "subject": q.subject, "choices": q.choices, "answer": q.answer} for q in rows]
         )
         for split, rows in splits.items()
     }

@@ -13,8 +13,7 @@ from tests.data.quiz import DICTS, EXPECTED, ROWS, content, delimited
 
 def about(*subjects, text="Q"):
     return [
-        {"subject": s, "question": f"{text}{i}", "choices": ["x", "y"], "answer": "A"}
-        for i, s in enumerate(subjects)
+        {"subject": s, "question": f"{text}{i}", "choices": ["x", "y"], "answer": "A"} for i, s in enumerate(subjects)
     ]
 
 
@@ -31,9 +30,7 @@ def test_the_sample():
 
 def test_selection():
     def chosen(subjects, **arguments):
-        return [
-            (q.subject, q.index) for q in load_questions("sample", subjects=subjects, **arguments).questions
-        ]
+        return [(q.subject, q.index) for q in load_questions("sample", subjects=subjects, **arguments).questions]
 
     assert chosen("other", limit=2) == [("nutrition", 0), ("nutrition", 1)]
     assert chosen("other", limit=1, scheme="original") == [("anatomy", 0), ("nutrition", 0)]
@@ -131,6 +128,4 @@ def test_nothing_heavy_is_imported():
         "from mmlu_fast.data import load_questions; load_questions('sample'); print(*sys.modules)"
     )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert not {"torch", "transformers", "numpy", "pyarrow", "openpyxl", "huggingface_hub"} & set(
-        run.stdout.split()
-    )
+    assert not {"torch", "transformers", "numpy", "pyarrow", "openpyxl", "huggingface_hub"} & set(run.stdout.split())

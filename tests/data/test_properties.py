@@ -22,9 +22,7 @@ def quizzes(draw, widths=(2, 3, 4, 10, 26)):
     for text in draw(st.lists(cells, min_size=1, max_size=4)):
         # Letters are the answers here, so a choice must not be one as well.
         count = draw(st.sampled_from(widths))
-        choices = draw(
-            st.lists(cells.filter(lambda c: c.strip().lower() not in "ab"), min_size=count, max_size=count)
-        )
+        choices = draw(st.lists(cells.filter(lambda c: c.strip().lower() not in "ab"), min_size=count, max_size=count))
         quiz.append((f"{text}?", tuple(choices), draw(st.integers(0, count - 1))))
     return quiz
 
@@ -36,10 +34,7 @@ def test_a_table_with_a_header_reads_back_however_it_is_saved(save, quiz, data):
     spell = data.draw(st.sampled_from([str, str.lower, "({})".format]))
     names = data.draw(st.sampled_from([str, str.upper, str.title]))
     rows = [[names(name) for name in ("question", "answer", *ascii_uppercase[:width])]]
-    rows += [
-        [text, spell(ascii_uppercase[at]), *choices] + [""] * (width - len(choices))
-        for text, choices, at in quiz
-    ]
+    rows += [[text, spell(ascii_uppercase[at]), *choices] + [""] * (width - len(choices)) for text, choices, at in quiz]
     order, padding = data.draw(st.permutations(range(width + 2))), [""] * data.draw(st.integers(0, 2))
     rows = [[row[i] for i in order] + padding for row in rows]
     rows.insert(data.draw(st.integers(0, len(rows))), padding)
@@ -59,9 +54,7 @@ def test_a_table_without_a_header_reads_back(save, quiz, delimiter):
 @settings(max_examples=40)
 @given(quiz=quizzes(), write=st.sampled_from([json.dumps, json_lines, parquet]), base=st.integers(0, 1))
 def test_records_read_back(save, quiz, write, base):
-    items = [
-        {"Answer": answer + base, "options": choices, "question": text} for text, choices, answer in quiz
-    ]
+    items = [{"Answer": answer + base, "options": choices, "question": text} for text, choices, answer in quiz]
     assert read(save(write(items), "quiz"), answer_base=base) == quiz
 
 

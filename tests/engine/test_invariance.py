@@ -27,8 +27,7 @@ ALL = {"subjects": None, "limit": None}
 
 def rows(questions):
     return [
-        {"subject": q.subject, "question": q.text, "choices": q.choices, "answer": "ABCD"[q.answer]}
-        for q in questions
+        {"subject": q.subject, "question": q.text, "choices": q.choices, "answer": "ABCD"[q.answer]} for q in questions
     ]
 
 
@@ -60,12 +59,15 @@ def test_order_selection_pack_size_and_path(windowed, tokenizer, order, subjects
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("path", PATHS[:2])
 def test_bfloat16_error_is_no_more_than_the_plain_models(tokenizer, path, device):
-    narrow = make_model("llama", num_hidden_layers=4).to(device, torch.bfloat16)
-    exact = own_logprobs(copy.deepcopy(narrow).float(), tokenizer, **ALL)
-    result = evaluate(narrow, tokenizer, path=path, **QUICK | ALL)
-    assert result.stats.path == path
-    own_error = (own_logprobs(narrow, tokenizer, **ALL) - exact).square().mean().sqrt()
-    assert (logprobs_of(result) - exact).square().mean().sqrt() <= 1.1 * own_error
+    ours, own = [], []
+    for seed in range(6):  # one model's error is dominated by a few questions
+        narrow = make_model("llama", num_hidden_layers=4, seed=seed).to(device, torch.bfloat16)
+        exact = own_logprobs(copy.deepcopy(narrow).float(), tokenizer, **ALL)
+        result = evaluate(narrow, tokenizer, path=path, **QUICK | ALL)
+        assert result.stats.path == path
+        ours.append(logprobs_of(result) - exact)
+        own.append(own_logprobs(narrow, tokenizer, **ALL) - exact)
+    assert torch.cat(ours).norm() <= 1.1 * torch.cat(own).norm()
 
 
 @needs_triton

@@ -27,9 +27,7 @@ def least_budget(model, tokenizer=None, **settings):
 
 
 def streamed(model, tokenizer=None, **settings):
-    result = evaluate(
-        model, tokenizer, max_memory=least_budget(model, tokenizer, **settings), **CPU | settings
-    )
+    result = evaluate(model, tokenizer, max_memory=least_budget(model, tokenizer, **settings), **CPU | settings)
     assert result.stats.streamed
     return result
 
@@ -67,9 +65,7 @@ def test_waves_read_ahead_and_the_host_shelf(tokenizer, tmp_path, monkeypatch):
 
 def test_it_streams_by_itself_when_memory_is_short(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr("mmlu_fast.engine.memory.free_memory", lambda device: 700_000)
-    assert evaluate(
-        saved(make_model("llama", num_hidden_layers=24), tokenizer, tmp_path), **CPU
-    ).stats.streamed
+    assert evaluate(saved(make_model("llama", num_hidden_layers=24), tokenizer, tmp_path), **CPU).stats.streamed
 
 
 def test_a_loaded_model_streams_untouched(llama, tokenizer):
@@ -146,7 +142,7 @@ def test_the_self_check_runs_on_streamed_layers(llama, tokenizer):
         streamed(llama, tokenizer)
 
 
-@pytest.mark.parametrize("budget", [None, "300KiB"])
+@pytest.mark.parametrize("budget", [None, "380KiB"])
 @pytest.mark.parametrize("damage", ["missing shard", "truncated shard", "wrong shape", "missing tensor"])
 def test_damage_is_named(llama, tokenizer, tmp_path, damage, budget):
     saved(llama, tokenizer, tmp_path, max_shard_size="40KB")
@@ -184,9 +180,7 @@ def test_out_of_memory_halves_the_pack(llama, llama_folder, tokenizer, monkeypat
     assert_scores(result, own_logprobs(llama, tokenizer))
 
 
-@pytest.mark.parametrize(
-    ("text", "size"), [("8GiB", 2**33), ("1.5 mb", 1_500_000), ("4096", 4096), (1e9, 10**9)]
-)
+@pytest.mark.parametrize(("text", "size"), [("8GiB", 2**33), ("1.5 mb", 1_500_000), ("4096", 4096), (1e9, 10**9)])
 def test_sizes(text, size):
     assert parse_size(text, "max_memory") == size
 

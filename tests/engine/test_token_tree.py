@@ -14,9 +14,7 @@ pairs = st.lists(st.tuples(tokens, tokens), min_size=1, max_size=12)
 
 
 def requests_of(pairs):
-    queries = [
-        Query(str(i), np.array(context, np.int32), [ending]) for i, (context, ending) in enumerate(pairs)
-    ]
+    queries = [Query(str(i), np.array(context, np.int32), [ending]) for i, (context, ending) in enumerate(pairs)]
     return Requests.build(queries, range(len(queries)), Wanted(), 99)
 
 
@@ -34,11 +32,7 @@ def test_every_beginning_stands_once_and_each_read_sees_just_its_own(pairs, pack
         carried, rows = keys[pack.carried], rows + len(pack.tokens)
     expected = [context + ending[:i] for context, ending in pairs for i in range(len(ending))]
     assert [seen[read] for read in range(len(expected))] == expected
-    assert (
-        rows
-        == requests.tree_tokens()
-        == len({tuple(text[: n + 1]) for text in expected for n in range(len(text))})
-    )
+    assert rows == requests.tree_tokens() == len({tuple(text[: n + 1]) for text in expected for n in range(len(text))})
 
 
 @given(pairs, st.integers(13, 40), st.integers(1, 4))
@@ -47,9 +41,7 @@ def test_waves_and_ranks_divide_the_work(pairs, most, ranks):
     waves = split_tree(requests, everything, most)
     assert sorted(np.concatenate(waves)) == list(everything)
     assert all(len(Tree(requests, wave)) <= most for wave in waves)
-    assert sorted(n for rank in range(ranks) for n in share_of(requests, everything, rank, ranks)) == list(
-        everything
-    )
+    assert sorted(n for rank in range(ranks) for n in share_of(requests, everything, rank, ranks)) == list(everything)
 
 
 def test_prefix_groups_prefer_subjects_to_the_header_that_all_share():

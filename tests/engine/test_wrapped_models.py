@@ -14,9 +14,7 @@ WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 
 
 def lora(model, *targets, **options):
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", target_modules=list(targets), init_lora_weights=False, **options
-    )
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=list(targets), init_lora_weights=False, **options)
     return peft.get_peft_model(model, config).eval()
 
 
@@ -40,9 +38,7 @@ def test_adapter_folder(llama_folder, tokenizer, tmp_path):
 
 @pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
 def test_adapters_that_add_tokens(llama, tokenizer, kind):
-    model = peft.get_peft_model(
-        llama, getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    ).eval()
+    model = peft.get_peft_model(llama, getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
     result = evaluate(model, tokenizer, **QUICK)
     assert result.stats.path == "plain"
     assert_scores(result, own_logprobs(model, tokenizer))
@@ -61,9 +57,7 @@ def test_compiled_and_distributed_wrappers(llama, tokenizer, tmp_path):
     assert_scores(evaluate(llama, tokenizer, **QUICK), expected)
 
 
-@pytest.mark.parametrize(
-    "offloaded", [["model.layers.1"], ["model.embed_tokens", "model.layers.0", "lm_head"]]
-)
+@pytest.mark.parametrize("offloaded", [["model.layers.1"], ["model.embed_tokens", "model.layers.0", "lm_head"]])
 def test_device_map(llama, llama_folder, tokenizer, tmp_path, offloaded):
     parts = [
         "model.embed_tokens",
@@ -74,9 +68,7 @@ def test_device_map(llama, llama_folder, tokenizer, tmp_path, offloaded):
         "lm_head",
     ]
     places = {part: "disk" if part in offloaded else "cpu" for part in parts}
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        llama_folder, device_map=places, offload_folder=tmp_path
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama_folder, device_map=places, offload_folder=tmp_path)
     result = evaluate(model, output=tmp_path / "run", **QUICK)
     assert result.stats.path == "tree"
     assert_scores(result, own_logprobs(llama, tokenizer))
@@ -134,9 +126,7 @@ def test_remote_code_runs_only_when_asked(llama, tokenizer, tmp_path, monkeypatc
     config.write_text(config.read_text().replace('"model_type": "llama"', f'"model_type": "own", {auto_map}'))
     with pytest.raises(ModelError, match="trust_remote_code"):
         evaluate(folder, **QUICK)
-    assert_scores(
-        evaluate(folder, trust_remote_code=True, device="cpu", **QUICK), own_logprobs(llama, tokenizer)
-    )
+    assert_scores(evaluate(folder, trust_remote_code=True, device="cpu", **QUICK), own_logprobs(llama, tokenizer))
 
 
 def test_models_that_do_not_predict_the_next_token_are_refused(tokenizer, tmp_path):

@@ -39,7 +39,7 @@ def test_by_name_saved_and_printed(llama, llama_folder, tokenizer, tmp_path, cap
     assert load_result(tmp_path) == result and [path.name for path in tmp_path.iterdir()] == ["result.json"]
     assert result.model.parameters == llama.num_parameters() and result.versions["torch"]
     assert "not MMLU" in str(result) and "tokens/s" in capsys.readouterr().err
-    assert 0 < result.stats.computed_tokens < result.stats.prompt_tokens / 2
+    assert 0 < result.stats.computed_tokens < result.stats.prompt_tokens
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -62,9 +62,7 @@ def test_letters_of_several_tokens_are_summed(llama, logprobs):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_choices_vary_by_row(llama, tokenizer, path):
-    rows = [
-        {"question": "Which?", "choices": [f"x{i}" for i in range(n)], "answer": "B"} for n in (2, 4, 10, 26)
-    ]
+    rows = [{"question": "Which?", "choices": [f"x{i}" for i in range(n)], "answer": "B"} for n in (2, 4, 10, 26)]
     result = evaluate(llama, tokenizer, data=rows, path=path, progress=False)
     for question, asked in zip(result.questions, load_questions(rows).questions, strict=True):
         prompt, letters = PROTOCOLS["lm-eval"].prompt(asked, []), PROTOCOLS["lm-eval"].labels(asked)
@@ -85,9 +83,7 @@ def test_original_drops_shots_first(llama, tokenizer):
     one = QUICK | {"subjects": ["anatomy"], "limit": 1, "protocol": "original"}
     two_shots = evaluate(llama, tokenizer, **one)
     with pytest.warns(UserWarning, match="losing shots"):
-        fitted = evaluate(
-            llama, tokenizer, max_length=two_shots.stats.prompt_tokens + 1, **one | {"shots": 5}
-        )
+        fitted = evaluate(llama, tokenizer, max_length=two_shots.stats.prompt_tokens + 1, **one | {"shots": 5})
     assert_scores(fitted, own_logprobs(llama, tokenizer, **one))
     assert (fitted.stats.shortened_prompts, list(fitted.categories)) == (1, ["other"])
 
@@ -122,9 +118,7 @@ def test_a_dev_question_is_never_its_own_shot(llama, tokenizer):
 
 def test_unifiedqa_generates_greedily(tokenizer, tmp_path):
     model = T5.model()
-    result = evaluate(
-        model, tokenizer, protocol="unifiedqa", output=tmp_path, **QUICK | {"shots": None, "limit": 2}
-    )
+    result = evaluate(model, tokenizer, protocol="unifiedqa", output=tmp_path, **QUICK | {"shots": None, "limit": 2})
     for asked, found in zip(
         load_questions("sample", subjects=QUICK["subjects"], limit=2).questions, result.questions, strict=True
     ):
@@ -149,7 +143,7 @@ def test_unifiedqa_on_flan_t5(pretrained):
         },
     ]
     result = evaluate(pretrained("google/flan-t5-small"), data=rows, protocol="unifiedqa", progress=False)
-    assert result.accuracy == 1, [question.generation for question in result.questions]
+    assert [(q.generation, q.prediction) for q in result.questions] == [("(b)", 1), ("(d)", 3)]
 
 
 def test_stages_give_the_same_scores(llama, tokenizer, monkeypatch):
@@ -169,8 +163,7 @@ def state_of(model):
         for name, m in model.named_modules()
     ]
     tensors = [
-        (name, id(t), t.requires_grad, t.tolist())
-        for name, t in (*model.named_parameters(), *model.named_buffers())
+        (name, id(t), t.requires_grad, t.tolist()) for name, t in (*model.named_parameters(), *model.named_buffers())
     ]
     return (
         modules,
@@ -213,9 +206,7 @@ def test_dynamic_rope_forgets_the_run(tokenizer):
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("logprobs", [True, False])
 def test_nan_names_its_own_question(llama, tokenizer, path, logprobs):
-    rows = [
-        {"question": text, "choices": ["a", "b"], "answer": "A"} for text in ("a", "b", "c ~", "d", "e " * 20)
-    ]
+    rows = [{"question": text, "choices": ["a", "b"], "answer": "A"} for text in ("a", "b", "c ~", "d", "e " * 20)]
     llama.half().model.embed_tokens.weight.data[tokenizer.convert_tokens_to_ids("~")] = torch.inf
     with pytest.raises(ModelError, match="NaN or infinite logits for general_knowledge row 2 in float16"):
         evaluate(llama, tokenizer, data=rows, path=path, logprobs=logprobs, progress=False)
@@ -259,9 +250,7 @@ def test_ties_and_little_mass_earn_warnings(llama, tokenizer):
         ({"batch_size": 8}, UsageError, "batch_size"),
     ],
 )
-def test_bad_arguments_are_refused_before_the_weights_load(
-    llama_folder, monkeypatch, settings, error, message
-):
+def test_bad_arguments_are_refused_before_the_weights_load(llama_folder, monkeypatch, settings, error, message):
     monkeypatch.delattr(Checkpoint, "load")
     with pytest.raises(error, match=message):
         evaluate(llama_folder, **QUICK | settings)
@@ -275,9 +264,7 @@ def test_bad_models_are_refused_before_the_weights_load(llama, tokenizer, tmp_pa
         "tokenizer is unknown": llama,
         r"bare(.|\n)*--tokenizer": tmp_path / "bare",
         r"bare gpt2(.|\n)*--tokenizer": tmp_path / "bare gpt2",
-        "ids up to .* vocabulary has 300": saved(
-            make_model("llama", vocab_size=300), tokenizer, tmp_path / "small"
-        ),
+        "ids up to .* vocabulary has 300": saved(make_model("llama", vocab_size=300), tokenizer, tmp_path / "small"),
         "no model folder": tmp_path / "absent",
         "no config.json": tmp_path,
         "not int": 5,

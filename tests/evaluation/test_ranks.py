@@ -83,10 +83,7 @@ attempt()
 def test_a_rank_that_differs_fails_or_dies_is_an_error_and_not_a_hang(llama_folder, tmp_path):
     job = os.environ | LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
     command = [sys.executable, "-c", SCRIPT, llama_folder, tmp_path]
-    ranks = [
-        subprocess.Popen(command, env=job | {"RANK": str(i)}, stdout=subprocess.PIPE, text=True)
-        for i in range(2)
-    ]
+    ranks = [subprocess.Popen(command, env=job | {"RANK": str(i)}, stdout=subprocess.PIPE, text=True) for i in range(2)]
     try:
         first, second = (
             [line for line in rank.communicate(timeout=110)[0].splitlines() if "[Gloo]" not in line and line]
@@ -96,8 +93,4 @@ def test_a_rank_that_differs_fails_or_dies_is_an_error_and_not_a_hang(llama_fold
         for rank in ranks:
             rank.kill()
     assert first[:2] == second[:2] == ["36", "36"]
-    assert (
-        "differ in shots" in first[2]
-        and "rank 1 failed: ZeroDivisionError" in first[3]
-        and "died" in first[4]
-    )
+    assert "differ in shots" in first[2] and "rank 1 failed: ZeroDivisionError" in first[3] and "died" in first[4]

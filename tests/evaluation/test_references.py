@@ -32,8 +32,7 @@ def test_matches_the_peer(shared, pretrained, name):
     prompter = Task(options, options.load(), ModelHandle(model)).prompter
 
     found = {
-        (q.subject, q.index): (q, asked)
-        for q, asked in zip(result.questions, prompter.data.questions, strict=True)
+        (q.subject, q.index): (q, asked) for q, asked in zip(result.questions, prompter.data.questions, strict=True)
     }
     assert len(found) == len(reference["questions"])
     for expected in reference["questions"]:
@@ -41,7 +40,4 @@ def test_matches_the_peer(shared, pretrained, name):
         field = "logprobs" if "logprobs" in expected else "probs"
         assert getattr(question, field) == pytest.approx(expected[field], abs=1e-3)
         if "prompt_sha256" in expected:
-            assert (
-                hashlib.sha256(prompter.fitted_text(asked).encode()).hexdigest()[:16]
-                == expected["prompt_sha256"]
-            )
+            assert hashlib.sha256(prompter.fitted_text(asked).encode()).hexdigest()[:16] == expected["prompt_sha256"]

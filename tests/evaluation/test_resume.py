@@ -61,7 +61,7 @@ def test_an_interrupted_run_goes_on(llama, tokenizer, tmp_path, interrupt, damag
 
 
 def test_sigkill_in_a_streamed_run(llama, llama_folder, tokenizer, tmp_path):
-    settings = QUICK | {"max_memory": "310KiB", "device": "cpu", "output": str(tmp_path)}
+    settings = QUICK | {"max_memory": "360KiB", "device": "cpu", "output": str(tmp_path)}
     code = f"""
 import os, signal, mmlu_fast
 from mmlu_fast.results.journal import Journal

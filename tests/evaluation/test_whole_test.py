@@ -13,9 +13,7 @@ TINY = {"vocab_size": 49152, "max_position_embeddings": 8192, "num_hidden_layers
 ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 8}
 
 
-@pytest.mark.parametrize(
-    ("name", "every"), [(SMOLLM2, 1), ("openai-community/gpt2", 10), ("google/flan-t5-small", 10)]
-)
+@pytest.mark.parametrize(("name", "every"), [(SMOLLM2, 1), ("openai-community/gpt2", 10), ("google/flan-t5-small", 10)])
 def test_tokens_are_those_of_whole_prompts(shared, pretrained, name, every):
     options, handle = TaskOptions(data=shared / "mmlu"), ModelHandle(pretrained(name))
     task = Task(options, options.load(), handle)
@@ -27,9 +25,7 @@ def test_tokens_are_those_of_whole_prompts(shared, pretrained, name, every):
         contexts = handle.tokenizer(prompts, verbose=False).input_ids
         assert [query.context.tolist() for query in queries[start : start + 500]] == contexts
         if not handle.encoder_decoder:
-            wholes = handle.tokenizer(
-                [a + b for a, b in zip(prompts, letters, strict=True)], verbose=False
-            ).input_ids
+            wholes = handle.tokenizer([a + b for a, b in zip(prompts, letters, strict=True)], verbose=False).input_ids
             found = [query.continuations[i % 4] for i, query in enumerate(queries[start : start + 500])]
             assert found == [whole[len(context) :] for whole, context in zip(wholes, contexts, strict=True)]
 

@@ -76,9 +76,7 @@ def no_download_count(monkeypatch):
 def responses(backend, folder, tasks, **options):
     manager = TaskManager(include_path=str(folder), include_defaults=False)
     run = lm_eval.simple_evaluate(backend, tasks=tasks, task_manager=manager, bootstrap_iters=0, **options)
-    return {
-        task: [[answer[0] for answer in sample["resps"]] for sample in run["samples"][task]] for task in tasks
-    }
+    return {task: [[answer[0] for answer in sample["resps"]] for sample in run["samples"][task]] for task in tasks}
 
 
 def assert_same(ours, theirs):
@@ -121,12 +119,8 @@ def test_fastlm_leaves_a_head_that_the_config_calls_tied(task_folder):
         ("texts", "continuation", True),
     ],
 )
-def test_evaluate_gives_what_lm_evals_own_mmlu_task_gives(
-    llama, tokenizer, task_folder, task, protocol, chat
-):
-    theirs = responses(
-        HFLM(llama, tokenizer=tokenizer), task_folder, [task], num_fewshot=5, apply_chat_template=chat
-    )
+def test_evaluate_gives_what_lm_evals_own_mmlu_task_gives(llama, tokenizer, task_folder, task, protocol, chat):
+    theirs = responses(HFLM(llama, tokenizer=tokenizer), task_folder, [task], num_fewshot=5, apply_chat_template=chat)
     result = evaluate(
         llama, tokenizer, data="sample", subjects=["anatomy"], protocol=protocol, chat=chat, progress=False
     )

@@ -43,8 +43,7 @@ def test_logs_every_n_steps_and_leaves_training_alone(tokenizer, tmp_path, monke
     assert_scores(callback.result, logprobs_of(final))
     assert callback.result.stats.path == "fused"
     assert (
-        list(logged(trainer, "eval_quiz_stem")) == [2, 4]
-        and logged(trainer, "eval_quiz_accuracy")[4] == final.accuracy
+        list(logged(trainer, "eval_quiz_stem")) == [2, 4] and logged(trainer, "eval_quiz_accuracy")[4] == final.accuracy
     )
 
 

@@ -35,9 +35,7 @@ def llama(tokens, dtype):
     states, weight = torch.empty(tokens, 4096, dtype=dtype), torch.empty(1024, 4096, dtype=dtype)
     rms_norm(states, weight[0], 1e-5, backend="triton")
     for heads in (32, 8):
-        rotary_(
-            torch.empty(tokens, heads, 128, dtype=dtype), states[:, :128], states[:, :128], backend="triton"
-        )
+        rotary_(torch.empty(tokens, heads, 128, dtype=dtype), states[:, :128], states[:, :128], backend="triton")
     attention(tokens, 128, dtype)
     gated_activation_(states, states, "silu", backend="triton")
     choice_softmax(states, weight, [1, 2, 3, 4], backend="triton")
@@ -60,9 +58,7 @@ def every_option(dtype):
 def main(capability, dtypes):
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
-        )
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
     backends.INTERPRETED = True  # lets the launchers take CPU tensors
     tuning.generation = lambda device: GENERATIONS[capability]

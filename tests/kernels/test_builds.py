@@ -30,9 +30,7 @@ def python(*args, **environment):
     ],
 )
 def test_kernels_compile_and_fit(capability, dtype, shared_kib):
-    binaries = [
-        json.loads(line) for line in python(HERE / "compile_for.py", str(capability), dtype).splitlines()
-    ]
+    binaries = [json.loads(line) for line in python(HERE / "compile_for.py", str(capability), dtype).splitlines()]
     assert len({binary["kernel"] for binary in binaries}) == 7
     assert all(binary["cubin"] and binary["shared"] <= shared_kib * 1024 for binary in binaries)
     assert not [binary for binary in binaries if binary["stage"] == "other lengths"]

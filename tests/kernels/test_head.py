@@ -107,9 +107,7 @@ def test_native_widens_every_float16():
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)[:, None]
     weight = torch.tensor([[1.0], [0.0]], dtype=torch.float16)
     for scale in (1e-4, 1.0, 1e5):
-        found, expected = (
-            choice_softmax(values, weight, [0, 1], scale=scale, backend=b) for b in ("native", "torch")
-        )
+        found, expected = (choice_softmax(values, weight, [0, 1], scale=scale, backend=b) for b in ("native", "torch"))
         torch.testing.assert_close(found, expected, equal_nan=True)
 
 

@@ -46,9 +46,7 @@ def test_rotary_is_the_models(backend, dtype, size, rotated):
 
 
 @cases
-@pytest.mark.parametrize(
-    ("name", "module"), [("silu", torch.nn.SiLU()), ("gelu_tanh", torch.nn.GELU("tanh"))]
-)
+@pytest.mark.parametrize(("name", "module"), [("silu", torch.nn.SiLU()), ("gelu_tanh", torch.nn.GELU("tanh"))])
 def test_gated_activation_is_torchs(backend, dtype, name, module):
     gate, up = (noise(3, 2100, dtype=dtype, backend=backend, seed=seed) for seed in (0, 1))
     gate[0] *= 50

@@ -64,9 +64,7 @@ def test_each_branch_sees_what_it_would_alone(backend):
     query, key, value = inputs(layout, 2, 2, 16, 16, backend=backend)
     found = tree_attention(query, key, value, layout, backend=backend)
     for rows in ([0, 1, 2, 3], [0, 1, 4], [5, 6]):
-        alone = F.scaled_dot_product_attention(
-            *(x[rows].transpose(0, 1) for x in (query, key, value)), is_causal=True
-        )
+        alone = F.scaled_dot_product_attention(*(x[rows].transpose(0, 1) for x in (query, key, value)), is_causal=True)
         torch.testing.assert_close(found[rows], alone.transpose(0, 1))
 
 

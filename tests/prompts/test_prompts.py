@@ -59,14 +59,10 @@ texts = fragments.map("".join)
 def test_tokens_are_those_of_whole_texts(any_tokenizer, joint, rests, endings):
     prompts = [(LETTERS + " ") * 4 + joint + rest for rest in rests]
     encoder = QueryEncoder(any_tokenizer, encoder_decoder=False)
-    for prompt, query in zip(
-        prompts, encoder.encode(prompts, prompts, [endings] * len(prompts)), strict=True
-    ):
+    for prompt, query in zip(prompts, encoder.encode(prompts, prompts, [endings] * len(prompts)), strict=True):
         context = any_tokenizer.encode(prompt.rstrip())
         assert query.context.tolist() == context
-        assert query.continuations == [
-            any_tokenizer.encode(prompt + ending)[len(context) :] for ending in endings
-        ]
+        assert query.continuations == [any_tokenizer.encode(prompt + ending)[len(context) :] for ending in endings]
 
 
 def test_a_tokenizer_that_seams_would_break_is_tokenised_whole():
@@ -75,9 +71,7 @@ def test_a_tokenizer_that_seams_would_break_is_tokenised_whole():
     tokenizer.encode = lambda text, **how: own(text.upper() if text.endswith("!") else text, **how)
     prompts = [LETTERS * 4 + f" number {i}!" for i in range(6)]
     encoder = QueryEncoder(tokenizer, encoder_decoder=False)
-    assert [ids.tolist() for ids in encoder.tokens.contexts(prompts)] == [
-        tokenizer.encode(p) for p in prompts
-    ]
+    assert [ids.tolist() for ids in encoder.tokens.contexts(prompts)] == [tokenizer.encode(p) for p in prompts]
     assert not encoder.tokens.uses_seams
 
 
@@ -133,7 +127,8 @@ def test_chat_needs_a_template():
 
 
 @pytest.mark.parametrize(
-    ("answer", "expected"), [("red", 1), ("The RED one", 0), ("-1", 3), ("1", 2), ("", 0)]
+    ("answer", "expected"),
+    [("red", 1), ("The RED one", 0), ("-1", 3), ("1", 2), ("", 0), ("(c)", 2), ("(z) red", 1)],
 )
 def test_nearest_choice(answer, expected):
     assert nearest_choice(answer, ["the red one", "red", "1", "-1"]) == expected

@@ -18,9 +18,7 @@ def result():
 def test_accuracy_is_over_questions_and_macro_accuracy_over_subjects(result):
     assert result.accuracy == 4 / 7
     assert result.macro_accuracy == pytest.approx((3 / 4 + 1 / 2 + 0) / 3)
-    assert {name: (score.accuracy, score.count) for name, score in result.categories.items()} == {
-        "stem": (4 / 6, 6)
-    }
+    assert {name: (score.accuracy, score.count) for name, score in result.categories.items()} == {"stem": (4 / 6, 6)}
 
 
 def test_standard_errors_are_pooled_over_subjects(result):
@@ -33,9 +31,7 @@ def test_standard_errors_are_pooled_over_subjects(result):
 def test_the_printed_table_has_the_scores_and_how_they_were_obtained(result):
     lines = [" ".join(line.split()) for line in str(result).splitlines()]
     assert lines[0] == "tiny on made-up, test split: lm-eval protocol, 5-shot"
-    assert {"sums 4 75.00 25.00", "loose 1 0.00 -", "all 7 57.14 21.13", "mean over subjects 41.67"} < set(
-        lines
-    )
+    assert {"sums 4 75.00 25.00", "loose 1 0.00 -", "all 7 57.14 21.13", "mean over subjects 41.67"} < set(lines)
     assert "rotation" not in str(result)
     assert "first 4 of each subject" in str(replace(result, settings=replace(result.settings, limit=4)))
 

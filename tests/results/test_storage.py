@@ -30,9 +30,7 @@ def reopened(document, folder):
 
 def places(value, place=()):
     """The key path of everything in a JSON document."""
-    members = (
-        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    )
+    members = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     for key, member in members:
         yield (*place, key)
         yield from places(member, (*place, key))
@@ -44,9 +42,7 @@ def parent_of(document, place):
     return document
 
 
-@pytest.mark.parametrize(
-    "result", [varied(), without(varied(), "probs", "logprobs"), hostile()], ids=range(3)
-)
+@pytest.mark.parametrize("result", [varied(), without(varied(), "probs", "logprobs"), hostile()], ids=range(3))
 def test_a_result_survives_the_round_trip(result, tmp_path):
     path = result.save(tmp_path / "new" / "folder")
     assert load_result(path.parent) == load_result(str(path)) == result
@@ -69,9 +65,7 @@ def test_the_file_is_strict_json_with_minus_infinity_and_an_undefined_error(tmp_
 
 
 def test_numpy_numbers_are_saved_as_numbers(tmp_path):
-    result = result_of(
-        [question(np.int64(3), answer=np.int32(1), probs=[np.float32(0.75), np.float32(0.25)])]
-    )
+    result = result_of([question(np.int64(3), answer=np.int32(1), probs=[np.float32(0.75), np.float32(0.25)])])
     assert load_result(result.save(tmp_path)) == result
 
 

@@ -29,9 +29,7 @@ def columnar_records(content: bytes, name: str) -> Iterator[Record]:
 
         file = pq.ParquetFile(pa.BufferReader(content))
         limits.check_rows(name, file.metadata.num_rows)
-        limits.check_size(
-            name, sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
-        )
+        limits.check_size(name, sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)))
         # Small batches, as a dictionary-encoded column is far larger than the metadata says.
         yield from batch_records(file.iter_batches(512, use_threads=False), file.schema_arrow, name)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:

@@ -65,9 +65,7 @@ def _parse(text: str, name: str, first_line: int, **dialect: Any) -> Iterator[Li
 def _first_rows(text: str, delimiter: str) -> list[list[str]]:
     rows: list[list[str]] = []
     with suppress(csv.Error):  # the real parse reports it, with the line
-        rows.extend(
-            islice(filter(any, csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)), TITLE_ROWS)
-        )
+        rows.extend(islice(filter(any, csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)), TITLE_ROWS))
     return rows
 
 

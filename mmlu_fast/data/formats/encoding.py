@@ -41,9 +41,7 @@ def decode(content: bytes, name: str, settings: Settings) -> str:
         )
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise DataError(
-            f"{name}, line {line}: a NUL byte; this is not text, or needs its {named('encoding')}"
-        )
+        raise DataError(f"{name}, line {line}: a NUL byte; this is not text, or needs its {named('encoding')}")
     # One kind of line ending throughout is the system's, also inside cells. Among other kinds it may be
     # content: one of MMLU's shots has CRLF in its text, and prompts must match to the byte.
     if text.count("\r\n") == text.count("\n"):

@@ -46,9 +46,7 @@ def _trimmed(line: Line) -> Line:
     return Line(line.place, line.cells[:end])
 
 
-def _by_name(
-    titles: Sequence[Line], header: Line, lines: Sequence[Line], settings: Settings
-) -> Iterator[Record]:
+def _by_name(titles: Sequence[Line], header: Line, lines: Sequence[Line], settings: Settings) -> Iterator[Record]:
     for title in titles:
         if looks_like_question(title.cells) and not settings.peek("header"):
             raise DataError(
@@ -62,9 +60,7 @@ def _by_name(
     margin = next(i for i, key in enumerate(keys) if key)  # pandas leaves its index column unnamed
     for line in lines:
         cells = list(line.cells)
-        if len(cells) == len(keys) and all(
-            column_key(str(c or "")) == k for c, k in zip(cells, keys, strict=True)
-        ):
+        if len(cells) == len(keys) and all(column_key(str(c or "")) == k for c, k in zip(cells, keys, strict=True)):
             continue  # the header again, where files were joined
         for i in range(margin, len(cells)):
             if not is_blank(cells[i]) and (i >= len(keys) or not keys[i]):
@@ -74,9 +70,7 @@ def _by_name(
                 )
         cells += [None] * (len(names) - len(cells))
         fields = {name: cell for name, key, cell in zip(names, keys, cells, strict=True) if key}
-        if all(map(is_blank, fields.values())) and not all(
-            str(cell or 0).isdigit() for cell in cells[:margin]
-        ):
+        if all(map(is_blank, fields.values())) and not all(str(cell or 0).isdigit() for cell in cells[:margin]):
             raise DataError(f"{line.place}: this row has text only to the left of the named columns")
         yield Record(line.place, fields)
 

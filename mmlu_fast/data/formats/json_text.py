@@ -47,9 +47,7 @@ def _values(text: str, start: int, name: str) -> Iterator[tuple[str, Any]]:
         except RecursionError:
             raise DataError(f"{place}: the JSON is nested too deeply") from None
         except KeyError as error:
-            raise DataError(
-                f"{place}: an object that begins here or below has the key {error} twice"
-            ) from None
+            raise DataError(f"{place}: an object that begins here or below has the key {error} twice") from None
         yield f"{place}, item {count}" if start else place, value
 
 

@@ -47,9 +47,7 @@ def unwrap(value: Mapping[Any, Any], name: str, place: str) -> Placed:
         raise DataError(f"{name} has several lists ({', '.join(map(str, lists))}); keep one in each file")
     if lists and not is_header(list(value), Settings({})):
         subject = {"subject": value["subject"]} if "subject" in value else {}
-        return numbered(
-            ({**subject, **item} if isinstance(item, Mapping) else item for item in value[lists[0]]), name
-        )
+        return numbered(({**subject, **item} if isinstance(item, Mapping) else item for item in value[lists[0]]), name)
     if parts and all(isinstance(part, Mapping) for part in parts):
         return [(f"{name}, item {quoted(str(key))}", part) for key, part in value.items()]
     return [(place, value)]

@@ -15,9 +15,7 @@ from mmlu_fast.data.options import Settings, named
 from mmlu_fast.data.records import Unreadable, is_blank
 from mmlu_fast.errors import DataError, MMLUFastError, UsageError, import_extra, warn
 
-_NUMBER_FORMAT = re.compile(
-    r"(?P<before>[$£€]?)(?P<group>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<after>%?)"
-)
+_NUMBER_FORMAT = re.compile(r"(?P<before>[$£€]?)(?P<group>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<after>%?)")
 _RETYPE = "Format the cell as text and type it again"
 
 
@@ -28,17 +26,12 @@ def workbook_lines(content: bytes, name: str, settings: Settings) -> list[Line]:
         for title, lines in sheets.items():
             if title.strip().casefold() == wanted.strip().casefold():
                 return lines
-        raise UsageError(
-            f"{named(option)}: {name} has no sheet {wanted!r}, only {', '.join(map(repr, sheets))}"
-        )
+        raise UsageError(f"{named(option)}: {name} has no sheet {wanted!r}, only {', '.join(map(repr, sheets))}")
     filled = [title for title, lines in sheets.items() if lines]
     tables = [
         title
         for title in filled
-        if any(
-            is_header(row.cells, settings) or looks_like_question(row.cells)
-            for row in sheets[title][:TITLE_ROWS]
-        )
+        if any(is_header(row.cells, settings) or looks_like_question(row.cells) for row in sheets[title][:TITLE_ROWS])
     ] or filled
     if len(tables) > 1:
         raise DataError(f"{name} has the sheets {', '.join(map(repr, tables))}; choose with {named(option)}")
@@ -59,15 +52,11 @@ def _read_sheets(content: bytes, name: str) -> dict[str, list[Line]]:
                 openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=calculated)
                 for calculated in (True, False)
             )
-            return {
-                sheet.title: _read_sheet(sheet, formulas[sheet.title], name) for sheet in values.worksheets
-            }
+            return {sheet.title: _read_sheet(sheet, formulas[sheet.title], name) for sheet in values.worksheets}
     except MMLUFastError:
         raise
     except Exception as error:  # openpyxl lets through whatever its zip and XML readers raise
-        raise DataError(
-            f"{name} is not a readable xlsx workbook ({error}); save it as xlsx or CSV"
-        ) from error
+        raise DataError(f"{name} is not a readable xlsx workbook ({error}); save it as xlsx or CSV") from error
 
 
 def _read_sheet(values: Any, formulas: Any, name: str) -> list[Line]:
@@ -98,9 +87,7 @@ def _shown(cell: Any, source: Any) -> str | Unreadable:
     if isinstance(value, datetime.date) and pattern == "yyyy-mm-dd":
         return value.strftime("%Y-%m-%d")
     if not isinstance(value, int | float):
-        return Unreadable(
-            f"({cell.coordinate}) became the date or time {value}, as 1/2 or 3:1 would. {_RETYPE}"
-        )
+        return Unreadable(f"({cell.coordinate}) became the date or time {value}, as 1/2 or 3:1 would. {_RETYPE}")
     if pattern in ("General", "@"):
         return f"{value:.15g}"  # a spreadsheet's precision
     if (match := _NUMBER_FORMAT.fullmatch(pattern)) and (value >= 0 or ";" not in cell.number_format):

@@ -62,9 +62,7 @@ def _hub_source(data: Any, path: Path, settings: Settings, argument: str) -> Sou
     if revision and match["revision"]:
         raise UsageError(f"{data} already has a revision; drop {named('data_revision')}")
     repo = member.repo if member else match["repo"]
-    commit, files = hub_files(
-        repo, revision or match["revision"], member.pinned if member else None, argument
-    )
+    commit, files = hub_files(repo, revision or match["revision"], member.pinned if member else None, argument)
     place = repo
     if match["folder"]:
         prefix = match["folder"].strip("/") + "/"

@@ -30,9 +30,7 @@ FAMILY = (
         quirks=Quirks(padding="N/A"),
     ),
     Member("edinburgh-dawg/mmlu-redux-2.0", "MMLU-Redux 2.0", "372ea425445d51e1ba1188c56e5e893f8138621f"),
-    Member(
-        "CohereLabs/Global-MMLU", "Global-MMLU", "0e619dbeb34206cd48705a1a0ea7fb21cae09993", quirks=_LOST_NONE
-    ),
+    Member("CohereLabs/Global-MMLU", "Global-MMLU", "0e619dbeb34206cd48705a1a0ea7fb21cae09993", quirks=_LOST_NONE),
     Member("openai/MMMLU", "MMMLU", "325a01dc3e173cac1578df94120499aaca2e2504", quirks=_LOST_NONE),
 )
 

@@ -28,9 +28,7 @@ class _UnreachableError(DataError):
     pass
 
 
-def hub_files(
-    repo: str, revision: str | None, pinned: str | None, argument: str
-) -> tuple[str, dict[str, File]]:
+def hub_files(repo: str, revision: str | None, pinned: str | None, argument: str) -> tuple[str, dict[str, File]]:
     """The commit that `revision`, or else `pinned`, or else the main branch resolves to, and its files."""
     wanted = revision or pinned or "main"
     advice = (

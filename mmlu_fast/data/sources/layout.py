@@ -47,9 +47,7 @@ def tree_parts(files: Mapping[str, File], place: str, settings: Settings) -> tup
     tables = [entry for entry in entries if entry.is_table]
     if not tables:
         raise DataError(f"{place} holds no files of questions ({', '.join(SUFFIXES)})")
-    language = _choose_language(
-        sorted({entry.language for entry in tables if entry.language}), place, settings
-    )
+    language = _choose_language(sorted({entry.language for entry in tables if entry.language}), place, settings)
     tables = [entry for entry in tables if not language or entry.language == language]
     # cais/mmlu has every question twice: under its subject and under all/.
     tables = [entry for entry in tables if entry.path.parent.name == "all" and entry.split] or tables
@@ -59,9 +57,7 @@ def tree_parts(files: Mapping[str, File], place: str, settings: Settings) -> tup
         if entry.split or not has_test:
             by_split.setdefault(entry.split or "test", []).append(entry)
     strays = [entry for entry in entries if not entry.language and bool(entry.split) != entry.is_table]
-    splits: Splits = {
-        split: partial(_parts, group, strays, split, settings) for split, group in by_split.items()
-    }
+    splits: Splits = {split: partial(_parts, group, strays, split, settings) for split, group in by_split.items()}
     return splits, language
 
 
@@ -72,9 +68,7 @@ def _entry(name: str, file: File) -> _Entry:
         subject, word = match[1], match[2]
     else:
         subject = next((part for part in (path.stem, *folders) if part in mmlu_subjects()), None)
-        word = next(
-            (found[1] for part in (path.stem, *folders) if (found := _SPLIT_ALONE.fullmatch(part))), None
-        )
+        word = next((found[1] for part in (path.stem, *folders) if (found := _SPLIT_ALONE.fullmatch(part))), None)
     tagged = [*folders, path.stem] if path.stem.startswith("mmlu_") else folders
     language = next((found[1] for part in tagged if (found := _LANGUAGE.fullmatch(part))), None)
     if subject and language and subject.lower() == language.lower():  # cs/cs_test.csv
@@ -99,9 +93,7 @@ def _choose_language(languages: Sequence[str], place: str, settings: Settings) -
         if tags[language].startswith(f"{tag}-") or tag.startswith(f"{tags[language]}-")
     ]
     if len(matches) != 1:
-        raise UsageError(
-            f"{named('language')}: {place} has no {wanted!r}; choose among: {', '.join(languages)}"
-        )
+        raise UsageError(f"{named('language')}: {place} has no {wanted!r}; choose among: {', '.join(languages)}")
     return matches[0]
 
 

@@ -102,9 +102,7 @@ def archive_files(path: Path) -> Iterator[dict[str, File]]:
         yield files
 
 
-def _members(
-    path: Path, stack: ExitStack
-) -> Iterator[tuple[str, int, Callable[[], IO[bytes] | None] | None]]:
+def _members(path: Path, stack: ExitStack) -> Iterator[tuple[str, int, Callable[[], IO[bytes] | None] | None]]:
     """Each entry's name, size and opener; a folder has no opener."""
     if path.suffix.lower() == ".zip":
         archive = stack.enter_context(zipfile.ZipFile(path))

@@ -37,9 +37,7 @@ _kept: dict[tuple[object, ...], tuple[list[Row], int]] = {}
 class Source:
     name: str
     origin: str
-    splits: Mapping[
-        str, Callable[[], Sequence[Part]]
-    ]  # lazy, so that a split's faults matter only if it is read
+    splits: Mapping[str, Callable[[], Sequence[Part]]]  # lazy, so that a split's faults matter only if it is read
     settings: Settings
     member: Member | None = None
     is_single: bool = False  # one table, with no splits to choose among

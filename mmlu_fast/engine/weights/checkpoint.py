@@ -29,9 +29,7 @@ def explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         if is_out_of_memory(error):
-            raise BudgetError(
-                f"cannot {what}: out of memory. Pass max_memory to stream the weights"
-            ) from error
+            raise BudgetError(f"cannot {what}: out of memory. Pass max_memory to stream the weights") from error
         raise ModelError(f"cannot {what}: {error}") from error
 
 
@@ -71,9 +69,7 @@ class Checkpoint:
         return found if isinstance(found, dict) else found.to_dict()
 
     def file(self, name: str) -> Path | None:
-        path = cached_file(
-            self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
-        )
+        path = cached_file(self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
         return path and Path(path)
 
     @cached_property
@@ -88,14 +84,10 @@ class Checkpoint:
             tensors: dict[str, FileTensor] = {}
             for shard in sorted(set(places.values())):
                 if (path := self.file(shard)) is None:
-                    raise ModelError(
-                        f"the shard {shard} is missing from {self.name}, though {_INDEX} lists it"
-                    )
+                    raise ModelError(f"the shard {shard} is missing from {self.name}, though {_INDEX} lists it")
                 tensors |= read_header(path)
         if absent := [name for name in places if name not in tensors]:
-            raise ModelError(
-                f"{absent[0]} is not in the shard {places[absent[0]]}, though {_INDEX} lists it there"
-            )
+            raise ModelError(f"{absent[0]} is not in the shard {places[absent[0]]}, though {_INDEX} lists it there")
         return tensors
 
     def skeleton(self, dtype: torch.dtype) -> Any:
@@ -104,9 +96,7 @@ class Checkpoint:
         vars(config).pop("quantization_config", None)
         with explained(f"build {self.name} from its config"), torch.random.fork_rng([]):
             with torch.device("meta"):
-                model = self._auto_class().from_config(
-                    config, dtype=dtype, trust_remote_code=self.trust_remote_code
-                )
+                model = self._auto_class().from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
             for module in model.modules():
                 vars(module).pop("_is_hf_initialized", None)
                 for name, buffer in module.named_buffers(recurse=False):
@@ -131,13 +121,9 @@ class Checkpoint:
             )
         # transformers fills in such tensors with random values, and goes on.
         if missing := sorted(report["missing_keys"]):
-            raise ModelError(
-                f"{self.name} has no tensor for {missing[0]} ({len(missing)} are missing in all)"
-            )
+            raise ModelError(f"{self.name} has no tensor for {missing[0]} ({len(missing)} are missing in all)")
         for name, found, wanted in sorted(report["mismatched_keys"]):
-            raise ModelError(
-                f"{name} in {self.name} has shape {list(found)}, but the config calls for {list(wanted)}"
-            )
+            raise ModelError(f"{name} in {self.name} has shape {list(found)}, but the config calls for {list(wanted)}")
         if self.adapter is None:
             return model
         peft = import_extra("peft", "peft")
@@ -151,9 +137,7 @@ class Checkpoint:
             return transformers.AutoModelForSeq2SeqLM
         if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote:
             if any(name.endswith("ForMaskedLM") for name in self.config.architectures or ()):
-                raise ModelError(
-                    f"{self.name} is a masked language model, and does not predict the next token"
-                )
+                raise ModelError(f"{self.name} is a masked language model, and does not predict the next token")
             return transformers.AutoModelForCausalLM
         if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText

@@ -60,9 +60,7 @@ class Recipe:
             return {self.name: load(self.sources[0])}
         converter = copy.deepcopy(self.converter)
         for source in self.sources:
-            converter.add_tensor(
-                self.name, source.tensor.name, source.pattern, lambda source=source: load(source)
-            )
+            converter.add_tensor(self.name, source.tensor.name, source.pattern, lambda source=source: load(source))
         made = converter.convert(self.name, model=model, config=model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
@@ -71,9 +69,7 @@ def direct_recipes(tensors: Mapping[str, Stored]) -> dict[str, Recipe]:
     return {name: Recipe(name, tensor.dtype, sources=[Source(tensor)]) for name, tensor in tensors.items()}
 
 
-def checkpoint_recipes(
-    model: Any, tensors: Mapping[str, Stored], block: tuple[int, int] | None
-) -> dict[str, Recipe]:
+def checkpoint_recipes(model: Any, tensors: Mapping[str, Stored], block: tuple[int, int] | None) -> dict[str, Recipe]:
     """By parameter name. Every shape is checked against the model's, from the headers alone."""
     expected = model.state_dict()
     mapping = get_model_conversion_mapping(model)
@@ -107,15 +103,11 @@ def checkpoint_recipes(
     for pair in getattr(model, "all_tied_weights_keys", {}).items():
         for name, twin in (pair, pair[::-1]):
             if name not in recipes and twin in recipes:
-                recipes[name] = Recipe(
-                    name, recipes[twin].dtype, recipes[twin].converter, recipes[twin].sources
-                )
+                recipes[name] = Recipe(name, recipes[twin].dtype, recipes[twin].converter, recipes[twin].sources)
     return recipes
 
 
-def _source(
-    tensors: Mapping[str, Stored], key: str, pattern: str | None, block: tuple[int, int] | None
-) -> Source:
+def _source(tensors: Mapping[str, Stored], key: str, pattern: str | None, block: tuple[int, int] | None) -> Source:
     tensor, scale = tensors[key], tensors.get(key + _SCALE)
     if not (tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1):
         return Source(tensor, pattern)
@@ -126,9 +118,7 @@ def _source(
     rows, columns = block or (128, 128)
     blocks = (*tensor.shape[:-2], -(-tensor.shape[-2] // rows), -(-tensor.shape[-1] // columns))
     if scale.shape != blocks:
-        raise ModelError(
-            f"{scale.name} has shape {list(scale.shape)}, but {rows}×{columns} blocks need {list(blocks)}"
-        )
+        raise ModelError(f"{scale.name} has shape {list(scale.shape)}, but {rows}×{columns} blocks need {list(blocks)}")
     return Source(tensor, pattern, scale, (rows, columns))
 
 

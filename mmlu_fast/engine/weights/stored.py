@@ -92,14 +92,10 @@ def read_header(path: Path) -> dict[str, FileTensor]:
                     f"the shard {path} is truncated: it has {size:,} bytes, and {name} ends at "
                     f"{8 + length + end:,}; fetch it again"
                 )
-            if (
-                entry["dtype"] not in _DTYPES
-            ):  # packed below a byte: transformers may load it, streaming cannot
+            if entry["dtype"] not in _DTYPES:  # packed below a byte: transformers may load it, streaming cannot
                 tensors[name] = FileTensor(name, (end - start,), torch.uint8, path, 8 + length + start)
                 continue
-            tensors[name] = FileTensor(
-                name, tuple(entry["shape"]), _DTYPES[entry["dtype"]], path, 8 + length + start
-            )
+            tensors[name] = FileTensor(name, tuple(entry["shape"]), _DTYPES[entry["dtype"]], path, 8 + length + start)
             if start < 0 or tensors[name].nbytes != end - start:
                 raise ModelError(
                     f"{name} in {path} has {end - start} bytes, which do not fit its shape {entry['shape']}"

@@ -47,23 +47,17 @@ class StreamedWeights:
         stack = f"{names[model.layers]}."
         # Other parts, such as a vision tower, are never run.
         unused = tuple(
-            f"{n}."
-            for m, n in names.items()
-            if isinstance(m, PreTrainedModel) and n and not stack.startswith(f"{n}.")
+            f"{n}." for m, n in names.items() if isinstance(m, PreTrainedModel) and n and not stack.startswith(f"{n}.")
         )
         parameters = dict(model.base.named_parameters(remove_duplicate=False))
         needed = [name for name in parameters if not name.startswith(unused)]
         if missing := [name for name in needed if name not in recipes]:
-            raise ModelError(
-                f"the checkpoint has no tensor for {missing[0]} ({len(missing)} are missing in all)"
-            )
+            raise ModelError(f"the checkpoint has no tensor for {missing[0]} ({len(missing)} are missing in all)")
         self._blanks = {
             name: _blank(parameter, recipes.get(name), self._device) for name, parameter in parameters.items()
         }
         self._install(self._blanks)
-        self._by_layer = [
-            [n for n in needed if n.startswith(f"{stack}{i}.")] for i in range(len(model.layers))
-        ]
+        self._by_layer = [[n for n in needed if n.startswith(f"{stack}{i}.")] for i in range(len(model.layers))]
         small = [name for name in needed if not name.startswith((stack, self._head)) and name != embedding]
         buffers = dict(model.base.named_buffers())
         self._install({name: buffer.to(self._device) for name, buffer in buffers.items()})
@@ -81,10 +75,7 @@ class StreamedWeights:
         """What layers are given stays on the device for a whole wave, so it has to be small."""
         leaves = tree_leaves([tuple(call) for call in inputs.calls])
         shared = any(
-            value == {}
-            for call in inputs.calls
-            for value in call.kwargs.values()
-            if isinstance(value, Mapping)
+            value == {} for call in inputs.calls for value in call.kwargs.values() if isinstance(value, Mapping)
         )
         if shared or not all(
             leaf is None or isinstance(leaf, Tensor | MaskRule | int | float | str) for leaf in leaves
@@ -114,9 +105,7 @@ class StreamedWeights:
     def head_slices(self) -> Iterator[tuple[int, Tensor, Tensor | None]]:
         stored, dtype = self._head_weight, self._dtype_of(f"{self._head}weight")
         step = max(1, self.plan.layer_bytes // (stored.shape[1] * dtype.itemsize))
-        ranges = [
-            range(first, min(first + step, stored.shape[0])) for first in range(0, stored.shape[0], step)
-        ]
+        ranges = [range(first, min(first + step, stored.shape[0])) for first in range(0, stored.shape[0], step)]
         loads = [partial(lambda rows: {"": self._reader.read(stored, dtype, rows)}, rows) for rows in ranges]
         with closing(self._in_turn(loads)) as loaded:
             for tensors, rows in zip(loaded, ranges, strict=True):
@@ -140,11 +129,7 @@ class StreamedWeights:
             coming = None
             for i, load in enumerate(loads):
                 tensors = coming.result() if coming else aside(load)
-                coming = (
-                    reader.submit(aside, loads[i + 1])
-                    if self.plan.reads_ahead and i + 1 < len(loads)
-                    else None
-                )
+                coming = reader.submit(aside, loads[i + 1]) if self.plan.reads_ahead and i + 1 < len(loads) else None
                 try:
                     yield tensors
                 finally:
