@@ -62,7 +62,7 @@ class FusedLayer:
         rows = attention.pack.on(states.device).scored if scored_only else None
         keep: Callable[[Tensor], Tensor] = (lambda x: x) if rows is None else (lambda x: x.index_select(0, rows))
         residual = states[0].contiguous()
-        heads = self.heads(residual, call, keep)
+        heads = self._heads(residual, call, keep)
         mixed = attention.attend(*heads, self.options, scored_only=scored_only).flatten(1)
         del heads
         residual = _add(keep(residual), mixed, self.attention_output, self.attention_output_norm)
@@ -71,8 +71,8 @@ class FusedLayer:
         opened = gated_activation_(self.gate(normed), self.up(normed), self.activation)
         return _add(residual, opened, self.down, self.mlp_output_norm)[None]
 
-    def heads(
-        self, states: Tensor, call: LayerCall, keep: Callable[[Tensor], Tensor] = lambda x: x
+    def _heads(
+        self, states: Tensor, call: LayerCall, keep: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Queries for the kept rows of [tokens, width], and keys and values for all."""
 

@@ -18,16 +18,15 @@ class LlamaShape:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._offsets: dict[tuple[type, float], float] = {}
+        self._offsets: dict[tuple[Any, float], float] = {}
 
     def read(self, layer: Any) -> FusedLayer:
         for module in layer.modules():
             hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
             if any("output_capturing" not in getattr(hook, "__module__", "") for hook in hooks):
                 raise Unfit("its layers have hooks, which have to run")
-            if "forward" in vars(module) and not getattr(module.forward, "__module__", "").startswith(
-                ("transformers.", "kernels")
-            ):
+            # Norms and activations are judged below by what they do, so a hub kernel in their place is fine.
+            if "forward" in vars(module) and (type(module) is nn.Linear or next(module.children(), None) is not None):
                 raise Unfit("its layers have a replaced forward, which has to run")
         try:
             fused = self._parts(layer, layer.self_attn, layer.mlp)
@@ -77,7 +76,7 @@ class LlamaShape:
         eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
         if [name for name, _ in module.named_parameters()] != ["weight"] or module.weight.ndim != 1:
             raise Unfit(f"its {type(module).__name__} is not an RMS norm")
-        if (kind := (type(module), eps)) not in self._offsets:
+        if (kind := (getattr(module.forward, "__func__", module.forward), eps)) not in self._offsets:
             weight = torch.linspace(0.5, 2, len(module.weight), dtype=torch.float32, device=self._device)
             states = torch.stack([weight.flip(0), weight * eps**0.5])  # the second shows where eps goes
             own = torch.func.functional_call(module, {"weight": weight}, (states,))

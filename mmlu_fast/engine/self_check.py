@@ -5,7 +5,6 @@ across two packs, and a decoy branch made of NaN lies in its middle: anything th
 other than through attention then turns the sequence's own rows into NaN.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,9 +17,9 @@ from torch.utils._pytree import tree_leaves
 from mmlu_fast.engine.agreement import Disagreement, Unfit, agrees, rounding, row_norms, trial
 from mmlu_fast.engine.attention import AttentionOptions, PackAttention, PrefixCache
 from mmlu_fast.engine.fused import FusedLayer
-from mmlu_fast.engine.layers import Inputs, LayerStack, whole_inputs
+from mmlu_fast.engine.layers import LayerStack, whole_inputs
 from mmlu_fast.engine.llama_shape import ExtraSteps
-from mmlu_fast.engine.model import dtype_name, first_tensor, replaced_forward
+from mmlu_fast.engine.model import dtype_name, replaced_forward
 from mmlu_fast.engine.packs import Pack
 from mmlu_fast.engine.transfer import upload
 
@@ -74,34 +73,35 @@ class TreeCheck:
     def layer(self, index: int) -> None:
         """Check the next layer's own modules over the tree."""
         self._index, self._given = index, self._own.states
-        self._steps, self._watched = ExtraSteps(), []
+        source, decoy = self._source.to(self._given.device), self._decoy.to(self._given.device)
+        rows = self._given.index_select(-2, source).masked_fill(decoy[:, None], torch.nan)
+        first, self._second = rows.tensor_split([self._cut], -2)
+        run, calls = partial(self._stack.run, index), [inputs.calls[index] for inputs in self.inputs]
+        self._prefix_cache: PrefixCache = {}
         with trial("running its layers over the tree"):
-            self._own.states = self._stack.run(index, self._given.clone(), self._own.calls[index], None)
+            self._own.states = run(self._given.clone(), self._own.calls[index], None)
             self._require_finite(self._own.states, f"layer {index}")
-            outputs = []
-            for states, inputs, pack, cache in self._tree_inputs():
-                self._watched.append(_Watched(pack, cache, True, self._steps))
-                with self._steps:
-                    outputs.append(self._stack.run(index, states, inputs.calls[index], self._watched[-1]))
-        if not self._agrees(outputs):
+            self._first_output = run(first.clone(), calls[0], PackAttention(self._packs[0], self._prefix_cache))
+            self._watched = self._watch()
+            with self._watched.steps:
+                output = run(self._second.clone(), calls[1], self._watched)
+        if not self._agrees(output):
             raise Disagreement(f"layer {index} gives other values over the tree than it gives for a single prompt")
 
     def fuse(self, layer: FusedLayer) -> FusedLayer:
-        """Complete the fused form of the layer that was just checked, and check that too."""
-        index, given = self._index, self._watched[0].given
-        if self._steps.found or len(given) != 1:
-            raise Unfit(f"its layers take a step that the fused kernels lack ({self._steps.found or 'attention'})")
-        with trial("running its layers fused"):
-            layer = replace(layer, options=given[0][2])
-            if not self._same_heads(layer):
-                layer = replace(layer, rotates=False)
-                if not self._same_heads(layer):
-                    raise Unfit(f"layer {index} makes its queries and keys in another way than Llama")
-            outputs = [
-                layer(states, inputs.calls[index], PackAttention(pack, cache, True))
-                for states, inputs, pack, cache in self._tree_inputs()
-            ]
-        if not self._agrees(outputs):
+        """Complete the fused form of the layer that was just checked, and check that on the second pack."""
+        index, given, step = self._index, self._watched.given, self._watched.steps.found
+        if step or len(given) != 1:
+            raise Unfit(f"its layers take a step that the fused kernels lack ({step or 'attention'})")
+        for rotates in (True, False):
+            layer, watched = replace(layer, options=given[0][2], rotates=rotates), self._watch()
+            with trial("running its layers fused"):
+                output = layer(self._second.clone(), self.inputs[1].calls[index], watched)
+            if all(map(self._same_heads, watched.given[0][:2], given[0][:2])):
+                break
+        else:
+            raise Unfit(f"layer {index} makes its queries and keys in another way than Llama")
+        if not self._agrees(output):
             raise Disagreement(f"layer {index} gives other values fused than through its own modules")
         return layer
 
@@ -128,35 +128,26 @@ class TreeCheck:
                 if not agrees(ours, seen[1][:, -4:], torch.zeros_like(ours), self._dtype):
                     raise Disagreement("its forward does more than run its layers in turn")
 
-    def _tree_inputs(self) -> Iterator[tuple[Tensor, Inputs, Pack, PrefixCache]]:
-        source, decoy = self._source.to(self._given.device), self._decoy.to(self._given.device)
-        rows = self._given.index_select(-2, source).masked_fill(decoy[:, None], torch.nan)
-        cache: PrefixCache = {}
-        for states, inputs, pack in zip(rows.tensor_split([self._cut], -2), self.inputs, self._packs, strict=True):
-            yield states.contiguous(), inputs, pack, cache
+    def _watch(self) -> _Watched:
+        return _Watched(self._packs[1], dict(self._prefix_cache), isolate=True)
 
-    def _agrees(self, outputs: list[Tensor]) -> bool:
+    def _agrees(self, second_output: Tensor) -> bool:
         expected = self._own.states
-        found = torch.cat(outputs, dim=-2).index_select(-2, self._real.to(expected.device))
+        found = torch.cat([self._first_output, second_output], dim=-2).index_select(-2, self._real.to(expected.device))
         within = partial(agrees, found, expected, self._given, self._dtype, routed=self._stack.model.routed)
         if within():
             return True
         # Some layers magnify rounding. See how far this one moves when its input moves by a last place.
         jitter = torch.randn(self._given.shape, generator=torch.Generator().manual_seed(0)).to(self._given.device)
         nudged = (self._given * (1 + torch.finfo(self._dtype).eps / 2 * jitter)).to(self._given.dtype)
-        moved = first_tensor(self._stack.run(self._index, nudged.clone(), self._own.calls[self._index], None))
+        moved = self._stack.run(self._index, nudged.clone(), self._own.calls[self._index], None)
         slack = row_norms((moved.float() - expected) - (nudged.float() - self._given).to(moved.device))
         return within(2 * slack)
 
-    def _same_heads(self, layer: FusedLayer) -> bool:
-        *_, (states, inputs, _, _) = self._tree_inputs()  # the second pack has the far positions
-        ours = layer.heads(states[0], inputs.calls[self._index])[:2]
-        own = self._watched[1].given[0][:2]
-        real = ~self._decoy[self._cut :]
-        return all(
-            a.shape == b.shape and (a - b)[real].float().norm() <= 2 * rounding(self._dtype) * b[real].float().norm()
-            for a, b in zip(ours, own, strict=True)
-        )
+    def _same_heads(self, ours: Tensor, own: Tensor) -> bool:
+        real = self._real[self._cut :] - self._cut
+        ours, own = ours[real].float(), own[real].float()
+        return ours.shape == own.shape and bool((ours - own).norm() <= 2 * rounding(self._dtype) * own.norm())
 
     def _check_default_positions(self) -> None:
         tokens = self._tokens[:, :4]
