@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -29,9 +30,11 @@ def data():
 
 @pytest.fixture(scope="session")
 def tokenizer(data):
-    if "shots_data" in data:
-        return trained_tokenizer(load_questions(**data))
-    return transformers.AutoTokenizer.from_pretrained(os.environ.get("MMLU_FAST_BENCH_TOKENIZER", SMOLLM2))
+    """SmolLM2's for the real questions, where it can be had; else one trained on the questions."""
+    if "shots_data" not in data:
+        with suppress(OSError):
+            return transformers.AutoTokenizer.from_pretrained(os.environ.get("MMLU_FAST_BENCH_TOKENIZER", SMOLLM2))
+    return trained_tokenizer(load_questions(**data))
 
 
 @pytest.fixture(scope="session")

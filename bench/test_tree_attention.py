@@ -29,10 +29,11 @@ def test_tree_attention(time_kernel, layout, way):
         noise(keys, SHAPE.kv_heads, size),
     )
     theirs = [x.transpose(0, 1)[None].contiguous() for x in (query, key, value)]
+    repeated = [x.repeat_interleave(SHAPE.heads // x.shape[1], 1) for x in theirs]  # with a mask, sdpa groups slowly
     mask = layout.visible(slice(None), None)
     ways = {
         "ours": lambda: tree_attention(query, key, value, layout),
-        "sdpa with the mask": lambda: F.scaled_dot_product_attention(*theirs, mask, enable_gqa=True),
+        "sdpa with the mask": lambda: F.scaled_dot_product_attention(*repeated, mask),
     }
     if way == "FlexAttention":
         ends, prefix = F.pad(layout.subtree_end, (0, 128)), keys - queries

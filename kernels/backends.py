@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from mmlu_fast.errors import KernelError
+
 try:
     import triton
     import triton.language as tl
@@ -66,11 +68,16 @@ def check_device(name: str, tensor: Tensor, like: Tensor) -> None:
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Run a kernel on the device of its first argument, which need not be the current one."""
     constants.setdefault("enable_fp_fusion", True)  # Triton's default differs by version
-    if args[0].is_cuda and args[0].device.index != torch.cuda.current_device():
-        with torch.cuda.device(args[0].device):
+    try:
+        if args[0].is_cuda and args[0].device.index != torch.cuda.current_device():
+            with torch.cuda.device(args[0].device):
+                kernel[grid](*args, **constants)
+        else:
             kernel[grid](*args, **constants)
-    else:
-        kernel[grid](*args, **constants)
+    except Exception as error:  # named, so that the engine does not take it for a trait of the model
+        raise KernelError(
+            f"Triton cannot run {kernel.__name__} on {args[0].device} (it needs a C compiler at run time): {error}"
+        ) from error
 
 
 def address(tensor: Tensor | None) -> int:

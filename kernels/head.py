@@ -33,7 +33,8 @@ def check_head(
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be a positive number or None, not {softcap}")
 
-    ids = torch.as_tensor(ids)
+    if not isinstance(ids, Tensor):
+        ids = torch.tensor(ids, device="cpu")
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise TypeError(f"token ids must have an integer dtype, not {ids.dtype}")
     if ids.ndim not in (1, 2) or ids.shape[:-1] not in ((), hidden.shape[:1]) or ids.shape[-1] == 0:

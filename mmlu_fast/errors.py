@@ -33,6 +33,10 @@ class ResultError(MMLUFastError, ValueError):
     """A result cannot be read, saved or compared."""
 
 
+class KernelError(MMLUFastError, RuntimeError):
+    """Triton cannot build or launch a kernel on this machine."""
+
+
 class RankError(MMLUFastError, RuntimeError):
     """Another process of a distributed run failed or stopped answering."""
 

@@ -1,5 +1,7 @@
 """Tiny random models and tokenizers, and each model's own unbatched answers to compare with."""
 
+import json
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -74,6 +76,11 @@ def saved(model, tokenizer, folder, **options):
     model.save_pretrained(folder, **options)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @torch.no_grad()

@@ -95,8 +95,8 @@ def serving(longest: int, applies_softcap: bool, attention: PackAttention | None
 def _describe_mask(*, mask_function: Callable[..., Tensor], **_: Any) -> MaskRule:
     """Read the mask's rule at the run's full length: some models state their window nowhere else."""
     longest = _CALL.get().longest
-    queries = torch.tensor([0, 1, longest // 3, longest // 2, longest - 2, longest - 1])[:, None]
-    keys, zero = torch.arange(longest)[None], torch.zeros((1, 1), dtype=torch.int64)
+    keys = torch.arange(longest, device="cpu")[None]
+    queries, zero = keys.new_tensor([0, 1, longest // 3, longest // 2, longest - 2, longest - 1])[:, None], keys[:, :1]
     visible = mask_function(zero, zero, queries, keys).expand(len(queries), longest)
     window = int(visible[-1].sum())
     causal = torch.equal(visible, (keys <= queries) & (queries - keys < window))

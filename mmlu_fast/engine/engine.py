@@ -11,7 +11,7 @@ import torch
 
 from mmlu_fast.engine.agreement import Disagreement, Unfit, is_out_of_memory
 from mmlu_fast.engine.cached_path import CachedPath
-from mmlu_fast.engine.generation import DeliverTokens, generate
+from mmlu_fast.engine.generation import generate
 from mmlu_fast.engine.memory import MemoryPlan, capped
 from mmlu_fast.engine.model import LanguageModel
 from mmlu_fast.engine.paths import PATHS, Job, Meter, Path, why_no_tree, why_unshared
@@ -24,6 +24,7 @@ from mmlu_fast.engine.weights.streaming import StreamedWeights, refusal
 from mmlu_fast.errors import BudgetError, ModelError
 
 Deliver = Callable[[list[Outcome]], None]
+DeliverTokens = Callable[[list[tuple[int, list[int]]]], None]  # each query's number, and what was generated
 
 
 class Engine:
@@ -63,7 +64,15 @@ class Engine:
     def generate(self, tally: Tally, meter: Meter, deliver: DeliverTokens) -> None:
         self._allowed = ["plain"]
         with self.model.borrowed(), capped(self.plan):
-            generate(self.model, Job(tally.requests, tally.pending(), self.pack_tokens, meter), deliver)
+            pending = set(tally.pending().tolist())
+            while pending:
+                try:
+                    job = Job(tally.requests, np.array(sorted(pending)), self.pack_tokens, meter)
+                    for sequences, tokens in generate(self.model, job):
+                        deliver([(tally.requests.numbers[s], ids) for s, ids in zip(sequences, tokens, strict=True)])
+                        pending -= set(sequences)
+                except (RuntimeError, MemoryError) as error:
+                    self._halve_pack(error)
 
     def _launch(self, tally: Tally, meter: Meter, deliver: Deliver, isolate: bool = False) -> None:
         while len(sequences := tally.pending()):
@@ -78,18 +87,21 @@ class Engine:
             except Unfit as reason:  # a streamed model is checked as it runs
                 self._step_down("tree", reason)
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                if self.pack_tokens <= 16:
-                    raise BudgetError(f"out of memory even with packs of {self.pack_tokens} tokens: {error}") from None
-                self.pack_tokens //= 2
-                self._caution(f"ran out of memory; going on with packs of {self.pack_tokens} tokens")
+                self._halve_pack(error)
             self._path = None
             self._receive(deliver, wait=True)
             gc.collect()
             if self.model.device.type == "cuda":
                 torch.cuda.synchronize(self.model.device)
                 torch.cuda.empty_cache()
+
+    def _halve_pack(self, error: Exception) -> None:
+        if not is_out_of_memory(error):
+            raise error
+        if self.pack_tokens <= 16:
+            raise BudgetError(f"out of memory even with packs of {self.pack_tokens} tokens: {error}") from None
+        self.pack_tokens //= 2
+        self._caution(f"ran out of memory; going on with packs of {self.pack_tokens} tokens")
 
     def _receive(self, deliver: Deliver, *, wait: bool) -> None:
         while self._arriving and (wait or self._arriving[0][2].ready()):

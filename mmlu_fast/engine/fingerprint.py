@@ -38,7 +38,7 @@ def _stored_parts(handle: ModelHandle, portable: bool) -> Iterator[bytes]:
     elif sum(path.stat().st_size for path in paths) > _HASHED_WHOLE:
         yield repr([(path.stat().st_size, portable or path.stat().st_mtime_ns) for path in paths]).encode()
         for tensor in checkpoint.tensors.values():
-            sample = torch.empty(min(tensor.nbytes, 4096), dtype=torch.uint8)
+            sample = torch.empty(min(tensor.nbytes, 4096), dtype=torch.uint8, device="cpu")
             tensor.read_into([(0, sample)])
             yield sample.numpy().tobytes()
         paths = []

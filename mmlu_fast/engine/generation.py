@@ -1,6 +1,6 @@
 """Greedy generation with an encoder-decoder, for the protocol that reads a model's text."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -12,12 +12,9 @@ from mmlu_fast.errors import ModelError
 
 MAX_NEW_TOKENS = 100
 
-# Given each query's number and the tokens generated for it, batch by batch.
-DeliverTokens = Callable[[list[tuple[int, list[int]]]], None]
 
-
-def generate(model: LanguageModel, job: Job, deliver: DeliverTokens) -> None:
-    """Each of the job's queries is a single sequence, of which only the encoder's input is used."""
+def generate(model: LanguageModel, job: Job) -> Iterator[tuple[list[int], list[list[int]]]]:
+    """Batch by batch: sequences, and their new tokens. Each query is one sequence, and only its source is used."""
     requests = job.requests
     assert requests.sources
     lengths = requests.input_lengths[job.sequences]
@@ -41,7 +38,7 @@ def generate(model: LanguageModel, job: Job, deliver: DeliverTokens) -> None:
             logits_processor=[partial(_require_finite, model, [requests.queries[s].label for s in chosen])],
         )
         job.meter.advance(tokens.numel())
-        deliver([(requests.numbers[s], ids) for s, ids in zip(chosen, output.tolist(), strict=True)])
+        yield chosen.tolist(), output.tolist()
 
 
 def _require_finite(model: LanguageModel, labels: Sequence[str], input_ids: Tensor, scores: Tensor) -> Tensor:

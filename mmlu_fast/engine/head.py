@@ -169,7 +169,7 @@ def is_plain(weight: Tensor) -> bool:
 
 def _learn_transform(module: nn.Linear, forward: Forward) -> tuple[float, float | None]:
     small, large, vocabulary = 2.0**-6, 2.0**14, module.out_features
-    ramp = (torch.arange(vocabulary, dtype=torch.float32) * 37 % 513 - 256) / 4
+    ramp = (torch.arange(vocabulary, dtype=torch.float32, device="cpu") * 37 % 513 - 256) / 4
     known = torch.stack([torch.full_like(ramp, small), torch.full_like(ramp, large), ramp])[None]
     with replaced_forward(module, lambda states: known.to(states.device, copy=True)):
         logits = forward().logits.float().cpu()

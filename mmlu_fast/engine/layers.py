@@ -62,7 +62,10 @@ class LayerStack:
         )
         own = model.text_config._attn_implementation
         # Flash and flex attention would take the self-check's spread positions for packed sequences.
-        self._reference = own if own in ("sdpa", "eager") else "eager"
+        # In their place sdpa is the closer, since eager attention rounds its scores to 16 bits.
+        capped = getattr(model.text_config, "attn_logit_softcapping", None)
+        nearest = "sdpa" if model.base._supports_sdpa and not capped else "eager"
+        self._reference = own if own in ("sdpa", "eager") else nearest
         self._extra_outputs = 0
 
     def learn_outputs(self, tokens: Tensor) -> None:

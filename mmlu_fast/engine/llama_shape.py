@@ -91,8 +91,8 @@ class LlamaShape:
         return Norm(module, eps, self._offsets[kind])
 
     def _activation(self, function: Any) -> Activation:
-        values = torch.linspace(-2, 2, 129, dtype=torch.float32) ** 7
-        own = function(values.clone())
+        values = torch.linspace(-2, 2, 128, dtype=torch.float32, device=self._device) ** 7
+        own = function(values[None].clone())
         for name in ACTIVATIONS:
             if torch.allclose(own, gated_activation_reference(values, torch.ones_like(values), name), atol=1e-6):
                 return name

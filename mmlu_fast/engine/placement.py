@@ -98,8 +98,10 @@ class Placement:
         """With `from_config`, no weight file is looked at."""
         self.handle.check_structure(self.structure, longest)
         size, checkpoint = Footprint.of(self.structure, longest), self.handle.checkpoint
-        if checkpoint and checkpoint.quantisation and self.device.type == "cuda" and not from_config:
+        if checkpoint and not from_config and self._stays_quantised(checkpoint.quantisation):
             size = replace(size, weights=sum(tensor.nbytes for tensor in checkpoint.tensors.values()) or size.weights)
+        if checkpoint and self.capped and self.device.type == "cpu":
+            size = replace(size, weights=size.weights + self._mapped_while_loading(size))
         if self.in_place:  # under a device_map, only the share on this device
             size = replace(size, weights=self.weights_held())
         allowed, least = allowance(self._budget, size.weights if self.in_place else 0), []
@@ -134,10 +136,26 @@ class Placement:
             if checkpoint.tensors and not checkpoint.quantisation:
                 checkpoint_recipes(self.structure.base, checkpoint.tensors, None)  # checks every shape
             self._resident = LanguageModel(checkpoint.load(self.device, self.dtype, quiet=quiet))
+            if checkpoint.quantisation and self.capped:  # only now is it known how much was widened
+                return self.start(longest, caution, quiet=quiet)
         assert self._resident
         if message := batch_dependence(self._resident.base):
             caution(message)
         return Engine(self._resident, plan, caution, fastest=self.fastest)
+
+    def _mapped_while_loading(self, size: Footprint) -> int:
+        """transformers maps the files, and their pages stay in RAM beside whatever it converts from them."""
+        stored = getattr(self.handle.config, "dtype", None) or self.dtype
+        converted = stored != self.dtype or size.conversion
+        return size.weights * stored.itemsize // self.dtype.itemsize if converted else 0
+
+    def _stays_quantised(self, quantisation: dict[str, Any]) -> bool:
+        """Whether loading keeps the files' size. Where that is unsure, a promise goes by the widened size."""
+        if not quantisation or self.device.type != "cuda":
+            return False
+        if (method := quantisation.get("quant_method")) == "fp8":
+            return torch.cuda.get_device_capability(self.device) >= (8, 9)
+        return not (self.capped and method in ("mxfp4", "compressed-tensors"))
 
     def _skeleton(self) -> LanguageModel:
         assert self.handle.checkpoint

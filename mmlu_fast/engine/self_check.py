@@ -138,7 +138,9 @@ class TreeCheck:
         if within():
             return True
         # Some layers magnify rounding. See how far this one moves when its input moves by a last place.
-        jitter = torch.randn(self._given.shape, generator=torch.Generator().manual_seed(0)).to(self._given.device)
+        jitter = torch.randn(self._given.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(
+            self._given.device
+        )
         nudged = (self._given * (1 + torch.finfo(self._dtype).eps / 2 * jitter)).to(self._given.dtype)
         moved = self._stack.run(self._index, nudged.clone(), self._own.calls[self._index], None)
         slack = row_norms((moved.float() - expected) - (nudged.float() - self._given).to(moved.device))

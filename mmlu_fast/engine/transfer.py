@@ -76,7 +76,7 @@ class HostShelf(Shelf):
         states = holder.states
         buffer, _ = self._stored.get(id(holder), (None, None))
         if buffer is None or (buffer.shape, buffer.dtype) != (states.shape, states.dtype):
-            buffer = torch.empty(states.shape, dtype=states.dtype, pin_memory=states.is_cuda)
+            buffer = torch.empty(states.shape, dtype=states.dtype, device="cpu", pin_memory=states.is_cuda)
         self._down.wait_stream(self._streams.current_stream(self._device))
         with self._streams.stream(self._down):
             holder.states = buffer.copy_(states, non_blocking=True)

@@ -1,7 +1,7 @@
 """The `tree` and `fused` paths: one loop over waves, layers and packs, for resident and streamed weights."""
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -49,10 +49,9 @@ class TreePath:
         self._stack = stack = LayerStack(model, longest)
         self._shape = LlamaShape(model.device)
         self._fused: list[FusedLayer] = []
-        self._check: TreeCheck | None = TreeCheck(stack, probe)
-
         tokens = upload(probe[:3].astype(np.int64), model.device)[None]
-        with trial("running what follows its layers"):
+        with streamed.embedding_of(probe) if streamed else nullcontext():
+            self._check: TreeCheck | None = TreeCheck(stack, probe)
             states = stack.begin(tokens, None).states
         self._head = find_head(model, partial(stack.finish, tokens, None, states), streamed)
         if isinstance(self._head, OwnHead) and (streamed or self._head.module is None):
@@ -75,7 +74,7 @@ class TreePath:
             caches: list[PrefixCache] = [{} for _ in self._stack.layers]
             packs = tree.packs(job.pack_tokens)
             # Resident weights cost nothing to revisit, so there a wave is a single pack.
-            for wave in [packs] if streamed else ([pack] for pack in packs):
+            for wave in [streamed.embedded(packs)] if streamed else ([pack] for pack in packs):
                 yield from self._wave(wave, caches, job)
 
     def _wave(self, packs: Iterable[Pack], caches: list[PrefixCache], job: Job) -> Iterator[Scored]:

@@ -20,6 +20,7 @@ class Progress:
         self._first_rss = self._top_rss = self._process.memory_info().rss
         self._earlier_high_water = _high_water()
         if device.type == "cuda":
+            torch.cuda.init()
             torch.cuda.reset_peak_memory_stats(device)
 
     def __enter__(self) -> Self:

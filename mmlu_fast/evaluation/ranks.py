@@ -107,7 +107,7 @@ class Ranks:
             self._group.allgather([gathered], [tensor]).wait()
             return gathered
 
-        longest = int(max(everyones(torch.tensor([len(content)]))))
+        longest = int(max(everyones(torch.tensor([len(content)], device="cpu"))))
         padded = torch.frombuffer(bytearray(content.ljust(longest)), dtype=torch.uint8)
         return [tensor.numpy().tobytes() for tensor in everyones(padded)]
 

@@ -8,6 +8,9 @@ from torch import nn
 from transformers.models.llama import modeling_llama as llama_code
 
 from mmlu_fast import evaluate
+from mmlu_fast.errors import KernelError
+from mmlu_fast.kernels import tree_attention, tuning
+from tests.kernels.cases import needs_triton
 from tests.tiny import QUICK, assert_scores, own_logprobs
 
 
@@ -143,3 +146,18 @@ def test_a_model_that_never_calls_its_head(llama, tokenizer):
 def test_a_steering_hook_acts_once(llama, tokenizer, place):
     llama.get_submodule(place).register_forward_hook(lambda module, args, output: output + 0.5)
     assert_scores(evaluate(llama, tokenizer, **QUICK), own_logprobs(llama, tokenizer))
+
+
+@needs_triton
+def test_a_kernel_that_cannot_be_built_is_an_error_and_not_a_slower_path(llama, tokenizer, monkeypatch):
+    monkeypatch.setattr(tree_attention, "choose_backend", lambda *_: "triton")
+    monkeypatch.setattr(tuning, "attention_tile", lambda *_: tuning.Tile(24, 24, 4, 2))  # not a power of two
+    with pytest.raises(KernelError, match="_tree_attention_kernel"):
+        evaluate(llama, tokenizer, **QUICK)
+
+
+def test_the_callers_default_device_is_not_used(llama, tokenizer):
+    with torch.device("meta"):
+        result = evaluate(llama, tokenizer, **QUICK)
+    assert result.stats.path == "fused"
+    assert_scores(result, own_logprobs(llama, tokenizer))

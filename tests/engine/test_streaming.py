@@ -14,7 +14,7 @@ from mmlu_fast.engine.weights.streaming import StreamedWeights
 from mmlu_fast.errors import BudgetError, ModelError, UsageError
 from tests.engine.families import FAMILIES
 from tests.kernels.cases import needs_gpu
-from tests.tiny import QUICK, assert_scores, logprobs_of, make_model, own_logprob, own_logprobs, saved
+from tests.tiny import QUICK, assert_scores, edit_config, logprobs_of, make_model, own_logprob, own_logprobs, saved
 
 BY_NAME = {family.name: family for family in FAMILIES}
 CPU = QUICK | {"device": "cpu"}
@@ -74,7 +74,8 @@ def test_a_loaded_model_streams_untouched(llama, tokenizer):
     assert before == {name: p.data_ptr() for name, p in llama.named_parameters()}
 
 
-def test_whole_texts_and_greedy_flags_over_slices_of_the_head(llama, llama_folder, tokenizer):
+def test_whole_texts_and_greedy_flags_over_slices_of_the_head(llama, llama_folder, tokenizer, monkeypatch):
+    monkeypatch.setattr("mmlu_fast.engine.placement.best_device", lambda: torch.device("cpu"))
     settings = {"protocol": "continuation"}
     assert_scores(streamed(llama_folder, **settings), own_logprobs(llama, tokenizer, **settings), 5e-4)
     context = "The heart is"
@@ -92,11 +93,6 @@ def test_a_narrow_checkpoint_is_widened_and_its_own_head_wins(llama, tokenizer, 
     rotary = make_model("llama").model.rotary_emb  # its frequencies are not rounded
     llama.float().model.rotary_emb = rotary
     assert_scores(streamed(tmp_path), own_logprobs(llama, tokenizer))
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize("name", ["Qwen3", "Qwen3-MoE"])

@@ -1,4 +1,4 @@
-"""Adapters, quantisation and wrappers, each against the model's own forward."""
+"""Adapters and wrappers, each against the model's own forward."""
 
 import pytest
 import torch
@@ -7,10 +7,9 @@ import transformers
 from mmlu_fast import evaluate
 from mmlu_fast.errors import ModelError
 from tests.engine.families import FAMILIES
-from tests.tiny import QUICK, assert_scores, logprobs_of, make_model, own_logprobs, saved
+from tests.tiny import QUICK, assert_scores, make_model, own_logprobs, saved
 
 peft = pytest.importorskip("peft")
-WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 
 
 def lora(model, *targets, **options):
@@ -72,45 +71,6 @@ def test_device_map(llama, llama_folder, tokenizer, tmp_path, offloaded):
     result = evaluate(model, output=tmp_path / "run", **QUICK)
     assert result.stats.path == "tree"
     assert_scores(result, own_logprobs(llama, tokenizer))
-
-
-def test_torchao_with_a_quantised_head(tokenizer):
-    ao = pytest.importorskip("torchao.quantization")
-    model = make_model("llama", **WIDE)
-    ao.quantize_(model, ao.Int8WeightOnlyConfig())
-    assert type(model.lm_head.weight) is not torch.nn.Parameter
-    result = evaluate(model, tokenizer, **QUICK)
-    assert result.stats.path == "tree"
-    assert_scores(result, own_logprobs(model, tokenizer))
-
-
-def bitsandbytes_folder(tokenizer, folder, **options):
-    pytest.importorskip("bitsandbytes")
-    config = transformers.BitsAndBytesConfig(llm_int8_skip_modules=[], **options)
-    saved(make_model("llama", **WIDE), tokenizer, folder / "wide")
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder / "wide", quantization_config=config, device_map="cpu"
-    )
-    return model, saved(model, tokenizer, folder / "narrow")
-
-
-def test_bitsandbytes_four_bit(tokenizer, tmp_path):
-    model, folder = bitsandbytes_folder(tokenizer, tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    assert type(model.lm_head).__name__ == "Linear4bit"
-    expected = own_logprobs(model, tokenizer)
-    for given in (model, folder):
-        result = evaluate(given, tokenizer, device="cpu", **QUICK)
-        assert result.stats.path == "tree"
-        assert_scores(result, expected)
-
-
-def test_int8_warns_that_scores_depend_on_the_batch(tokenizer, tmp_path):
-    model, _ = bitsandbytes_folder(tokenizer, tmp_path, load_in_8bit=True)
-    with pytest.warns(UserWarning, match="LLM.int8.*whole batch"):
-        result = evaluate(model, tokenizer, **QUICK)
-    expected = own_logprobs(model, tokenizer)
-    quantisation_error = (expected - own_logprobs(make_model("llama", **WIDE), tokenizer)).abs().mean()
-    assert (logprobs_of(result) - expected).abs().mean() < quantisation_error
 
 
 def test_remote_code_runs_only_when_asked(llama, tokenizer, tmp_path, monkeypatch):

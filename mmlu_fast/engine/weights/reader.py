@@ -52,13 +52,15 @@ class Reader:
         return tensor
 
     def gather(self, stored: Stored, dtype: torch.dtype, rows: np.ndarray) -> Tensor:
-        """Scattered rows. It uses no shared buffer, so any thread may call it."""
+        """Scattered rows, ascending. It uses no shared buffer, so any thread may call it."""
         raw = torch.empty(
             (len(rows), stored.nbytes // stored.shape[0]),
             dtype=torch.uint8,
             device="cpu",
             pin_memory=self._pinned,
         )
-        stored.read_into(list(zip((rows * raw.shape[1]).tolist(), raw, strict=True)))
+        firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)  # neighbouring rows are read together
+        runs = raw.view(-1).tensor_split((firsts[1:] * raw.shape[1]).tolist())
+        stored.read_into(list(zip((rows[firsts] * raw.shape[1]).tolist(), runs, strict=True)))
         gathered = raw.view(stored.dtype).view(len(rows), *stored.shape[1:])
         return gathered.to(self.device, non_blocking=self._pinned).to(dtype)

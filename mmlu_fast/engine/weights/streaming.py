@@ -1,10 +1,9 @@
 """A model's structure with no weights, into which one layer at a time is loaded."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from mmlu_fast.engine.attention import MaskRule
 from mmlu_fast.engine.layers import Inputs
 from mmlu_fast.engine.memory import MemoryPlan
 from mmlu_fast.engine.model import LanguageModel
+from mmlu_fast.engine.packs import Pack
 from mmlu_fast.engine.sizes import return_freed_memory
 from mmlu_fast.engine.transfer import HostShelf, Shelf, mark, new_stream, streams_of, upload
 from mmlu_fast.engine.weights.reader import Reader
@@ -66,7 +66,40 @@ class StreamedWeights:
         self._head_weight, self._head_bias = self._plain(f"{self._head}weight"), None
         if f"{self._head}bias" in parameters:
             self._head_bias = self._make([f"{self._head}bias"])[f"{self._head}bias"]
-        self._embed_by_rows(model.embedding, embedding)
+        self._embedding, self._embedding_weight = embedding, self._plain(embedding)
+        self._embedded: tuple[Tensor, Tensor] | None = None  # some token ids, ascending, and their rows
+        model.embedding.padding_idx = None
+        model.embedding.forward = partial(self._embed, model.embedding.forward)
+
+    @contextmanager
+    def embedding_of(self, tokens: np.ndarray) -> Iterator[None]:
+        """While this lasts, the model can embed these tokens."""
+        rows = np.unique(tokens).astype(np.int64)
+        weight = self._reader.gather(self._embedding_weight, self._dtype_of(self._embedding), rows)
+        self._embedded = upload(rows, self._device), weight
+        try:
+            yield
+        finally:
+            self._embedded = None
+
+    def embedded(self, packs: Iterable[Pack]) -> Generator[Pack, None, None]:
+        """Each pack while it can be embedded. Rows are read for as many packs at once as fit in a layer's place."""
+        stored = self._embedding_weight
+        most = self.plan.layer_bytes // (
+            stored.shape[1] * (stored.dtype.itemsize + self._dtype_of(self._embedding).itemsize)
+        )
+        groups: list[list[Pack]] = []
+        seen = np.zeros(stored.shape[0], bool)
+        for pack in packs:
+            seen[pack.tokens] = True
+            if not groups or np.count_nonzero(seen) > most:
+                groups.append([])
+                seen[:] = False
+                seen[pack.tokens] = True
+            groups[-1].append(pack)
+        for group in groups:
+            with self.embedding_of(np.concatenate([pack.tokens for pack in group])):
+                yield from group
 
     def shelf(self) -> Shelf:
         return Shelf() if self._device.type == "cpu" else HostShelf(self._device)
@@ -173,20 +206,14 @@ class StreamedWeights:
             raise refusal(f"{name} is not stored as plain rows")
         return recipe.sources[0].tensor
 
-    def _embed_by_rows(self, module: Any, name: str) -> None:
-        """Have the embedding read only the rows of each call's tokens."""
-        stored, embed = self._plain(name), module.forward
-        module.padding_idx = None
-
-        def forward(tokens: Tensor) -> Tensor:
-            rows, renumbered = np.unique(tokens.cpu().numpy(), return_inverse=True)
-            try:
-                self._install({name: self._reader.gather(stored, self._dtype_of(name), rows)})
-                return embed(upload(renumbered.reshape(tokens.shape), self._device))
-            finally:
-                self._install({name: self._blanks[name]})
-
-        module.forward = forward
+    def _embed(self, own_forward: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+        """Outside `embedding_of` there is one row of NaN: what follows the layers has no use for embeddings."""
+        rows, weight = self._embedded or (tokens.new_zeros(1), self._blanks[self._embedding][:1].contiguous())
+        try:
+            self._install({self._embedding: weight})
+            return own_forward(torch.searchsorted(rows, tokens.contiguous()).clamp_(max=len(rows) - 1))
+        finally:
+            self._install({self._embedding: self._blanks[self._embedding]})
 
 
 def _blank(parameter: Tensor, recipe: Recipe | None, device: torch.device) -> Tensor:

@@ -1,0 +1,156 @@
+"""Writes the tables of docs/performance.md, and its plot, from bench/results: python -m bench.tables"""
+
+import json
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "performance.md"
+
+
+def cases(*functions):
+    """The recorded cases of these benchmarks, each with the device that it ran on."""
+    for path in sorted((ROOT / "bench" / "results").glob("*.json")):
+        run = json.loads(path.read_text())
+        device = run["machine_info"].get("gpu", "CPU")
+        for case in run["benchmarks"]:
+            if case["name"].partition("[")[0].removeprefix("test_") in functions:
+                yield device, case, case["extra_info"]
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
+
+
+def mib(size):
+    return f"{size / 2**20:,.0f} MiB"
+
+
+def comparisons():
+    return [(f"{device}, {case['param']}", facts) for device, case, facts in cases("whole_test", "whole_subjects")]
+
+
+def evaluation():
+    rows = [
+        [
+            name,
+            t["name"],
+            f"{t['seconds']:,.1f} s",
+            f"{t['seconds'] / facts['timings'][0]['seconds']:.2f}",
+            mib(t["memory"]),
+        ]
+        for name, facts in comparisons()
+        for t in facts["timings"]
+    ]
+    limits = [
+        [
+            name,
+            f"{facts['questions']:,}",
+            f"{facts['prompt_tokens'] / facts['computed_tokens']:.2f}",
+            f"{facts['matmul_rate'] / 1e9:,.0f} GFLOP/s",
+            f"{facts['timings'][0]['seconds'] / facts['floor']:.2f}",
+            f"{facts['share_of_limit']:.0%}",
+        ]
+        for name, facts in comparisons()
+    ]
+    header = ["Work", "Questions", "Tokens saved, times", "Matmul rate", "Times the floor", "Share of the rate"]
+    return (
+        table(["Work", "Way", "Time", "Times ours", "Memory beside the weights"], rows) + "\n" + table(header, limits)
+    )
+
+
+def kernels():
+    names = ("choice_softmax", "token_logprobs", "tree_attention", "rms_norm", "rotary", "gated_activation")
+    groups = {}
+    for device, case, facts in cases(*names):
+        way = re.sub(r"-\d+$", "", case["param"])
+        groups.setdefault(f"{device}, {case['group']}", {})[way] = case["stats"]["median"] * 1e3, facts
+    rows = []
+    for group, ways in groups.items():
+        ours, facts = ways.pop("ours")
+        peers = "; ".join(f"{way} {time:,.2f} ms, {mib(theirs['memory'])}" for way, (time, theirs) in ways.items())
+        rows.append([group, f"{ours:,.2f} ms, {mib(facts['memory'])}", f"{facts['share_of_limit']:.0%}", peers])
+    return table(["Kernel", "Ours", "Share of the limit", "Peers"], rows)
+
+
+def host():
+    names = ("reading_the_questions", "tokenising", "building_and_packing_the_tree")
+    rows = [
+        [
+            device,
+            ", ".join(filter(None, [case["group"].removeprefix("host: "), case["param"]])),
+            f"{case['stats']['median']:.2f} s",
+        ]
+        for device, case, _ in cases(*names)
+    ]
+    for device, _, facts in cases("ten_times_the_questions"):
+        (small, large), memory = facts["seconds"], " and ".join(map(mib, facts["memory"]))
+        rows.append(
+            [
+                device,
+                "one and ten times the questions",
+                f"{small:.1f} s and {large:.1f} s ({large / small:.1f} times); {memory}",
+            ]
+        )
+    for device, _, facts in cases("first_call_with_an_empty_triton_cache"):
+        rows.append([device, "a first call, beyond a warm one", f"{facts['extra_seconds']:.1f} s"])
+    return table(["Device", "Work", "Time"], rows)
+
+
+def streaming():
+    rows = []
+    for device, _, facts in cases("streaming"):
+        depth = f"{facts['layers']} of {facts['full_depth']} layers"
+        work = f"{device}, {facts['checkpoint'] / 1e9:.1f} GB, {depth}, {facts['cap']}"
+        for way in ("resident", "streamed", "offloaded"):
+            seconds = facts[way]["seconds"]
+            rows.append(
+                [
+                    work,
+                    way,
+                    f"{seconds:,.0f} s",
+                    f"{facts['resident']['seconds'] / seconds:.0%}",
+                    mib(facts[way]["peak"]),
+                ]
+            )
+    return table(["Work", "Way", "Time", "Of resident speed", "Peak memory"], rows)
+
+
+def backend():
+    rows = [
+        [
+            f"{device}, {case['param']}",
+            f["requests"],
+            f"{f['ours']:.1f} s",
+            f"{f['hf']:.1f} s",
+            f"{f['hf'] / f['ours']:.1f}",
+        ]
+        for device, case, f in cases("fastlm")
+    ]
+    return table(["Work", "Requests", "FastLM", "hf", "Times"], rows)
+
+
+def plot():
+    found = comparisons()
+    figure = Figure(figsize=(7.5, 1.6 * len(found)), layout="constrained")
+    for axes, (name, facts) in zip(figure.subplots(len(found), squeeze=False)[:, 0], found, strict=True):
+        names, seconds = zip(*((t["name"], t["seconds"]) for t in facts["timings"]), strict=True)
+        bars = axes.barh(names, seconds, color=["#1f6fb2", *["#aab2ba"] * (len(names) - 1)])
+        axes.bar_label(bars, "{:,.0f} s", padding=4)
+        axes.set_title(f"{facts['model']}: {name}, {facts['questions']:,} questions", loc="left", fontsize=10)
+        axes.set(xticks=[], xlim=(0, 1.12 * max(seconds)))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+        axes.invert_yaxis()
+    figure.savefig(PAGE.with_suffix(".png"), dpi=110)
+
+
+if __name__ == "__main__":
+    page = PAGE.read_text()
+    for section in (evaluation, kernels, host, streaming, backend):
+        start, end = f"<!-- {section.__name__} -->\n", f"<!-- /{section.__name__} -->"
+        page = page[: page.index(start) + len(start)] + section() + page[page.index(end) :]
+    PAGE.write_text(page)
+    plot()

@@ -1,0 +1,90 @@
+"""Quantised models, each against its own forward."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from mmlu_fast import evaluate
+from tests.engine.families import LOCAL_EXPERTS
+from tests.tiny import QUICK, assert_scores, edit_config, logprobs_of, make_model, own_logprobs, saved
+
+WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+
+
+def test_torchao_with_a_quantised_head(tokenizer):
+    ao = pytest.importorskip("torchao.quantization")
+    model = make_model("llama", **WIDE)
+    ao.quantize_(model, ao.Int8WeightOnlyConfig())
+    assert type(model.lm_head.weight) is not torch.nn.Parameter
+    result = evaluate(model, tokenizer, **QUICK)
+    assert result.stats.path == "tree"
+    assert_scores(result, own_logprobs(model, tokenizer))
+
+
+def bitsandbytes_folder(tokenizer, folder, **options):
+    pytest.importorskip("bitsandbytes")
+    config = transformers.BitsAndBytesConfig(llm_int8_skip_modules=[], **options)
+    saved(make_model("llama", **WIDE), tokenizer, folder / "wide")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder / "wide", quantization_config=config, device_map="cpu"
+    )
+    return model, saved(model, tokenizer, folder / "narrow")
+
+
+def test_bitsandbytes_four_bit(tokenizer, tmp_path):
+    model, folder = bitsandbytes_folder(tokenizer, tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    assert type(model.lm_head).__name__ == "Linear4bit"
+    expected = own_logprobs(model, tokenizer)
+    for given in (model, folder):
+        result = evaluate(given, tokenizer, device="cpu", **QUICK)
+        assert result.stats.path == "tree"
+        assert_scores(result, expected)
+
+
+def test_int8_warns_that_scores_depend_on_the_batch(tokenizer, tmp_path):
+    model, _ = bitsandbytes_folder(tokenizer, tmp_path, load_in_8bit=True)
+    with pytest.warns(UserWarning, match="LLM.int8.*whole batch"):
+        result = evaluate(model, tokenizer, **QUICK)
+    expected = own_logprobs(model, tokenizer)
+    quantisation_error = (expected - own_logprobs(make_model("llama", **WIDE), tokenizer)).abs().mean()
+    assert (logprobs_of(result) - expected).abs().mean() < quantisation_error
+
+
+def assert_loads_as_transformers_does(folder, tokenizer, tensors, quantisation):
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config=quantisation)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map="cpu")
+    results = [evaluate(given, tokenizer, device="cpu", **QUICK) for given in (folder, model)]
+    for result in results:
+        assert result.stats.path in ("fused", "tree"), result.stats.path_reason
+        assert_scores(result, own_logprobs(model, tokenizer))
+
+
+def test_compressed_tensors_four_bit(tokenizer, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    tensors = load_file(saved(make_model("llama", **WIDE), tokenizer, tmp_path) / "model.safetensors")
+    for key in [key for key in tensors if key.endswith("_proj.weight")]:
+        rows, columns = tensors.pop(key).shape
+        tensors[f"{key}_packed"] = torch.randint(-(2**31), 2**31, (rows, columns // 8), dtype=torch.int32)
+        tensors[f"{key}_scale"] = torch.rand(rows, columns // 32) / 20
+        tensors[f"{key}_shape"] = torch.tensor([rows, columns])
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
+    quantisation = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head"],
+    }
+    assert_loads_as_transformers_does(tmp_path, tokenizer, tensors, quantisation)
+
+
+def test_mxfp4_widened_by_transformers(tokenizer, tmp_path):
+    model = make_model("gpt_oss", **WIDE, **LOCAL_EXPERTS)
+    tensors = load_file(saved(model, tokenizer, tmp_path) / "model.safetensors")
+    for key in [key for key in tensors if "experts" in key and key.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(key).shape
+        tensors[f"{key}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{key}_scales"] = torch.full((experts, outputs, inputs // 32), 122, dtype=torch.uint8)
+    assert_loads_as_transformers_does(tmp_path, tokenizer, tensors, {"quant_method": "mxfp4", "dequantize": True})
