@@ -18,7 +18,7 @@ from mmlu_fast.engine.paths import PATHS, Job, Meter, Path, why_no_tree, why_uns
 from mmlu_fast.engine.plain_path import PlainPath
 from mmlu_fast.engine.requests import Requests
 from mmlu_fast.engine.tally import NotFinite, Outcome, Tally
-from mmlu_fast.engine.transfer import Download
+from mmlu_fast.engine.transfer import Download, upload
 from mmlu_fast.engine.tree_path import TreePath
 from mmlu_fast.engine.weights.streaming import StreamedWeights, refusal
 from mmlu_fast.errors import BudgetError, ModelError
@@ -125,6 +125,8 @@ class Engine:
         if self._path is not None and longest <= self._checked_length:
             return self._path
         self._checked_length, probe = longest, self._probe(requests, longest)
+        if not self.streamed:
+            self.model.wake(upload(probe[None, :2].astype(np.int64), self.model.device))
         while True:
             name = "tree" if self.path == "fused" else self.path
             try:

@@ -96,6 +96,11 @@ class LanguageModel:
     def forward(self, **inputs: Any) -> Any:
         return self.module(**{"use_cache": False, "return_dict": True, **inputs})
 
+    def wake(self, tokens: Tensor) -> None:
+        """Some models finish loading in a hook on their first call, which must find the model whole."""
+        if not self.encoder_decoder and any(module._forward_pre_hooks for module in self.module.modules()):
+            self.forward(input_ids=tokens, attention_mask=torch.ones_like(tokens))
+
     def not_finite(self, label: str) -> str:
         remedy = "Try bfloat16 or float32" if self.dtype == torch.float16 else "Its weights may be damaged"
         return f"the model gives NaN or infinite logits for {label} in {dtype_name(self.dtype)}. {remedy}"

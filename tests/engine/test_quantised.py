@@ -6,6 +6,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from mmlu_fast import evaluate
+from mmlu_fast.benchmark.comparison import require_agreement
 from tests.engine.families import LOCAL_EXPERTS
 from tests.tiny import QUICK, assert_scores, edit_config, logprobs_of, make_model, own_logprobs, saved
 
@@ -55,6 +56,8 @@ def assert_loads_as_transformers_does(folder, tokenizer, tensors, quantisation):
     save_file(tensors, folder / "model.safetensors")
     edit_config(folder, quantization_config=quantisation)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map="cpu")
+    if any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
+        pytest.skip(f"transformers {transformers.__version__} widens these weights only to bfloat16")
     results = [evaluate(given, tokenizer, device="cpu", **QUICK) for given in (folder, model)]
     for result in results:
         assert result.stats.path in ("fused", "tree"), result.stats.path_reason
@@ -88,3 +91,27 @@ def test_mxfp4_widened_by_transformers(tokenizer, tmp_path):
         tensors[f"{key}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
         tensors[f"{key}_scales"] = torch.full((experts, outputs, inputs // 32), 122, dtype=torch.uint8)
     assert_loads_as_transformers_does(tmp_path, tokenizer, tensors, {"quant_method": "mxfp4", "dequantize": True})
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_gptq_and_awq(tokenizer, tmp_path, method):
+    pytest.importorskip("gptqmodel")
+    pytest.importorskip("optimum")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
+    tensors = load_file(saved(make_model("llama", **sizes).half(), tokenizer, tmp_path) / "model.safetensors")
+    for name in [key.removesuffix("weight") for key in tensors if key.endswith("_proj.weight")]:
+        outputs, inputs = tensors.pop(f"{name}weight").shape
+        packed = (inputs // 8, outputs) if method == "gptq" else (inputs, outputs // 8)
+        tensors[f"{name}qweight"] = torch.randint(-(2**31), 2**31, packed, dtype=torch.int32)
+        tensors[f"{name}qzeros"] = torch.full((inputs // 64, outputs // 8), 0x77777777, dtype=torch.int32)
+        tensors[f"{name}scales"] = (torch.rand(inputs // 64, outputs) / 30).half()
+        if method == "gptq":
+            tensors[f"{name}g_idx"] = torch.arange(inputs, dtype=torch.int32) // 64
+    save_file(tensors, tmp_path / "model.safetensors")
+    edit_config(tmp_path, quantization_config={"quant_method": method, "bits": 4, "group_size": 64})
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16, device_map="cpu")
+    expected = own_logprobs(model, tokenizer)
+    for given in (tmp_path, model):
+        result = evaluate(given, tokenizer, device="cpu", dtype="float16", **QUICK)
+        assert result.stats.path == "tree", result.stats.path_reason
+        require_agreement("its own forward", logprobs_of(result), expected, torch.float16)
