@@ -63,9 +63,10 @@ def time_kernel(benchmark, peak_rate, bandwidth):
             finish(DEVICE)
 
         benchmark.group = group
-        synchronised()
-        benchmark.extra_info["memory"] = measure(work, DEVICE).memory
-        benchmark(synchronised)
+        if DEVICE.type == "cuda":
+            synchronised()  # compiles
+        _, seconds, benchmark.extra_info["memory"] = measure(work, DEVICE)
+        benchmark(synchronised) if seconds < 2 else benchmark.pedantic(synchronised, rounds=2)
         least = max(operations / peak_rate, moved / bandwidth)
         benchmark.extra_info["share_of_limit"] = least / benchmark.stats["median"]
 

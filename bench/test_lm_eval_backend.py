@@ -47,5 +47,8 @@ def test_fastlm(benchmark, once, data, tokenizer, work):
         ]
     )
     best = min(theirs, key=lambda run: run.seconds)
-    difference = require_agreement("hf", ours.value, best.value, DTYPE)
+    expected = best.value
+    if work == "perplexity":  # over hundreds of tokens, the rounding in hf's float32 softmax alone passes 1e-3
+        expected = timed(HFLM(model, tokenizer=tokenizer, softmax_dtype=torch.float64)).value
+    difference = require_agreement("hf", ours.value, expected, DTYPE)
     benchmark.extra_info.update(ours=ours.seconds, hf=best.seconds, requests=len(requests), difference=difference)

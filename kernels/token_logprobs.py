@@ -111,20 +111,23 @@ def scan_vocabulary_reference(
     softcap: float | None,
     argmax: bool,
 ) -> VocabularyScan:
-    normaliser = torch.full((len(hidden),), -torch.inf, dtype=torch.float32, device=hidden.device)
-    top_logit, top_id = normaliser.clone(), torch.zeros_like(normaliser, dtype=torch.int64)
-    for first in range(0, len(weight), _REFERENCE_TILE):
-        tokens = slice(first, first + _REFERENCE_TILE)
+    top_logit = torch.full((len(hidden),), -3e38, dtype=torch.float32, device=hidden.device)
+    mass, top_id = torch.zeros_like(top_logit), torch.zeros_like(top_logit, dtype=torch.int64)
+    columns = _REFERENCE_TILE * (4 if len(hidden) <= _REFERENCE_TILE // 4 else 1)
+    for first in range(0, len(weight), columns):
+        tokens = slice(first, first + columns)
         weights, biases = weight[tokens].float(), None if bias is None else bias[tokens]
         for start in range(0, len(hidden), _REFERENCE_TILE):
             rows = slice(start, start + _REFERENCE_TILE)
             logits = transform_logits(hidden[rows].float() @ weights.T, biases, scale, softcap)
-            top, where = logits.max(1)
-            top_id[rows] = torch.where(top > top_logit[rows], where + first, top_id[rows])
-            top_logit[rows] = torch.maximum(top_logit[rows], top)
-            normaliser[rows] = torch.logaddexp(normaliser[rows], logits.logsumexp(1))
-    logprobs = chosen_logits_reference(hidden, weight, ids, bias, scale, softcap) - normaliser[:, None]
-    return VocabularyScan(logprobs.clamp(max=0), normaliser, top_logit, top_id if argmax else None)
+            top = torch.maximum(top_logit[rows], logits.amax(1))
+            if argmax:
+                top_id[rows] = torch.where(top > top_logit[rows], logits.argmax(1) + first, top_id[rows])
+            mass[rows] = mass[rows] * (top_logit[rows] - top).exp() + logits.sub_(top[:, None]).exp_().sum(1)
+            top_logit[rows] = top
+    chosen = chosen_logits_reference(hidden, weight, ids, bias, scale, softcap)
+    logprobs = (chosen - top_logit[:, None] - mass.log()[:, None]).clamp(max=0)
+    return VocabularyScan(logprobs, top_logit + mass.log(), top_logit, top_id if argmax else None)
 
 
 @jit("rows", "splits", "tiles_per_split")
