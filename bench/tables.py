@@ -62,6 +62,11 @@ def evaluation():
     )
 
 
+def profile():
+    rows = [[part, f"{share:.1%}"] for _, _, facts in cases("profile") for part, share in facts.items()]
+    return table(["Part", "Share of the time"], rows)
+
+
 def kernels():
     names = ("choice_softmax", "token_logprobs", "tree_attention", "rms_norm", "rotary", "gated_activation")
     groups = {}
@@ -139,7 +144,7 @@ def plot():
     for axes, (name, facts) in zip(figure.subplots(len(found), squeeze=False)[:, 0], found, strict=True):
         names, seconds = zip(*((t["name"], t["seconds"]) for t in facts["timings"]), strict=True)
         bars = axes.barh(names, seconds, color=["#1f6fb2", *["#aab2ba"] * (len(names) - 1)])
-        axes.bar_label(bars, "{:,.0f} s", padding=4)
+        axes.bar_label(bars, fmt="{:,.0f} s", padding=4)
         axes.set_title(f"{facts['model']}: {name}, {facts['questions']:,} questions", loc="left", fontsize=10)
         axes.set(xticks=[], xlim=(0, 1.12 * max(seconds)))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
@@ -149,7 +154,7 @@ def plot():
 
 if __name__ == "__main__":
     page = PAGE.read_text()
-    for section in (evaluation, kernels, host, streaming, backend):
+    for section in (evaluation, profile, kernels, host, streaming, backend):
         start, end = f"<!-- {section.__name__} -->\n", f"<!-- /{section.__name__} -->"
         page = page[: page.index(start) + len(start)] + section() + page[page.index(end) :]
     PAGE.write_text(page)
