@@ -84,6 +84,10 @@ class Placement:
     def capped(self) -> bool:
         return self._budget.max_memory is not None
 
+    def parameters(self) -> int:
+        """A skeleton misses a head that its config calls tied; a quantised model's count misses packed weights."""
+        return max(model.base.num_parameters() for model in (self.structure, self._resident) if model)
+
     def weights_held(self) -> int:
         """The bytes of weights on the device so far."""
         held = self._resident.base.parameters() if self._resident else ()

@@ -1,5 +1,6 @@
 """Queries as flat arrays: the sequences that a model is fed, and the positions that are read."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -106,6 +107,12 @@ class Requests:
         """The sequences in the tree's order, and how many tokens each shares with the one before."""
         chosen = np.arange(len(self.offsets) - 1) if sequences is None else sequences
         return native.sort_sequences(self.tokens, self.offsets, chosen)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for array in (self.tokens, self.targets, *(self.sources or ())):
+            digest.update(array.data)
+        return digest.hexdigest()
 
     def tree_tokens(self) -> int:
         return int(self.offsets[-1] - self.sorted()[1].sum())

@@ -1,6 +1,5 @@
 """One run of a task on a model: resumed from its folder, shared among ranks, and made into a Result."""
 
-import hashlib
 import os
 import platform
 import time
@@ -29,7 +28,7 @@ from mmlu_fast.evaluation.progress import Progress
 from mmlu_fast.evaluation.ranks import Ranks
 from mmlu_fast.evaluation.task import Task
 from mmlu_fast.results.journal import Journal, first_difference, run_identity
-from mmlu_fast.results.result import ModelInfo, Result, Stats
+from mmlu_fast.results.result import DataInfo, ModelInfo, Result, Stats
 from mmlu_fast.results.storage import RESULT_FILE, result_from_json, result_to_json
 
 
@@ -53,16 +52,17 @@ class Run:
         placement.plan(first.longest)  # a budget that is too small is refused before any folder is made
         model = ModelInfo(
             placement.handle.name,
-            placement.structure.base.num_parameters(),
+            placement.parameters(),
             dtype_name(placement.dtype),
             placement.handle.revision,
-            None if output is None else self._fingerprint(first),  # it reads every weight
+            None if output is None else model_fingerprint(placement.handle),  # it reads every weight
         )
+        data = task.data_info if alone else replace(task.data_info, tokens_fingerprint=first.fingerprint())
 
         with ExitStack() as stack:
             if output is not None and ranks.rank == 0:
-                self._journal = stack.enter_context(Journal(output, run_identity(model, task.data_info, task.settings)))
-            if not alone and (finished := self._agree(model)):
+                self._journal = stack.enter_context(Journal(output, run_identity(model, data, task.settings)))
+            if not alone and (finished := self._agree(model, data)):
                 for message in finished.warnings:
                     self._caution(message)
                 seconds = time.perf_counter() - self._started
@@ -74,8 +74,8 @@ class Run:
                 self._caution(message)
             result = Result(
                 questions,
-                model,
-                task.data_info,
+                replace(model, parameters=placement.parameters()),
+                data,
                 task.settings,
                 replace(stats, seconds=time.perf_counter() - self._started),
                 versions=dict(library_versions()),
@@ -93,17 +93,11 @@ class Run:
             scored and self._placement.in_place and self._placement.device.type == "cuda" and not self._placement.capped
         )
 
-    def _fingerprint(self, requests: Requests, *, portable: bool = False) -> str:
-        digest = hashlib.sha256(model_fingerprint(self._placement.handle, portable=portable).encode())
-        for array in (requests.tokens, requests.targets, *(requests.sources or ())):
-            digest.update(array.data)
-        return digest.hexdigest()
-
-    def _agree(self, model: ModelInfo) -> Result | None:
+    def _agree(self, model: ModelInfo, data: DataInfo) -> Result | None:
         """Make sure that all ranks are in the same run, and share what is already done: maybe all of it."""
         if self._ranks.size > 1:  # copies of a large checkpoint differ in their files' times
-            model = replace(model, fingerprint=self._fingerprint(self._task.whole(), portable=True))
-        identity, journal = run_identity(model, self._task.data_info, self._task.settings), self._journal
+            model = replace(model, fingerprint=model_fingerprint(self._placement.handle, portable=True))
+        identity, journal = run_identity(model, data, self._task.settings), self._journal
         finished = journal and journal.finished and result_to_json(journal.finished)
         reports = self._gather(
             "start", {"run": identity, "finished": finished, "entries": journal.entries if journal else []}

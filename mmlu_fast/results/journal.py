@@ -27,7 +27,9 @@ _SYNC_SECONDS = 2.0
 def run_identity(model: ModelInfo, data: DataInfo, settings: Settings) -> dict[str, Any]:
     """What must be the same for two runs to be one, by the name that a refusal gives it."""
     facts = {**asdict(settings), "data (questions or shots)": data.fingerprint, "dtype": model.dtype}
-    return json.loads(json.dumps(facts | {"model (weights, config or tokenizer)": model.fingerprint}))
+    facts["model (weights or config)"] = model.fingerprint
+    facts["tokens (tokenizer or chat template)"] = data.tokens_fingerprint
+    return json.loads(json.dumps(facts))
 
 
 def first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:

@@ -63,7 +63,7 @@ class ModelInfo:
     parameters: int | None
     dtype: str
     revision: str | None = None
-    fingerprint: str | None = None  # of its weights, its config and the tokens fed; taken only with output=
+    fingerprint: str | None = None  # of its weights and config; taken only with output=
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ class DataInfo:
     is_whole_test: bool
     categories: dict[str, str]  # by subject; a subject with none is absent
     subcategories: dict[str, str]
+    tokens_fingerprint: str | None = None  # of the tokens fed and scored; taken only with output=
 
 
 @dataclass(frozen=True)

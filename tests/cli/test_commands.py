@@ -74,7 +74,7 @@ def test_sweep_loads_each_model_once(command, llama, llama_folder, tokenizer, tm
         Checkpoint, "load", lambda self, *args, **how: loads.append(self.name) or own(self, *args, **how)
     )
     printed = command("sweep", llama_folder, other, *FEW, "--shots", "0,2-3", "--output", tmp_path / "runs")
-    assert loads == [str(llama_folder), str(other)] and str(other) in printed.out
+    assert loads == [str(llama_folder), str(other)] and printed.out.count(str(other)) == 1  # a row a model
     results = [load_result(folder) for folder in (tmp_path / "runs").iterdir()]
     assert sorted(result.settings.shots for result in results) == [0, 0, 2, 2, 3, 3]
     for result in results:

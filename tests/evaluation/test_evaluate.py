@@ -144,6 +144,7 @@ def test_unifiedqa_on_flan_t5(pretrained):
     ]
     result = evaluate(pretrained("google/flan-t5-small"), data=rows, protocol="unifiedqa", progress=False)
     assert [(q.generation, q.prediction) for q in result.questions] == [("(b)", 1), ("(d)", 3)]
+    assert result.model.parameters == 76_961_152  # with its own head, which its config calls tied
 
 
 def test_stages_give_the_same_scores(llama, tokenizer, monkeypatch):

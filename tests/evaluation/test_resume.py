@@ -9,7 +9,7 @@ import pytest
 from mmlu_fast import evaluate, load_result
 from mmlu_fast.errors import ResultError
 from mmlu_fast.results.journal import Journal
-from tests.tiny import QUICK, assert_scores, make_model, own_logprobs, saved
+from tests.tiny import QUICK, assert_scores, make_model, make_tokenizer, own_logprobs, saved
 
 SMALL_PACKS = QUICK | {"pack_tokens": 64}
 
@@ -92,7 +92,7 @@ def test_a_full_disk_loses_nothing(llama, tokenizer, tmp_path, room):
 
 @pytest.mark.parametrize("finished", [False, True])
 @pytest.mark.parametrize("by_name", [False, True])
-@pytest.mark.parametrize("change", ["weights", "config", "questions", "shots"])
+@pytest.mark.parametrize("change", ["weights", "config", "questions", "shots", "tokenizer"])
 def test_another_run_is_refused_and_left_whole(tokenizer, tmp_path, interrupt, finished, by_name, change):
     def given(model):
         return saved(model, tokenizer, tmp_path / "model") if by_name else model
@@ -102,6 +102,8 @@ def test_another_run_is_refused_and_left_whole(tokenizer, tmp_path, interrupt, f
     before, other = contents(folder), make_model("llama", rms_norm_eps=0.1 if change == "config" else 1e-6)
     if change == "weights":
         other.model.layers[1].mlp.up_proj.weight.data[17, 5] += 1e-3
+    if change == "tokenizer":
+        tokenizer = make_tokenizer(template="$A")
     changes = {"questions": {"subjects": ["anatomy"]}, "shots": {"shots": 1}}.get(change, {})
     with pytest.raises(ResultError, match=f"holds another run, which differs in .*{change}"):
         evaluate(given(other), tokenizer, output=folder, **SMALL_PACKS | changes)

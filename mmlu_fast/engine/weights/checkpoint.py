@@ -55,7 +55,9 @@ class Checkpoint:
                     )
                 self.name, self.revision = settings["base_model_name_or_path"], settings.get("revision")
             if (path := self.file("config.json")) is None:
-                raise ModelError(f"{self.name} has no config.json, so it is not a transformers model")
+                raise ModelError(
+                    f"found no config.json for {self.name}. Give a model's folder, or a hub name that can be reached"
+                )
             self.config = transformers.AutoConfig.from_pretrained(self.name, **self.options)
         self.commit = path.parent.name if path.parent.parent.name == "snapshots" else self.revision
 
