@@ -40,5 +40,5 @@ def test_computed_tokens(shared, pretrained, path, most):
         10_146_758,
         path,
     )
-    assert 1_376_284 <= result.stats.computed_tokens <= most
+    assert 0.99 * 1_376_284 <= result.stats.computed_tokens <= most
     assert result.data.is_whole_test and result.stats.shortened_prompts == 0

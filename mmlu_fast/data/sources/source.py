@@ -49,7 +49,7 @@ class Source:
         return [row for _, rows in sorted(tables, key=lambda table: table[0]) for row in rows]
 
     def _read(self, part: Part, quirks: Quirks) -> list[Row]:
-        """Checking every cell takes as long as a GPU needs for a fifth of a small model's test, so it is done once."""
+        """Checking every cell is slow beside a fast evaluation, so an unchanged file is checked once."""
         if part.content is None or self.settings.given:
             return read_rows(part.records(), part.name, self.settings, part.subject, quirks)
         content = part.content()
