@@ -1,10 +1,11 @@
-"""Which implementation of a kernel runs, and how its arguments reach it."""
+"""How a kernel's arguments are checked, and how they reach Triton and the native code."""
 
 import importlib
 import os
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,10 +14,14 @@ from mmlu_fast.errors import KernelError
 try:
     import triton
     import triton.language as tl
-except ImportError:  # macOS and Windows: the kernels' files still import, and another back end runs
-    triton = tl = None
 
-__all__ = ["native", "tl"]
+    _import_failure = None
+except Exception as error:  # absent (macOS, Windows) or broken: the kernels' files still import
+    triton = tl = None
+    _import_failure = error
+TRITON_INSTALLED = getattr(_import_failure, "name", None) != "triton"
+
+__all__ = ["native", "tl", "triton"]
 
 native: Any = importlib.import_module("mmlu_fast._native")
 Backend = Literal["auto", "triton", "native", "torch"]
@@ -27,22 +32,6 @@ INTERPRETED = triton is not None and os.environ.get("TRITON_INTERPRET") == "1"
 def jit(*lengths: str) -> Callable[[Any], Any]:
     """Make a Triton function that is not compiled anew for each value of the arguments named."""
     return triton.jit(do_not_specialize=lengths) if triton else lambda function: function
-
-
-def choose_backend(backend: str, tensor: Tensor, *, native_fits: bool = True) -> str:
-    if backend == "auto":
-        if tensor.is_cuda:
-            return "triton" if triton else "torch"
-        return "native" if tensor.is_cpu and native_fits else "torch"
-    if backend not in ("triton", "native", "torch"):
-        raise ValueError(f"backend must be 'auto', 'triton', 'native' or 'torch', not {backend!r}")
-    if backend == "triton" and not triton:
-        raise ValueError("backend 'triton' needs Triton, which is not installed")
-    if backend == "triton" and not (tensor.is_cuda or INTERPRETED):
-        raise ValueError(f"backend 'triton' needs CUDA tensors or TRITON_INTERPRET=1; these are on {tensor.device}")
-    if backend == "native" and not (tensor.is_cpu and native_fits):
-        raise ValueError(f"backend 'native' does not take {tensor.dtype} on {tensor.device} here")
-    return backend
 
 
 def check_tensor(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: Tensor | None = None) -> None:
@@ -69,15 +58,27 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     """Run a kernel on the device of its first argument, which need not be the current one."""
     constants.setdefault("enable_fp_fusion", True)  # Triton's default differs by version
     try:
+        if _import_failure:
+            raise _import_failure
         if args[0].is_cuda and args[0].device.index != torch.cuda.current_device():
             with torch.cuda.device(args[0].device):
                 kernel[grid](*args, **constants)
         else:
             kernel[grid](*args, **constants)
-    except Exception as error:  # named, so that the engine does not take it for a trait of the model
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:  # a compilation error quotes the source, and keeps its reason beneath
+            cause = cause.__cause__
+        reason = " ".join(str(cause).split())[-400:]
         raise KernelError(
-            f"Triton cannot run {kernel.__name__} on {args[0].device} (it needs a C compiler at run time): {error}"
+            f"Triton cannot run {kernel.__name__} on {args[0].device} ({type(cause).__name__}: {reason})"
         ) from error
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Through pinned memory, so that the host does not wait for the device."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def address(tensor: Tensor | None) -> int:

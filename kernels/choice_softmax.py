@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,19 +13,21 @@ from mmlu_fast.kernels.backends import (
     DTYPES,
     Backend,
     ceil_div,
-    choose_backend,
     jit,
     launch,
     native,
     power_of_two,
     tl,
 )
+from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
 from mmlu_fast.kernels.head import (
     WITH_ASSERTIONS,
     TokenIds,
     check_head,
     chosen_logits_reference,
     finish_logits,
+    head_example,
+    head_shape,
     load_ids,
     row_products,
 )
@@ -48,21 +53,27 @@ def choice_softmax(
     softcap * tanh(logit / softcap). No gradient is recorded.
     """
     ids = check_head(hidden, weight, choice_ids, bias, scale, softcap)
-    (rows, width), choices, shared = hidden.shape, ids.shape[-1], ids.ndim == 1
-    if not 2 <= choices <= MAX_CHOICES:
-        raise ValueError(f"there must be 2 to {MAX_CHOICES} choices, not {choices}")
-    chosen = choose_backend(backend, hidden)
-    if chosen == "torch":
-        return choice_softmax_reference(hidden, weight, ids, bias, scale, softcap)
+    if not 2 <= ids.shape[-1] <= MAX_CHOICES:
+        raise ValueError(f"there must be 2 to {MAX_CHOICES} choices, not {ids.shape[-1]}")
+    shape = head_shape(hidden, ids, bias, softcap)
+    return _KERNEL(backend_order(backend, hidden), shape, hidden, weight, ids, bias, scale, softcap)
 
+
+def _run(
+    backend: str, hidden: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None, scale: float, softcap: float | None
+) -> Tensor:
+    if backend == "torch":
+        return choice_softmax_reference(hidden, weight, ids, bias, scale, softcap)
+    (rows, width), choices, shared = hidden.shape, ids.shape[-1], ids.ndim == 1
     probs = torch.empty((rows, choices), dtype=torch.float32, device=hidden.device)
-    if chosen == "native":
+    if backend == "native":
         biases = (0, 0, 0, 0) if bias is None else _native_matrix(bias[:, None])
         native.choice_softmax(
             _native_matrix(hidden), _native_matrix(weight), biases, ids.data_ptr(), shared,
             rows, width, choices, scale, softcap or 0.0, probs.data_ptr(), torch.get_num_threads(),
         )  # fmt: skip
     elif rows:
+        tile = tuning.tile("choice_softmax", hidden)
         block_rows = 16 if shared else 1  # the least that tl.dot takes, for the most blocks in flight
         launch(
             _choice_softmax_kernel, (ceil_div(rows, block_rows),),
@@ -70,9 +81,16 @@ def choice_softmax(
             *hidden.stride(), *weight.stride(), 0 if bias is None else bias.stride(0),
             float(scale), softcap and float(softcap),
             WIDTH=width, CHOICES=choices, ROWS=block_rows, COLUMNS=power_of_two(choices, block_rows),
-            DEPTH=tuning.choice_depth(hidden), num_warps=4, num_stages=3, **WITH_ASSERTIONS,
+            BLOCK_K=tile.block_k, num_warps=tile.warps, num_stages=tile.stages, **WITH_ASSERTIONS,
         )  # fmt: skip
     return probs
+
+
+def _examples(noise: Noise, *shape: Any) -> Iterator[tuple[Any, ...]]:
+    yield head_example(noise, 19, 101, shape)  # a whole block of rows, and a ragged one
+
+
+_KERNEL = Kernel("choice_softmax", _run, _examples)
 
 
 @torch.no_grad()
@@ -86,13 +104,13 @@ def _native_matrix(matrix: Tensor) -> tuple[int, ...]:
     return matrix.data_ptr(), DTYPES.index(matrix.dtype), *matrix.stride()
 
 
-@jit("rows")
+@jit("rows", "vocabulary")
 def _choice_softmax_kernel(
     hidden: tl.tensor, weight: tl.tensor, choice_ids: tl.tensor, bias: tl.tensor, probs: tl.tensor,
     rows: tl.tensor, vocabulary: tl.tensor,
     hidden_stride: tl.tensor, hidden_step: tl.tensor, weight_stride: tl.tensor, weight_step: tl.tensor,
     bias_step: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
-    WIDTH: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     first = tl.program_id(0).to(tl.int64) * ROWS
     row = first + tl.arange(0, ROWS)
@@ -105,11 +123,11 @@ def _choice_softmax_kernel(
 
     if ROWS == 1:
         hidden_row = hidden + first * hidden_stride
-        products = row_products(hidden_row, weight_rows, present, hidden_step, weight_step, WIDTH, DEPTH)[None, :]
+        products = row_products(hidden_row, weight_rows, present, hidden_step, weight_step, WIDTH, BLOCK_K)[None, :]
     else:
         products = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for start in range(0, WIDTH, DEPTH):
-            k = (start + tl.arange(0, DEPTH)).to(tl.int64)
+        for start in range(0, WIDTH, BLOCK_K):
+            k = (start + tl.arange(0, BLOCK_K)).to(tl.int64)
             x_mask = (row < rows)[:, None] & (k < WIDTH)[None, :]
             x = tl.load(hidden + row[:, None] * hidden_stride + k[None, :] * hidden_step, x_mask, other=0.0)
             w_mask = (k < WIDTH)[:, None] & present[None, :]

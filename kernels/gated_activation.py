@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mmlu_fast.kernels import tuning
 from mmlu_fast.kernels.backends import (
     Backend,
     ceil_div,
     check_tensor,
-    choose_backend,
     jit,
     launch,
     native,
     tl,
 )
+from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
 from mmlu_fast.kernels.primitives import narrow
 
 Activation = Literal["silu", "gelu_tanh"]
 ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh")
-_BLOCK = 2048
 
 
 def gated_activation_(gate: Tensor, up: Tensor, activation: Activation, *, backend: Backend = "auto") -> Tensor:
@@ -31,18 +32,31 @@ def gated_activation_(gate: Tensor, up: Tensor, activation: Activation, *, backe
     check_tensor("up", up, tuple(gate.shape), like=gate)
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
-    chosen = choose_backend(backend, gate, native_fits=gate.dtype == torch.float32)
-    if chosen == "torch" or gate.numel() == 0:
-        return gate.copy_(gated_activation_reference(gate, up, activation))
-    if not gate.is_contiguous():
-        return gate.copy_(gated_activation_(gate.contiguous(), up, activation, backend=backend))
-    (rows, width), up, gelu = gate.shape, up.contiguous(), activation == "gelu_tanh"
-    if chosen == "native":
+    order = backend_order(backend, gate, native_fits=gate.dtype == torch.float32)
+    opened = _KERNEL(order, (gate.shape[1], activation), gate.contiguous(), up.contiguous(), activation)
+    return gate if opened is gate else gate.copy_(opened)
+
+
+def _run(backend: str, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    (rows, width), gelu = gate.shape, activation == "gelu_tanh"
+    if backend == "torch" or gate.numel() == 0:
+        gate.copy_(gated_activation_reference(gate, up, activation))
+    elif backend == "native":
         native.gated_activation(gate.data_ptr(), up.data_ptr(), rows, width, gelu, torch.get_num_threads())
     else:
-        grid = (rows, ceil_div(width, _BLOCK))
-        launch(_gated_activation_kernel, grid, gate, up, WIDTH=width, GELU=gelu, BLOCK=_BLOCK, num_warps=4)
+        tile = tuning.tile("gated_activation", gate)
+        launch(
+            _gated_activation_kernel, (rows, ceil_div(width, tile.columns)), gate, up,
+            WIDTH=width, GELU=gelu, BLOCK=tile.columns, num_warps=tile.warps,
+        )  # fmt: skip
     return gate
+
+
+def _examples(noise: Noise, width: int, activation: Activation) -> Iterator[tuple[Any, ...]]:
+    yield 3 * noise(3, width), noise(3, width), activation
+
+
+_KERNEL = Kernel("gated_activation_", _run, _examples)
 
 
 @torch.no_grad()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mmlu_fast.kernels.backends import check_device, check_tensor, jit, tl
+from mmlu_fast.kernels.dispatch import Noise
 from mmlu_fast.kernels.primitives import soft_cap
 
 TokenIds = Tensor | Sequence[int] | Sequence[Sequence[int]]
@@ -49,6 +51,21 @@ def check_head(
     return ids.to(hidden.device)
 
 
+def head_shape(hidden: Tensor, ids: Tensor, bias: Tensor | None, softcap: float | None) -> tuple[Any, ...]:
+    return hidden.shape[1], ids.shape[-1], ids.ndim == 1, None if bias is None else bias.dtype, softcap is not None
+
+
+def head_example(noise: Noise, rows: int, vocabulary: int, shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Arguments of a `head_shape`. The ids include the last token and, where there is room, an absent choice."""
+    width, choices, shared, bias_dtype, capped = shape
+    hidden, weight = noise(rows, width), noise(vocabulary, width) * width**-0.5
+    ids = (vocabulary - 1 - 37 * torch.arange(rows * choices, device=hidden.device).view(rows, choices)) % vocabulary
+    if choices > 2:
+        ids[::2, 1] = -1
+    bias = bias_dtype and noise(vocabulary).to(bias_dtype)
+    return hidden, weight, ids[0] if shared else ids, bias, 1.5, 5.0 if capped else None
+
+
 def transform_logits(products: Tensor, bias: Tensor | None, scale: float, softcap: float | None) -> Tensor:
     if bias is not None:
         products = products + bias
@@ -86,12 +103,12 @@ def load_ids(pointers: tl.tensor, mask: tl.tensor, vocabulary: tl.tensor) -> tl.
 @jit()
 def row_products(
     hidden_row: tl.tensor, weight_rows: tl.tensor, present: tl.tensor,
-    hidden_step: tl.tensor, weight_step: tl.tensor, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    hidden_step: tl.tensor, weight_step: tl.tensor, WIDTH: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """One hidden state times each of a few weight rows."""
-    sums = tl.zeros((weight_rows.shape[0], DEPTH), tl.float32)
-    for start in range(0, WIDTH, DEPTH):
-        k = (start + tl.arange(0, DEPTH)).to(tl.int64)
+    sums = tl.zeros((weight_rows.shape[0], BLOCK_K), tl.float32)
+    for start in range(0, WIDTH, BLOCK_K):
+        k = (start + tl.arange(0, BLOCK_K)).to(tl.int64)
         x = tl.load(hidden_row + k * hidden_step, k < WIDTH, other=0.0)
         mask = present[:, None] & (k < WIDTH)[None, :]
         w = tl.load(weight_rows[:, None] + k[None, :] * weight_step, mask, other=0.0)

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from mmlu_fast.kernels import tuning
 from mmlu_fast.kernels.backends import (
     Backend,
     address,
     ceil_div,
     check_device,
     check_tensor,
-    choose_backend,
     jit,
     launch,
     native,
     power_of_two,
     tl,
 )
+from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
 from mmlu_fast.kernels.primitives import narrow
 
 
@@ -46,22 +50,39 @@ def rms_norm(
     check_tensor("out", out, (rows, width), like=states)
     if not out.is_contiguous():
         raise ValueError("out must be contiguous")
-    states, weight = states.contiguous(), weight.contiguous()
+    order = backend_order(backend, states, native_fits=states.dtype == weight.dtype == torch.float32)
+    shape = (width, weight.dtype, offset, residual is not None)
+    return _KERNEL(order, shape, states.contiguous(), weight.contiguous(), eps, offset, residual, out)
 
-    chosen = choose_backend(backend, states, native_fits=states.dtype == weight.dtype == torch.float32)
-    if chosen == "torch" or states.numel() == 0:
+
+def _run(
+    backend: str, states: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None, out: Tensor
+) -> Tensor:
+    rows, width = states.shape
+    if backend == "torch" or states.numel() == 0:
         out.copy_(rms_norm_reference(states, weight, eps, offset, residual))
-    elif chosen == "native":
+    elif backend == "native":
         tensors = map(address, (states, weight, residual, out))
         native.rms_norm(*tensors, rows, width, eps, offset, torch.get_num_threads())
     else:
-        block = power_of_two(width)
-        block_rows = max(1, 2048 // block)
+        tile, block = tuning.tile("rms_norm", states), power_of_two(width)
+        block_rows = max(1, tile.columns // block)
         launch(
             _rms_norm_kernel, (ceil_div(rows, block_rows),), states, weight, residual, out, rows, float(eps),
-            OFFSET=float(offset), WIDTH=width, BLOCK=block, ROWS=block_rows, num_warps=4 if block <= 2048 else 8,
+            OFFSET=float(offset), WIDTH=width, BLOCK=block, ROWS=block_rows,
+            num_warps=tile.warps * (1 if block <= tile.columns else 2),
         )  # fmt: skip
     return out
+
+
+def _examples(
+    noise: Noise, width: int, weight_dtype: torch.dtype, offset: float, adds: bool
+) -> Iterator[tuple[Any, ...]]:
+    shape = (3 + 8192 // max(width, 1), width)  # more than one block of rows, and a ragged last one
+    yield noise(*shape), noise(width).to(weight_dtype), 0.5, offset, noise(*shape) if adds else None, noise(*shape)
+
+
+_KERNEL = Kernel("rms_norm", _run, _examples)
 
 
 @torch.no_grad()

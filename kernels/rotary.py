@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from mmlu_fast.kernels import tuning
 from mmlu_fast.kernels.backends import (
     Backend,
     check_tensor,
-    choose_backend,
     jit,
     launch,
     native,
@@ -16,6 +19,7 @@ from mmlu_fast.kernels.backends import (
     power_of_two,
     tl,
 )
+from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
 from mmlu_fast.kernels.primitives import narrow
 
 
@@ -31,23 +35,33 @@ def rotary_(states: Tensor, cos: Tensor, sin: Tensor, *, backend: Backend = "aut
     rotated = cos.shape[1]
     if rotated % 2 or not 0 < rotated <= size:
         raise ValueError(f"cos must have an even width of at most the head size, {size}, not {rotated}")
-    cos, sin = cos.contiguous(), sin.contiguous()
+    order = backend_order(backend, states, native_fits=states.dtype == torch.float32)
+    turned = _KERNEL(order, (heads, size, rotated), states.contiguous(), cos.contiguous(), sin.contiguous())
+    return states if turned is states else states.copy_(turned)
 
-    chosen = choose_backend(backend, states, native_fits=states.dtype == torch.float32)
-    if chosen == "torch" or states.numel() == 0:
-        return states.copy_(rotary_reference(states, cos, sin))
-    if not states.is_contiguous():
-        return states.copy_(rotary_(states.contiguous(), cos, sin, backend=backend))
-    if chosen == "native":
+
+def _run(backend: str, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    (tokens, heads, size), rotated = states.shape, cos.shape[1]
+    if backend == "torch" or states.numel() == 0:
+        states.copy_(rotary_reference(states, cos, sin))
+    elif backend == "native":
         threads = torch.get_num_threads()
         native.rotary(native_heads(states), cos.data_ptr(), sin.data_ptr(), tokens, heads, rotated, threads)
     else:
         launch(
             _rotary_kernel, (tokens,), states, cos, sin, HEADS=heads, SIZE=size, HALF=rotated // 2,
-            HEAD_BLOCK=power_of_two(heads), HALF_BLOCK=power_of_two(rotated // 2), num_warps=4,
+            HEAD_BLOCK=power_of_two(heads), HALF_BLOCK=power_of_two(rotated // 2),
+            num_warps=tuning.tile("rotary", states).warps,
             enable_fp_fusion=False,  # a fused multiply-add would skip a rounding that the model makes
         )  # fmt: skip
     return states
+
+
+def _examples(noise: Noise, heads: int, size: int, rotated: int) -> Iterator[tuple[Any, ...]]:
+    yield noise(3, heads, size), noise(3, rotated).cos(), noise(3, rotated).sin()
+
+
+_KERNEL = Kernel("rotary_", _run, _examples)
 
 
 @torch.no_grad()

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mmlu_fast.kernels import tuning
@@ -13,7 +17,6 @@ from mmlu_fast.kernels.backends import (
     address,
     check_device,
     check_tensor,
-    choose_backend,
     jit,
     launch,
     native,
@@ -21,6 +24,7 @@ from mmlu_fast.kernels.backends import (
     power_of_two,
     tl,
 )
+from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
 from mmlu_fast.kernels.primitives import dot, narrow, soft_cap
 from mmlu_fast.kernels.tree_layout import TreeLayout
 
@@ -46,11 +50,11 @@ def tree_attention(
     no value. Keys and values must be finite, also where they are not visible.
     """
     check_tensor("query", query, (len(layout.query_rows), "heads", "size"))
-    queries, heads, size = query.shape
+    _, heads, size = query.shape
     check_tensor("key", key, (len(layout.positions), "kv heads", size), like=query)
     check_tensor("value", value, (*key.shape[:2], "value size"), like=query)
     check_device("the layout", layout.positions, query)
-    keys, kv_heads, value_size = value.shape
+    _, kv_heads, value_size = value.shape
     if min(heads, kv_heads) == 0 or heads % kv_heads:
         raise ValueError(f"{heads} query heads cannot be grouped over {kv_heads} key heads")
     if not (0 < size <= MAX_HEAD_SIZE and 0 < value_size <= MAX_HEAD_SIZE):
@@ -65,10 +69,22 @@ def tree_attention(
     scale = size**-0.5 if scale is None else float(scale)
     window = window and min(window, _NO_WINDOW)
 
-    chosen, group = choose_backend(backend, query), heads // kv_heads
-    if chosen == "torch" or queries == 0:
+    shape = (heads, kv_heads, size, value_size, window is not None, softcap is not None, sinks is not None)
+    order = backend_order(backend, query, library="sdpa" if softcap is None and sinks is None else "torch")
+    return _KERNEL(order, shape, query, key, value, layout, scale, window, softcap, sinks)
+
+
+def _run(
+    backend: str, query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout,
+    scale: float, window: int | None, softcap: float | None, sinks: Tensor | None,
+) -> Tensor:  # fmt: skip
+    (queries, heads, size), (keys, kv_heads, value_size) = query.shape, value.shape
+    group = heads // kv_heads
+    if backend == "torch" or queries == 0:
         return tree_attention_reference(query, key, value, layout, scale, window, softcap, sinks)
-    if chosen == "native":
+    if backend == "sdpa":
+        return _with_sdpa(query, key, value, layout, scale, window)
+    if backend == "native":
         # The loop reads a head's keys many times over, so it pays to have them side by side.
         key, value = (x.transpose(0, 1).float().contiguous().transpose(0, 1) for x in (key, value))
         wide = query.float().contiguous()
@@ -99,6 +115,39 @@ def tree_attention(
     return output
 
 
+def _examples(
+    noise: Noise, heads: int, kv_heads: int, size: int, value_size: int, windowed: bool, capped: bool, sinks: bool
+) -> Iterator[tuple[Any, ...]]:
+    """Two branches after a cached prefix, so that a block of queries skips, masks and wholly sees blocks of keys."""
+    prefix, first, second = 200, 140, 53
+    keys = prefix + first + second
+    key, value = noise(keys, kv_heads, size), noise(keys, kv_heads, value_size)
+    positions = np.r_[: prefix + first, prefix : prefix + second]
+    ends = np.repeat([keys, prefix + first, keys], [prefix, first, second])
+    options = 150 if windowed else None, 5.0 if capped else None, 5 + noise(heads).float() if sinks else None
+    for rows in (np.r_[prefix + first - 9 : keys], np.r_[keys - 5 : keys]):  # across the fork, and well after it
+        layout = TreeLayout.from_arrays(rows, positions, ends, key.device)
+        yield 2 * noise(len(rows), heads, size), key, value, layout, size**-0.5, *options
+
+
+_KERNEL = Kernel("tree_attention", _run, _examples)
+
+
+@torch.no_grad()
+def _with_sdpa(
+    query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scale: float, window: int | None
+) -> Tensor:
+    """Key heads are SDPA's batch, each spread over its group: with a mask, its own grouping takes a slow route."""
+    kv_heads, group = key.shape[1], query.shape[1] // key.shape[1]
+    output = query.new_empty((len(query), kv_heads, group, value.shape[2]))
+    for block, seen in layout.blocks(512):
+        grouped = query[block].unflatten(1, (kv_heads, group)).permute(1, 2, 0, 3)
+        k, v = (x.index_select(0, seen).transpose(0, 1)[:, None].expand(-1, group, -1, -1) for x in (key, value))
+        mixed = F.scaled_dot_product_attention(grouped, k, v, layout.visible(block, window, seen), scale=scale)
+        output[block] = mixed.permute(2, 0, 1, 3)
+    return output.flatten(1, 2)
+
+
 @torch.no_grad()
 def tree_attention_reference(
     query: Tensor,
@@ -111,15 +160,12 @@ def tree_attention_reference(
     sinks: Tensor | None,
 ) -> Tensor:
     output = query.new_empty((*query.shape[:2], value.shape[2]))
-    for start in range(0, len(query), 256):
-        block = slice(start, start + 256)
-        visible = layout.visible(block, window)
-        seen = visible.any(0)
+    for block, seen in layout.blocks(256):
         grouped = query[block].float().unflatten(1, (key.shape[1], -1))
         scores = torch.einsum("qhgd,khd->hgqk", grouped, key[seen].float()) * scale
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
-        scores = scores.masked_fill(~visible[:, seen], -math.inf)
+        scores = scores.masked_fill(~layout.visible(block, window, seen), -math.inf)
         normaliser = scores.logsumexp(-1, keepdim=True)
         if sinks is not None:
             normaliser = torch.logaddexp(normaliser, sinks.view(key.shape[1], -1, 1, 1))
@@ -166,14 +212,17 @@ def _tree_attention_kernel(
     value += first_head // GROUP * value_head_stride
     key_blocks += block * tl.cdiv(keys, KEYS)
 
-    top = tl.full((ROWS,), -1e30, tl.float32)
-    mass = tl.zeros((ROWS,), tl.float32)
+    row_max = tl.full((ROWS,), -1e30, tl.float32)
+    sum_exp = tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, VALUE_BLOCK), tl.float32)
     begin = 0
     for WHOLE in tl.static_range(2):
         end = tl.load(counts + 2 * block + WHOLE)
+        # Each block's number is read a visit ahead. Were the keys' address to wait on a load, so would their copy.
+        next_block = tl.load(key_blocks + begin, begin < end, other=0)
         for visit in range(begin, end):
-            column = tl.load(key_blocks + visit) * KEYS + tl.arange(0, KEYS)
+            column = next_block * KEYS + tl.arange(0, KEYS)
+            next_block = tl.load(key_blocks + visit + 1, visit + 1 < end, other=0)
             inside = column < keys
             k = _load_heads(key + column.to(tl.int64) * key_stride, inside, WHOLE == 0, SIZE, SIZE_BLOCK)
             scores = dot(q, tl.trans(k), tl.zeros((ROWS, KEYS), tl.float32))
@@ -187,17 +236,17 @@ def _tree_attention_kernel(
                 if window is not None:
                     visible &= tl.load(positions + column, inside, other=0)[None, :] > horizon[:, None]
                 scores = tl.where(visible, scores, float("-inf"))
-            highest = tl.maximum(top, tl.max(scores, 1))
-            weights = tl.exp2(scores - highest[:, None])
-            decay = tl.exp2(top - highest)
-            mass = mass * decay + tl.sum(weights, 1)
-            top = highest
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_max[:, None])
+            decay = tl.exp2(row_max - new_max)
+            sum_exp = sum_exp * decay + tl.sum(weights, 1)
+            row_max = new_max
             v = _load_heads(value + column.to(tl.int64) * value_stride, inside, WHOLE == 0, VALUE_SIZE, VALUE_BLOCK)
             total = dot(narrow(weights, v.dtype), v, total * decay[:, None])
         begin = end
 
     if sinks is not None:
-        mass += tl.exp2(tl.load(sinks + head) * LOG2_E - top)
+        sum_exp += tl.exp2(tl.load(sinks + head) * LOG2_E - row_max)
     d = tl.arange(0, VALUE_BLOCK)[None, :]
     to = output + ((token * HEADS + head) * VALUE_SIZE)[:, None] + d
-    tl.store(to, narrow(total / mass[:, None], output.dtype.element_ty), live[:, None] & (d < VALUE_SIZE))
+    tl.store(to, narrow(total / sum_exp[:, None], output.dtype.element_ty), live[:, None] & (d < VALUE_SIZE))

@@ -1,11 +1,15 @@
 """Who may see whom in a pack, and which blocks of keys that leaves to visit."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from mmlu_fast.kernels.backends import upload
 
 
 class BlockSchedule(NamedTuple):
@@ -27,6 +31,7 @@ class TreeLayout:
     positions: Tensor  # [keys]
     subtree_end: Tensor  # [keys]
     _schedules: dict[tuple[int, int, int | None], BlockSchedule] = field(default_factory=dict, init=False, repr=False)
+    _blocks: dict[int, list[tuple[slice, Tensor]]] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         rows = self.query_rows
@@ -43,11 +48,37 @@ class TreeLayout:
         if rows.is_cpu and len(rows) and (rows[0] < 0 or rows[-1] >= keys or (rows[1:] < rows[:-1]).any()):
             raise ValueError(f"query_rows must ascend and lie among the {keys} keys")
 
-    def visible(self, queries: slice, window: int | None) -> Tensor:
-        """bool [queries, keys]"""
+    @classmethod
+    def from_arrays(
+        cls, query_rows: np.ndarray, positions: np.ndarray, subtree_end: np.ndarray, device: torch.device
+    ) -> Self:
+        """It keeps the host's arrays too, so that no back end has to wait for a copy from the device."""
+        arrays = query_rows, positions, subtree_end
+        joined = upload(np.concatenate(arrays).astype(np.int32), device)
+        layout = cls(*(part.clone() for part in joined.split(list(map(len, arrays)))))  # each aligned, as Triton likes
+        vars(layout)["_on_host"] = query_rows, subtree_end
+        return layout
+
+    @cached_property
+    def _on_host(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.query_rows.cpu().numpy(), self.subtree_end.cpu().numpy()
+
+    def visible(self, queries: slice, window: int | None, keys: Tensor | None = None) -> Tensor:
+        """bool [queries, keys], by default for all the keys."""
         rows = self.query_rows[queries, None]
-        mask = (torch.arange(len(self.positions), device=rows.device) <= rows) & (rows < self.subtree_end)
-        return mask if window is None else mask & (self.positions[rows] - self.positions < window)
+        keys = torch.arange(len(self.positions), device=rows.device) if keys is None else keys
+        mask = (keys <= rows) & (rows < self.subtree_end[keys])
+        return mask if window is None else mask & (self.positions[rows] - self.positions[keys] < window)
+
+    def blocks(self, size: int) -> list[tuple[slice, Tensor]]:
+        """Blocks of queries, each with the keys that some of it may see. Every layer shares them."""
+        if size not in self._blocks and len(self.query_rows):
+            rows, ends = self._on_host
+            blocks = [slice(start, start + size) for start in range(0, len(rows), size)]
+            seen = [np.flatnonzero(ends[: rows[block][-1] + 1] > rows[block][0]) for block in blocks]
+            placed = upload(np.concatenate(seen), self.positions.device).split(list(map(len, seen)))
+            self._blocks[size] = list(zip(blocks, placed, strict=True))
+        return self._blocks.get(size, [])
 
     def schedule(self, block_queries: int, block_keys: int, window: int | None) -> BlockSchedule:
         """Worked out on the device once, and then shared by every layer."""

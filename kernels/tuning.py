@@ -1,39 +1,75 @@
-"""Fixed tile sizes by GPU generation, so that a first call compiles once and never autotunes.
+"""Tile sizes: fixed for each GPU generation, or those that `mmlu-fast doctor --tune` found best on this card.
 
-The tests compile each entry and check it against its cards' shared memory.
+A run never autotunes. The tests compile each default for its cards, and read the code that comes out.
 """
 
+import json
+import os
 from functools import cache
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
+
+from mmlu_fast.errors import warn
+from mmlu_fast.kernels import backends
 
 # hopper: 227 KiB of shared memory a block (H100, H200, B200). ampere: 163 KiB (A100).
-# small: 99 KiB (RTX 30 to 50, A10, L4, L40). turing: 64 KiB (T4, RTX 20), and any card that is not NVIDIA's.
-Generation = Literal["hopper", "ampere", "small", "turing"]
+# small: 99 KiB (RTX 30 to 50, A10, L4, L40). least: 64 KiB (T4, any card that is not NVIDIA's), and all float32.
+Generation = Literal["hopper", "ampere", "small", "least"]
 
 
 class Tile(NamedTuple):
-    rows: int
-    columns: int  # vocabulary entries, or keys
-    warps: int
-    stages: int
-    depth: int = 0  # along the hidden width
+    rows: int = 0
+    columns: int = 0  # vocabulary entries, keys, or values of a row
+    warps: int = 4
+    stages: int = 3
+    block_k: int = 0  # along the hidden width
 
 
-_VOCABULARY = {
-    "hopper": Tile(128, 256, warps=8, stages=3, depth=64),
-    "ampere": Tile(128, 256, warps=8, stages=3, depth=64),
-    "small": Tile(128, 128, warps=8, stages=3, depth=32),
-    "turing": Tile(64, 64, warps=4, stages=2, depth=32),
+_ANY_CARD = {
+    "choice_softmax": Tile(block_k=256),
+    # Bound by reading the weights: narrow tiles make enough blocks for every core.
+    "vocabulary, few rows": Tile(64, 128, 4, 4, block_k=64),
+    "rms_norm": Tile(columns=2048),
+    "rotary": Tile(),
+    "gated_activation": Tile(columns=2048),
 }
-# By the largest head size that each serves.
-_ATTENTION = {
-    "hopper": {64: Tile(128, 64, 8, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 2)},
-    "ampere": {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 8, 2)},
-    "small": {64: Tile(128, 64, 4, 3), 128: Tile(64, 32, 4, 3), 256: Tile(32, 32, 4, 2)},
-    "turing": {64: Tile(32, 32, 4, 1), 128: Tile(32, 16, 4, 1), 256: Tile(16, 16, 4, 1)},
+# Attention's go by the largest head size that each serves.
+DEFAULTS: dict[Generation, dict[str, Tile]] = {
+    "hopper": _ANY_CARD
+    | {
+        "vocabulary": Tile(128, 256, 8, 3, block_k=64),
+        "attention, 64": Tile(64, 64, 4, 3),
+        "attention, 128": Tile(128, 64, 8, 3),
+        "attention, 256": Tile(64, 32, 4, 2),
+    },
+    "ampere": _ANY_CARD
+    | {
+        "vocabulary": Tile(128, 256, 8, 3, block_k=64),
+        "attention, 64": Tile(128, 64, 4, 3),
+        "attention, 128": Tile(128, 64, 8, 3),
+        "attention, 256": Tile(64, 32, 8, 2),
+    },
+    "small": _ANY_CARD
+    | {
+        "vocabulary": Tile(128, 128, 8, 3, block_k=32),
+        "attention, 64": Tile(128, 64, 4, 3),
+        "attention, 128": Tile(128, 32, 8, 3),
+        "attention, 256": Tile(32, 32, 4, 2),
+    },
+    "least": _ANY_CARD
+    | {
+        "choice_softmax": Tile(block_k=64),
+        "vocabulary": Tile(64, 64, 4, 2, block_k=32),
+        "vocabulary, few rows": Tile(64, 64, 4, 2, block_k=32),
+        "attention, 64": Tile(32, 32, 4, 1),
+        "attention, 128": Tile(32, 16, 4, 1),
+        "attention, 256": Tile(16, 16, 4, 1),
+    },
 }
+FEW_ROWS = 64
 
 
 @cache
@@ -42,28 +78,44 @@ def generation(device: torch.device) -> Generation:
         return "hopper"  # the interpreter is quickest with the largest tiles
     major, minor = torch.cuda.get_device_capability(device)
     if torch.version.hip or major < 8:
-        return "turing"
+        return "least"
     if major in (9, 10):
         return "hopper"
     return "ampere" if (major, minor) == (8, 0) else "small"
 
 
-def _without_tensor_cores(like: torch.Tensor) -> bool:
-    return like.dtype == torch.float32 or generation(like.device) == "turing"
+def before_ampere(device: torch.device) -> bool:
+    """Triton uses no tensor cores on such a card, where cuBLAS and SDPA do."""
+    return generation(device) == "least" and not torch.version.hip
 
 
-def choice_depth(hidden: torch.Tensor) -> int:
-    return 64 if _without_tensor_cores(hidden) else 256
+def tile(name: str, like: Tensor) -> Tile:
+    return DEFAULTS["least"][name] if like.dtype == torch.float32 else tiles(like.device)[name]
 
 
-def vocabulary_tile(hidden: torch.Tensor) -> Tile:
-    if _without_tensor_cores(hidden) or hidden.shape[1] % 16:  # unaligned loads spill a large tile's registers
-        return _VOCABULARY["turing"]
-    if len(hidden) <= 64:  # bound by reading the weights: narrower tiles make enough blocks for every core
-        return Tile(64, 128, warps=4, stages=4, depth=64)
-    return _VOCABULARY[generation(hidden.device)]
+def vocabulary_tile(hidden: Tensor) -> Tile:
+    if hidden.shape[1] % 16:  # unaligned loads spill a large tile's registers
+        return DEFAULTS["least"]["vocabulary"]
+    return tile("vocabulary, few rows" if len(hidden) <= FEW_ROWS else "vocabulary", hidden)
 
 
-def attention_tile(query: torch.Tensor, head_size: int) -> Tile:
-    tiles = _ATTENTION["turing" if _without_tensor_cores(query) else generation(query.device)]
-    return next(tile for largest, tile in tiles.items() if head_size <= largest)
+def attention_tile(query: Tensor, head_size: int) -> Tile:
+    return tile(f"attention, {backends.power_of_two(head_size, 64)}", query)
+
+
+@cache
+def tiles(device: torch.device) -> dict[str, Tile]:
+    """Those in force on a device, for 16-bit values."""
+    found = dict(DEFAULTS[generation(device)])
+    if device.type == "cuda" and (path := tuned_file(device)).exists():
+        try:
+            found |= {name: Tile(*map(int, sizes)) for name, sizes in json.loads(path.read_bytes()).items()}
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            warn(f"{path} cannot be read ({error}), so the default tiles are used. Run `mmlu-fast doctor --tune` again")
+    return found
+
+
+def tuned_file(device: torch.device) -> Path:
+    card = "-".join(torch.cuda.get_device_name(device).replace("/", " ").split())
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mmlu_fast")
+    return folder / f"tiles-{card}-triton-{getattr(backends.triton, '__version__', 'none')}.json"

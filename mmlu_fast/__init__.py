@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     from mmlu_fast.evaluation.score import score
     from mmlu_fast.kernels.choice_softmax import choice_softmax
     from mmlu_fast.kernels.token_logprobs import token_logprobs
-    from mmlu_fast.results.result import Result
-    from mmlu_fast.results.storage import load_result
+    from mmlu_fast.result import Result, load_result
 
 # In a clone's root this folder hides the installed package, which alone has the compiled module.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -32,11 +31,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Result": "results.result",
+    "Result": "result",
     "choice_softmax": "kernels.choice_softmax",
     "compare": "analysis.comparison",
     "evaluate": "evaluation.evaluate",
-    "load_result": "results.storage",
+    "load_result": "result",
     "score": "evaluation.score",
     "token_logprobs": "kernels.token_logprobs",
 }

@@ -2,7 +2,7 @@
 
 import importlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral
@@ -34,7 +34,7 @@ class ResultError(MMLUFastError, ValueError):
 
 
 class KernelError(MMLUFastError, RuntimeError):
-    """Triton cannot build or launch a kernel on this machine."""
+    """A back end that was asked for by name cannot build or launch its kernel on this machine."""
 
 
 class RankError(MMLUFastError, RuntimeError):
@@ -49,20 +49,25 @@ class MMLUFastWarning(UserWarning):
     """The score stands, but may not mean what the caller expects."""
 
 
-_RECORDS: ContextVar[tuple[list[str], ...]] = ContextVar("mmlu_fast_warnings", default=())
+# For each enclosing `recorded_warnings`: what it has seen, and whether it keeps that to itself.
+_RECORDS: ContextVar[tuple[tuple[list[str], bool], ...]] = ContextVar("mmlu_fast_warnings", default=())
 
 
 def warn(message: str) -> None:
-    for record in _RECORDS.get():
+    for record, silent in reversed(_RECORDS.get()):
+        if message in record:
+            return
         record.append(message)
+        if silent:
+            return
     warnings.warn(message, MMLUFastWarning, stacklevel=3)
 
 
 @contextmanager
-def recorded_warnings() -> Iterator[list[str]]:
-    """Our warnings from within the block, which are still raised as usual."""
-    record: list[str] = []
-    token = _RECORDS.set((*_RECORDS.get(), record))
+def recorded_warnings(already: Iterable[str] = (), *, silent: bool = False) -> Iterator[list[str]]:
+    """Our warnings from within the block. Each is raised once, unless it was `already` or the block is `silent`."""
+    record = list(already)
+    token = _RECORDS.set((*_RECORDS.get(), (record, silent)))
     try:
         yield record
     finally:

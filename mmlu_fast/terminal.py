@@ -14,9 +14,8 @@ def printable(text: str, keep: str = "") -> str:
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Aligned columns: the first to the left, the others to the right. An empty row is a blank line."""
+    from tabulate import tabulate  # `--help` loads this module, and has to be instant
+
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(len(row[i]) for row in cells if i < len(row)) for i in range(max(map(len, cells)))]
-    return "\n".join(
-        "  ".join(cell.rjust(widths[i]) if i else cell.ljust(widths[i]) for i, cell in enumerate(row)).rstrip()
-        for row in cells
-    )
+    alignment = ["left", *["right"] * (max(map(len, cells)) - 1)]
+    return tabulate(cells, tablefmt="plain", colalign=alignment, disable_numparse=True, missingval="")

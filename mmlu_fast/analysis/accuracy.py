@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmlu_fast.errors import import_extra
-from mmlu_fast.results.result import QuestionResult, Result, by_subject, grouped
+from mmlu_fast.results.record import QuestionResult, Record, by_subject, grouped, remembered
 
 SIGNIFICANCE = 0.05
 
@@ -40,7 +40,8 @@ class Breakdown:
         return [name for name, subject in self.subjects.items() if subject.versus_chance == "near"]
 
 
-def breakdown_of(result: Result) -> Breakdown:
+@remembered
+def breakdown_of(result: Record) -> Breakdown:
     def estimates(group_of: Callable[[str], str | None]) -> dict[str, Estimate]:
         groups = grouped(result.questions, lambda question: group_of(question.subject))
         return {name: estimate(groups[name]) for name in sorted(groups)}

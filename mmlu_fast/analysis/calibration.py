@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from mmlu_fast.results.result import QuestionResult, by_subject
+from mmlu_fast.results.record import QuestionResult, Record, by_subject, remembered
 
 ECE_BINS = 10
 RMS_BIN_SIZE = 100
@@ -55,8 +55,10 @@ class Calibration(Bin):
         return max(gaps, key=lambda entry: abs(entry[1]), default=None)
 
 
-def calibration_of(questions: Sequence[QuestionResult]) -> Calibration | None:
+@remembered
+def calibration_of(result: Record) -> Calibration | None:
     """None where the protocol gives no probabilities."""
+    questions = result.questions
     if any(question.probs is None for question in questions):
         return None
     subjects = {name: _measure(members) for name, members in by_subject(questions).items()}
@@ -89,7 +91,7 @@ def _measure(questions: Sequence[QuestionResult]) -> Calibration:
 
 
 def _forecast(question: QuestionResult) -> _Forecast:
-    assert question.probs is not None
+    assert question.probs is not None and question.prediction is not None
     error = sum((p - (choice == question.answer)) ** 2 for choice, p in enumerate(question.probs))
     return _Forecast(question.probs[question.prediction], question.correct, error)
 

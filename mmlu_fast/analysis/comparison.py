@@ -16,8 +16,8 @@ from mmlu_fast.analysis.pairing import Pair, Side, differing_settings, pair_ques
 from mmlu_fast.analysis.runs import RunSource
 from mmlu_fast.analysis.tables import Table, p_value_text, percent, points, tables_as_text
 from mmlu_fast.errors import UsageError
-from mmlu_fast.results.result import Result, grouped
-from mmlu_fast.results.storage import RESULT_FILE, load_result
+from mmlu_fast.results.record import Record, grouped
+from mmlu_fast.results.storage import RESULT_FILE, load_record
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Flip:
     subject: str
     index: int
     answer: int
-    prediction_a: int
-    prediction_b: int
+    prediction_a: int | None
+    prediction_b: int | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,7 +78,10 @@ class Comparison(Difference):
             [
                 flip.subject,
                 str(flip.index),
-                *(ascii_uppercase[choice] for choice in (flip.answer, flip.prediction_a, flip.prediction_b)),
+                *(
+                    "-" if x is None else ascii_uppercase[x]
+                    for x in (flip.answer, flip.prediction_a, flip.prediction_b)
+                ),
                 "gained" if flip.prediction_b == flip.answer else "lost",
             ]
             for flip in self.flips
@@ -145,12 +148,12 @@ def compare(a: RunSource, b: RunSource) -> Comparison:
 
 
 def _open(source: RunSource) -> Side:
-    if isinstance(source, Result):
+    if isinstance(source, Record):
         return side_of(source)
     path = Path(source).expanduser()
     if not (path / RESULT_FILE).exists() and (files := find_samples(path)):
         return read_samples(files)
-    return side_of(load_result(path))
+    return side_of(load_record(path))
 
 
 def _difference(pairs: Sequence[Pair]) -> Difference:

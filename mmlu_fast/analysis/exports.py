@@ -11,14 +11,14 @@ from mmlu_fast.analysis.findings import score_table
 from mmlu_fast.analysis.letters import choice_letters
 from mmlu_fast.analysis.lm_eval_results import lm_eval_results
 from mmlu_fast.errors import import_extra
-from mmlu_fast.results.result import QuestionResult, Result
-from mmlu_fast.results.storage import question_record, result_to_json
+from mmlu_fast.results.record import QuestionResult, Record
+from mmlu_fast.results.storage import question_record, record_to_json
 
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f]*[=+\-@＝＋－＠]")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
-def question_rows(result: Result) -> list[dict[str, Any]]:
+def question_rows(result: Record) -> list[dict[str, Any]]:
     """One flat record a question, with a column for each letter. Outputs that the run lacks get no column."""
     letters = choice_letters(result.questions)
     rows = []
@@ -40,11 +40,11 @@ def question_rows(result: Result) -> list[dict[str, Any]]:
     return rows
 
 
-def to_dataframe(result: Result) -> Any:
+def to_dataframe(result: Record) -> Any:
     return import_extra("pandas", "analysis").DataFrame(question_rows(result))
 
 
-def to_csv(result: Result) -> str:
+def to_csv(result: Record) -> str:
     rows = question_rows(result)
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
@@ -53,22 +53,22 @@ def to_csv(result: Result) -> str:
     return text.getvalue()
 
 
-def to_jsonl(result: Result) -> str:
+def to_jsonl(result: Record) -> str:
     records = (_description(result, question) | question_record(question) for question in result.questions)
     return "".join(json.dumps(record, allow_nan=False) + "\n" for record in records)
 
 
 # By the name that `mmlu-fast export --format` takes.
-EXPORTS: dict[str, Callable[[Result], str]] = {
+EXPORTS: dict[str, Callable[[Record], str]] = {
     "csv": to_csv,
     "jsonl": to_jsonl,
     "markdown": lambda result: score_table(result).markdown(),
-    "json": lambda result: result_to_json(result) + "\n",
+    "json": lambda result: record_to_json(result) + "\n",
     "lm-eval": lambda result: json.dumps(lm_eval_results(result), indent=2, allow_nan=False) + "\n",
 }
 
 
-def _description(result: Result, question: QuestionResult) -> dict[str, Any]:
+def _description(result: Record, question: QuestionResult) -> dict[str, Any]:
     return {
         "subject": question.subject,
         "index": question.index,

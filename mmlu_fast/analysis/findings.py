@@ -4,18 +4,31 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from mmlu_fast.analysis.accuracy import Estimate
+from mmlu_fast.analysis.accuracy import Estimate, breakdown_of
+from mmlu_fast.analysis.calibration import calibration_of
+from mmlu_fast.analysis.letters import letter_bias_of, robustness_of
 from mmlu_fast.analysis.tables import Table, p_value_text, parameters_text, percent, points
-from mmlu_fast.results.result import Result, Score
+from mmlu_fast.results.record import Record, Score
 
 
-def score_table(result: Result, *, subjects: bool = True) -> Table:
+def other_scores(result: Record) -> list[tuple[str, float]]:
+    """The figures that are printed under the accuracy, with their labels."""
+    scores = [("mean over subjects", result.macro_accuracy)]
+    if result.accuracy_norm is not None:
+        scores.append(("all, length-normalised", result.accuracy_norm))
+    if (robustness := robustness_of(result)) is not None:
+        scores.append(("mean over rotations", robustness.accuracy))
+        scores.append(("right under every rotation", robustness.always_correct))
+    return scores
+
+
+def score_table(result: Record, *, subjects: bool = True) -> Table:
     """The scores with lm-eval's standard errors. It needs no SciPy."""
 
     def row(name: str, score: Score) -> list[str]:
         return [name, f"{score.count:,}", percent(score.accuracy, 2), percent(score.stderr, 2)]
 
-    rows = [row("all", result.total), *([name, "", percent(x, 2), ""] for name, x in result.other_scores)]
+    rows = [row("all", result.total), *([name, "", percent(x, 2), ""] for name, x in other_scores(result))]
     rows += [row(name, score) for name, score in result.categories.items()]
     if subjects:
         rows += [row(name, score) for name, score in result.subjects.items()]
@@ -43,8 +56,8 @@ def interval_text(estimate: Estimate) -> str:
     return " to ".join(map(percent, estimate.interval))
 
 
-def accuracy_tables(result: Result) -> list[Table]:
-    breakdown = result.breakdown
+def accuracy_tables(result: Record) -> list[Table]:
+    breakdown = breakdown_of(result)
     near = (
         f"{len(breakdown.near_chance)} of {len(breakdown.subjects)} subjects cannot be told from chance "
         '("near": exact two-sided test at 5%, each subject by itself).'
@@ -58,9 +71,9 @@ def accuracy_tables(result: Result) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def calibration_tables(result: Result) -> list[Table]:
+def calibration_tables(result: Record) -> list[Table]:
     """The total, then the subjects; nothing where there are no probabilities."""
-    total = result.calibration
+    total = calibration_of(result)
     if total is None:
         return []
     facts = [
@@ -91,8 +104,8 @@ def calibration_tables(result: Result) -> list[Table]:
     return [Table("Calibration", [], facts, note), Table("Calibration by subject", header, rows)]
 
 
-def letter_table(result: Result) -> Table:
-    bias = result.letter_bias
+def letter_table(result: Record) -> Table:
+    bias = letter_bias_of(result)
     header = ["", "Picked %", "Right %", "Bias", "Accuracy %", "Probability %"]
     rows = [
         [
@@ -106,13 +119,15 @@ def letter_table(result: Result) -> Table:
         for name, x in bias.letters.items()
     ]
     note = "Bias is how much more often a letter is picked than it is right, in points."
+    if unanswered := sum(question.prediction is None for question in result.questions):
+        note += f" {unanswered:,} of {len(result.questions):,} answers name no choice."
     if bias.outside is not None:
         note += f" On average, {percent(bias.outside)}% of the probability falls outside the letters."
     return Table("Letter bias", header, rows, note)
 
 
-def rotation_tables(result: Result) -> list[Table]:
-    robustness = result.robustness
+def rotation_tables(result: Record) -> list[Table]:
+    robustness = robustness_of(result)
     if robustness is None:
         return []
     rows = [
@@ -125,7 +140,7 @@ def rotation_tables(result: Result) -> list[Table]:
     return [Table("Rotating the choices", [], rows, f"Letters picked over all rotations: {picked}.")]
 
 
-def method_facts(result: Result) -> dict[str, str]:
+def method_facts(result: Record) -> dict[str, str]:
     """How the score was obtained."""
     model, data, settings, stats = result.model, result.data, result.settings, result.stats
     scope = "the whole MMLU test" if data.is_whole_test else "part of MMLU" if data.is_mmlu else "not MMLU"
@@ -152,7 +167,7 @@ def method_facts(result: Result) -> dict[str, str]:
     return {name: str(fact) for name, fact in facts.items() if fact}
 
 
-def all_tables(result: Result) -> list[Table]:
+def all_tables(result: Record) -> list[Table]:
     return [
         *accuracy_tables(result),
         *calibration_tables(result),
@@ -161,13 +176,13 @@ def all_tables(result: Result) -> list[Table]:
     ]
 
 
-def findings_record(result: Result) -> dict[str, Any]:
+def findings_record(result: Record) -> dict[str, Any]:
     """The same findings as JSON can hold them."""
-    calibration, robustness = result.calibration, result.robustness
+    calibration, robustness = calibration_of(result), robustness_of(result)
     return {
-        "accuracy": asdict(result.breakdown) | {"near_chance": result.breakdown.near_chance},
+        "accuracy": asdict(breakdown_of(result)) | {"near_chance": breakdown_of(result).near_chance},
         "calibration": calibration
         and asdict(calibration) | {"correlation": calibration.correlation, "largest_gap": calibration.largest_gap},
-        "letter_bias": asdict(result.letter_bias),
+        "letter_bias": asdict(letter_bias_of(result)),
         "robustness": robustness and asdict(robustness),
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from string import ascii_uppercase
 
-from mmlu_fast.results.result import QuestionResult, Result
+from mmlu_fast.results.record import QuestionResult, Record, remembered
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Robustness:
     picked: dict[str, float]  # by letter, over all rotations: here each letter is right equally often
 
 
-def letter_bias_of(result: Result) -> LetterBias:
+@remembered
+def letter_bias_of(result: Record) -> LetterBias:
     questions, count = result.questions, len(result.questions)
     picked = Counter(question.prediction for question in questions)
     expected = Counter(question.answer for question in questions)
@@ -60,8 +61,10 @@ def letter_bias_of(result: Result) -> LetterBias:
     return LetterBias(letters, fmean(max(0.0, 1 - sum(map(math.exp, row))) for row in logprobs))
 
 
-def robustness_of(questions: Sequence[QuestionResult]) -> Robustness | None:
+@remembered
+def robustness_of(result: Record) -> Robustness | None:
     """None unless the run had permute=True."""
+    questions = result.questions
     rows = [(question.answer, question.rotations) for question in questions if question.rotations]
     if not rows:
         return None

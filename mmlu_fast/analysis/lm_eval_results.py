@@ -8,14 +8,14 @@ from typing import Any
 
 from mmlu_fast.analysis.published import with_anatomy_in
 from mmlu_fast.errors import ResultError
-from mmlu_fast.results.result import Result, by_subject, grouped, pooled_score, sample_score
+from mmlu_fast.results.record import Record, by_subject, grouped, pooled_score, sample_score
 
 # The number of subjects in each of lm-eval's MMLU groups; "" is the whole.
 _FULL_GROUPS = {"": 57, "stem": 19, "humanities": 13, "social_sciences": 12, "other": 13}
 _TASK_VERSION, _GROUP_VERSION = 1.0, "2"
 
 
-def lm_eval_results(result: Result) -> dict[str, Any]:
+def lm_eval_results(result: Record) -> dict[str, Any]:
     result = with_anatomy_in(result, "stem")
     metrics = {"acc": result.subjects}
     if result.accuracy_norm is not None:
@@ -90,7 +90,7 @@ def lm_eval_results(result: Result) -> dict[str, Any]:
     }
 
 
-def _task_name(result: Result, part: str) -> str:
+def _task_name(result: Record, part: str) -> str:
     """Other data gets a prefix of its own, so that no dashboard files its score under MMLU."""
     own = re.sub(r"\W+", "_", result.data.name.lower()).strip("_")
     prefix = "mmlu" if result.data.is_mmlu else own if own not in ("", "mmlu") else "custom"
@@ -98,7 +98,7 @@ def _task_name(result: Result, part: str) -> str:
     return "_".join(filter(None, [prefix, part, suffix]))
 
 
-def _group_name(result: Result, category: str, subjects: int) -> str:
+def _group_name(result: Record, category: str, subjects: int) -> str:
     name = _task_name(result, category)
     if not result.data.is_mmlu:
         return name

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmlu_fast.analysis.pairing import Side
 from mmlu_fast.errors import ResultError
-from mmlu_fast.results.result import QuestionResult, grouped
+from mmlu_fast.results.record import QuestionResult, grouped
 
 _STAMP = r"(?P<stamp>\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d(\.\d+)?)"
 _SAMPLES_FILE = re.compile(rf"samples_(?P<task>.+)_{_STAMP}\.jsonl")

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from mmlu_fast.analysis.findings import calibration_tables, letter_table, rotation_tables, score_table
 from mmlu_fast.analysis.tables import Table, escape_html
-from mmlu_fast.results.result import Result
+from mmlu_fast.results.record import Record
 
 
-def result_html(result: Result) -> str:
+def result_html(result: Record) -> str:
     headline, full = score_table(result, subjects=False), score_table(result)
     headline = replace(headline, note="\n".join([result.work, *(f"Warning: {w}" for w in result.warnings)]))
     subjects = Table("Subjects", full.header, full.rows[len(headline.rows) :])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mmlu_fast.analysis.accuracy import SIGNIFICANCE
 from mmlu_fast.errors import import_extra
-from mmlu_fast.results.result import QuestionResult
+from mmlu_fast.results.record import QuestionResult
 
 
 def mcnemar(gained: int, lost: int) -> float:

@@ -7,7 +7,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from mmlu_fast.errors import ResultError
-from mmlu_fast.results.result import QuestionResult, Result
+from mmlu_fast.results.record import QuestionResult, Record
 
 Pair = tuple[QuestionResult, QuestionResult]
 
@@ -23,7 +23,7 @@ class Side:
     fingerprint: str | None = None
 
 
-def side_of(result: Result) -> Side:
+def side_of(result: Record) -> Side:
     model, settings = result.model, result.settings
     recorded = {
         "model": model.name,

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from mmlu_fast.analysis.calibration import Calibration
+from mmlu_fast.analysis.accuracy import breakdown_of
+from mmlu_fast.analysis.calibration import Calibration, calibration_of
 from mmlu_fast.analysis.published import EXPERT_ACCURACY
 from mmlu_fast.analysis.sweep import Sweep
 from mmlu_fast.analysis.tables import parameters_text
 from mmlu_fast.errors import ResultError, import_extra
-from mmlu_fast.results.result import Result
+from mmlu_fast.results.record import Record
 from mmlu_fast.terminal import printable
 
 if TYPE_CHECKING:
@@ -47,9 +48,9 @@ _STYLE = {
 }
 
 
-def subject_chart(result: Result) -> "Figure":
+def subject_chart(result: Record) -> "Figure":
     """Subjects from best to worst, with 95% intervals and the lines for chance and for experts."""
-    subjects = sorted(result.breakdown.subjects.items(), key=lambda entry: entry[1].accuracy)
+    subjects = sorted(breakdown_of(result).subjects.items(), key=lambda entry: entry[1].accuracy)
     estimates = [estimate for _, estimate in subjects]
     rows = range(len(subjects))
     colours, legend = _category_colours(result)
@@ -57,7 +58,7 @@ def subject_chart(result: Result) -> "Figure":
         bars = axes.barh(rows, [100 * e.accuracy for e in estimates], 0.74, color=[colours[n] for n, _ in subjects])
         for bar, estimate in zip(bars, estimates, strict=True):
             bar.set_alpha(0.35 if estimate.versus_chance == "near" else 1)
-        if result.breakdown.near_chance:
+        if breakdown_of(result).near_chance:
             legend.append(("pale: near chance", _patch(_GREY, alpha=0.35)))
         lows, highs = ([100 * estimate.interval[end] for estimate in estimates] for end in (0, 1))
         axes.hlines(rows, lows, highs, color=_INK, linewidth=0.7)
@@ -81,7 +82,7 @@ def subject_chart(result: Result) -> "Figure":
         return _with_legend(axes, legend)
 
 
-def confidence_plot(result: Result) -> "Figure":
+def confidence_plot(result: Record) -> "Figure":
     """Each subject's accuracy against its mean confidence, as in the MMLU paper."""
     subjects = _calibration(result).subjects
     colours, legend = _category_colours(result)
@@ -100,7 +101,7 @@ def confidence_plot(result: Result) -> "Figure":
         return _with_legend(axes, legend)
 
 
-def reliability_diagram(result: Result) -> "Figure":
+def reliability_diagram(result: Record) -> "Figure":
     """Accuracy against confidence in ECE's bins, over the share of the questions in each."""
     calibration = _calibration(result)
     confidences = [100 * part.confidence for part in calibration.bins]
@@ -133,16 +134,16 @@ def scale_plot(sweep: Sweep) -> "Figure":
         return _curves(axes, [(label, runs) for label, runs in series if runs])
 
 
-RESULT_PLOTS: dict[str, Callable[[Result], "Figure"]] = {
+RESULT_PLOTS: dict[str, Callable[[Record], "Figure"]] = {
     "subjects": subject_chart,
     "confidence": confidence_plot,
     "reliability": reliability_diagram,
 }
 
 
-def result_figures(result: Result) -> dict[str, "Figure"]:
+def result_figures(result: Record) -> dict[str, "Figure"]:
     """Every figure that the run has the data for."""
-    kinds = RESULT_PLOTS if result.calibration else ["subjects"]
+    kinds = RESULT_PLOTS if calibration_of(result) else ["subjects"]
     return {kind: RESULT_PLOTS[kind](result) for kind in kinds}
 
 
@@ -181,17 +182,17 @@ def _literal(text: str) -> str:
     return (" " if text.startswith("_") else "") + text.replace("$", r"\$")  # legends skip "_name"
 
 
-def _calibration(result: Result) -> Calibration:
-    if result.calibration is None:
+def _calibration(result: Record) -> Calibration:
+    if (calibration := calibration_of(result)) is None:
         raise ResultError(f"the {result.settings.protocol} protocol gives no probabilities, so no calibration")
-    return result.calibration
+    return calibration
 
 
 def _patch(colour: str, alpha: float = 1.0) -> Any:
     return import_extra("matplotlib.patches", "analysis").Patch(facecolor=colour, alpha=alpha)
 
 
-def _category_colours(result: Result) -> tuple[dict[str, str], list[tuple[str, Any]]]:
+def _category_colours(result: Record) -> tuple[dict[str, str], list[tuple[str, Any]]]:
     """A colour for each subject, and the legend's entries. Too many categories get one colour."""
     if not 0 < len(result.categories) <= len(_COLOURS):
         return dict.fromkeys(result.subjects, _COLOURS[0]), []
@@ -205,7 +206,7 @@ def _diagonal(axes: "Axes", label: str) -> tuple[str, Any]:
     return "calibrated", axes.plot([0, 100], [0, 100], "--", color=_GREY, linewidth=1)[0]
 
 
-def _curves(axes: "Axes", series: list[tuple[str, list[tuple[int, Result]]]]) -> "Figure":
+def _curves(axes: "Axes", series: list[tuple[str, list[tuple[int, Record]]]]) -> "Figure":
     legend: list[tuple[str, Any]] = []
     for number, (label, runs) in enumerate(series):
         line = axes.errorbar(
@@ -219,7 +220,7 @@ def _curves(axes: "Axes", series: list[tuple[str, list[tuple[int, Result]]]]) ->
         )
         legend.append((label, line[0]))
     _, any_run = series[0][1][0]
-    legend.append(("chance", axes.axhline(100 * any_run.breakdown.total.chance, color=_GREY, linestyle="--")))
+    legend.append(("chance", axes.axhline(100 * breakdown_of(any_run).total.chance, color=_GREY, linestyle="--")))
     axes.set_ylabel("Accuracy % ± standard error")
     return _with_legend(axes, legend)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mmlu_fast.analysis.tables import Table, percent
-from mmlu_fast.results.result import Result
+from mmlu_fast.results.record import Record
 
 EXPERT_ACCURACY = 0.898
 
@@ -28,14 +28,14 @@ _ROWS: list[tuple[str, str, float, Sequence[float | None]]] = [
 ]
 
 
-def with_anatomy_in(result: Result, category: str) -> Result:
+def with_anatomy_in(result: Record, category: str) -> Record:
     """The paper and lm-eval group MMLU alike, but for anatomy: `other` in one and `stem` in the other."""
     if not result.data.is_mmlu or "anatomy" not in result.data.categories:
         return result
     return replace(result, data=replace(result.data, categories=result.data.categories | {"anatomy": category}))
 
 
-def published_table(result: Result) -> Table | None:
+def published_table(result: Record) -> Table | None:
     """The run among the published rows; None unless it is of the whole test, as they are."""
     if not result.data.is_whole_test:
         return None

@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from mmlu_fast import __version__
 from mmlu_fast.analysis import findings
+from mmlu_fast.analysis.accuracy import breakdown_of
+from mmlu_fast.analysis.calibration import calibration_of
+from mmlu_fast.analysis.letters import robustness_of
 from mmlu_fast.analysis.plots import render, result_figures, sweep_figures
 from mmlu_fast.analysis.published import published_table
 from mmlu_fast.analysis.runs import RunSource, load_runs
 from mmlu_fast.analysis.sweep import Sweep, sweeps_of
 from mmlu_fast.analysis.tables import percent, points
 from mmlu_fast.errors import UsageError, import_extra
-from mmlu_fast.results.result import Result
+from mmlu_fast.results.record import Record
 from mmlu_fast.results.storage import write_atomically
 from mmlu_fast.terminal import printable
 
@@ -76,7 +79,7 @@ def _sweeps(runs: RunSource | Iterable[RunSource]) -> list[Sweep]:
     return sweeps_of(results)
 
 
-def _labelled(sweeps: list[Sweep]) -> list[tuple[str, Result]]:
+def _labelled(sweeps: list[Sweep]) -> list[tuple[str, Record]]:
     return [(curve.label, run) for sweep in sweeps for curve in sweep.curves for run in curve.runs.values()]
 
 
@@ -108,11 +111,14 @@ def _embedded(figures: dict[str, "Figure"]) -> dict[str, str]:
     }
 
 
-def _run_view(label: str, result: Result, mistakes: int) -> dict[str, Any]:
+def _run_view(label: str, result: Record, mistakes: int) -> dict[str, Any]:
     wrong = [question for question in result.questions if not question.correct]
     return {
         "label": label,
         "result": result,
+        "breakdown": breakdown_of(result),
+        "overall_calibration": calibration_of(result),
+        "robustness": robustness_of(result),
         "figures": _embedded(result_figures(result)),
         "method": findings.method_facts(result),
         "accuracy": findings.accuracy_tables(result)[1:],  # the total is the page's headline

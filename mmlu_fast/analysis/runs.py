@@ -5,23 +5,23 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mmlu_fast.errors import warn
-from mmlu_fast.results.result import Result
-from mmlu_fast.results.storage import JOURNAL_FILE, RESULT_FILE, load_result
+from mmlu_fast.results.record import Record
+from mmlu_fast.results.storage import JOURNAL_FILE, RESULT_FILE, load_record
 
-RunSource = Result | str | os.PathLike[str]
+RunSource = Record | str | os.PathLike[str]
 
 
-def load_runs(sources: RunSource | Iterable[RunSource]) -> list[Result]:
+def load_runs(sources: RunSource | Iterable[RunSource]) -> list[Record]:
     """Open Results, result folders, and folders with result folders at any depth below them."""
     results, seen = [], set()
-    for source in [sources] if isinstance(sources, Result | str | os.PathLike) else sources:
-        if isinstance(source, Result):
+    for source in [sources] if isinstance(sources, Record | str | os.PathLike) else sources:
+        if isinstance(source, Record):
             results.append(source)
             continue
         for path in _result_files(Path(source).expanduser()):
             if path.resolve() not in seen:
                 seen.add(path.resolve())
-                results.append(load_result(path))
+                results.append(load_record(path))
     return results
 
 
@@ -34,7 +34,7 @@ def _result_files(path: Path) -> list[Path]:
     started = (journal.with_name(RESULT_FILE) for journal in path.rglob(JOURNAL_FILE))
     unfinished = sorted(set(started) - set(finished))
     if not finished:
-        return unfinished or [path / RESULT_FILE]  # load_result says what is wrong with either
+        return unfinished or [path / RESULT_FILE]  # load_record says what is wrong with either
     for file in unfinished:
         warn(f"the run in {file.parent} is unfinished and is left out. Run its command again to finish it")
     return finished

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mmlu_fast.analysis.tables import Table, parameters_text, percent, tables_as_text
 from mmlu_fast.errors import UsageError
-from mmlu_fast.results.result import Result, grouped
+from mmlu_fast.results.record import Record, grouped
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Curve:
 
     label: str
     parameters: int | None
-    runs: dict[int, Result]  # by shots, ascending
+    runs: dict[int, Record]  # by shots, ascending
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Sweep:
         return sorted({shots for curve in self.curves for shots in curve.runs})
 
     def table(self) -> Table:
-        def cell(run: Result | None) -> str:
+        def cell(run: Record | None) -> str:
             return "-" if run is None else f"{percent(run.accuracy, 2)} ± {percent(run.stderr, 2)}"
 
         rows = [
@@ -42,15 +42,15 @@ class Sweep:
         return Table(self.title, header, rows, "Accuracy in per cent ± its standard error.")
 
 
-def sweep_table(results: Sequence[Result]) -> str:
+def sweep_table(results: Sequence[Record]) -> str:
     """A row for each model, by size, and a column for each number of shots. It needs no SciPy."""
     if not results:
         raise UsageError("a sweep table needs at least one result")
     return tables_as_text(sweep.table() for sweep in sweeps_of(results))
 
 
-def sweeps_of(results: Sequence[Result]) -> list[Sweep]:
-    def conditions(result: Result) -> object:
+def sweeps_of(results: Sequence[Record]) -> list[Sweep]:
+    def conditions(result: Record) -> object:
         # The data's fingerprint will not do: it covers the shots.
         questions = frozenset((q.subject, q.index, q.text, q.choices, q.answer) for q in result.questions)
         return questions, result.settings.protocol, result.settings.chat
@@ -66,10 +66,10 @@ def sweeps_of(results: Sequence[Result]) -> list[Sweep]:
     return sweeps
 
 
-def _curves(results: Sequence[Result]) -> list[Curve]:
+def _curves(results: Sequence[Record]) -> list[Curve]:
     repeats: Counter[object] = Counter()
 
-    def identity(result: Result) -> object:
+    def identity(result: Record) -> object:
         """A repeated run starts a curve of its own, so that it hides no other."""
         settings = result.settings
         setup = (result.model, settings.max_length, json.dumps(settings.chat_template_args, default=str))

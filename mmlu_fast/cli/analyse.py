@@ -65,9 +65,9 @@ def _points(text: str) -> float:
 def _show(args: argparse.Namespace) -> None:
     from mmlu_fast.analysis.findings import all_tables, findings_record, method_facts
     from mmlu_fast.analysis.tables import tables_as_text
-    from mmlu_fast.results.storage import load_result
+    from mmlu_fast.results.storage import load_record
 
-    result = load_result(args.run)
+    result = load_record(args.run)
     if args.json:
         print(json.dumps(findings_record(result), indent=2, allow_nan=False))
         return
@@ -112,13 +112,13 @@ def _report(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     from mmlu_fast.analysis.exports import EXPORTS
-    from mmlu_fast.results.storage import load_result, write_atomically
+    from mmlu_fast.results.storage import load_record, write_atomically
 
     output = _output_file(args.output) if args.output else None
     kind = args.format or (_FORMAT_OF_SUFFIX.get(output.suffix.lower()) if output else "markdown")
     if kind is None:
         raise UsageError(f"cannot tell a format from the name {output}. Add --format, one of {', '.join(_FORMATS)}")
-    text = EXPORTS[kind](load_result(args.run))
+    text = EXPORTS[kind](load_record(args.run))
     if output:
         write_atomically(output, text)
     elif sys.stdout.isatty():

@@ -19,8 +19,8 @@ def add_commands(commands: Any) -> None:
 def _run(args: argparse.Namespace) -> None:
     from mmlu_fast.evaluation.evaluate import evaluate
     from mmlu_fast.evaluation.ranks import launched_ranks
-    from mmlu_fast.results.storage import result_to_json
+    from mmlu_fast.results.storage import record_to_json
 
     result = evaluate(args.model, **task_arguments(args), **values(args, MODEL, ENGINE, RUN))
     if args.distributed is False or launched_ranks()[0] == 0:
-        print(result_to_json(result) if args.json else result)
+        print(record_to_json(result) if args.json else result)

@@ -39,10 +39,10 @@ def _sweep(args: argparse.Namespace) -> None:
     from mmlu_fast.evaluation.ranks import launched_ranks
     from mmlu_fast.evaluation.sweep import sweep
     from mmlu_fast.evaluation.task import TaskOptions
-    from mmlu_fast.results.storage import result_to_json
+    from mmlu_fast.results.storage import record_to_json
 
     options = TaskOptions.of(**task_arguments(args) | {"shots": None})
     engine = EngineOptions(**values(args, ENGINE))
     results = sweep(args.models, args.shots, options, engine, values(args, MODEL), **values(args, RUN))
     if args.distributed is False or launched_ranks()[0] == 0:
-        print("[" + ",\n".join(map(result_to_json, results)) + "]" if args.json else sweep_table(results))
+        print("[" + ",\n".join(map(record_to_json, results)) + "]" if args.json else sweep_table(results))

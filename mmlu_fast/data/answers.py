@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from string import ascii_uppercase
 
-from mmlu_fast.data.options import Settings, named
+from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.records import quoted
 from mmlu_fast.errors import DataError
 
@@ -56,7 +56,7 @@ _STYLES: dict[tuple[str, object], _Style] = {
 }
 
 
-def resolve_answers(answers: Sequence[WrittenAnswer], settings: Settings) -> list[int]:
+def resolve_answers(answers: Sequence[WrittenAnswer], settings: ReadOptions) -> list[int]:
     """Each answer's position from 0. The whole file is the evidence for how one answer is meant."""
     if chosen := settings.use("answer_format"):
         return [_read(answer, [("answer_format", chosen)]) for answer in answers]

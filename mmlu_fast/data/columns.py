@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from string import ascii_lowercase
 
-from mmlu_fast.data.options import Settings, named
+from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.records import quoted
 from mmlu_fast.errors import DataError, warn
 
@@ -37,7 +37,7 @@ def column_key(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold())) or name.strip()
 
 
-def is_header(cells: Sequence[object], settings: Settings) -> bool:
+def is_header(cells: Sequence[object], settings: ReadOptions) -> bool:
     """Whether the row names the question, the choices and the answer, or two of them and holds no prose."""
     texts = [cell.strip() for cell in cells if isinstance(cell, str)]
     keys = {column_key(text) for text in texts if len(text) < 200}
@@ -53,7 +53,7 @@ def is_header(cells: Sequence[object], settings: Settings) -> bool:
     return sum(found.values()) >= (3 if has_prose else 2)
 
 
-def find_columns(names: Sequence[str], place: str, settings: Settings) -> Columns:
+def find_columns(names: Sequence[str], place: str, settings: ReadOptions) -> Columns:
     by_key: dict[str, list[str]] = {}
     for name in filter(str.strip, names):
         by_key.setdefault(column_key(name), []).append(name)
@@ -108,7 +108,7 @@ def find_columns(names: Sequence[str], place: str, settings: Settings) -> Column
     )
 
 
-def _chosen(by_key: Mapping[str, object], settings: Settings) -> Mapping[str, tuple[str, ...]]:
+def _chosen(by_key: Mapping[str, object], settings: ReadOptions) -> Mapping[str, tuple[str, ...]]:
     """The `columns` option, unless this file has none of its names: the shots may be laid out otherwise."""
     chosen = settings.peek("columns") or {}
     present = any(column_key(name) in by_key for names in chosen.values() for name in names)

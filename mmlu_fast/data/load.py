@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from mmlu_fast.data.identity import genuine_subjects
-from mmlu_fast.data.options import DataOptions, Settings, check_options, named, nearest
+from mmlu_fast.data.options import DataOptions, ReadOptions, check_options, named, nearest
 from mmlu_fast.data.questions import Question, QuestionSet
 from mmlu_fast.data.rows import Row
 from mmlu_fast.data.sources import open_source
@@ -142,7 +142,7 @@ def _is_mmlu(source: Source, split: str, by_subject: Mapping[str, Sequence[Row]]
     return not others
 
 
-def _given_shots(data: Any, settings: Settings, by_subject: Mapping[str, Sequence[Row]]) -> dict[str, list[Row]]:
+def _given_shots(data: Any, settings: ReadOptions, by_subject: Mapping[str, Sequence[Row]]) -> dict[str, list[Row]]:
     for_shots = replace(settings, sheet_option="shots_sheet").fixing(data_revision=None)
     with open_source(data, for_shots, "shots_data") as source:
         if "dev" not in source.splits and (source.member or len(source.splits) > 1):

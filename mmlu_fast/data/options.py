@@ -65,7 +65,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ReadOptions:
     """Checked options that note which of them a reader consulted, so that none is ignored silently."""
 
     given: Mapping[str, Any]
@@ -81,7 +81,7 @@ class Settings:
             self.used.add(key)
         return self.peek(key)
 
-    def fixing(self, **values: Any) -> "Settings":
+    def fixing(self, **values: Any) -> "ReadOptions":
         return replace(self, fixed={**self.fixed, **values})
 
     def refuse_unused(self, name: str) -> None:
@@ -89,7 +89,7 @@ class Settings:
             raise UsageError(f"{named(key)} does not apply to {name}: it is for {_APPLIES_TO[key]}")
 
 
-def check_options(options: Mapping[str, Any]) -> Settings:
+def check_options(options: Mapping[str, Any]) -> ReadOptions:
     known = DataOptions.__annotations__
     for key in sorted(options.keys() - known.keys()):
         raise UsageError(f"unknown argument {key!r}.{nearest(key, known)} Data options: {', '.join(known)}")
@@ -106,7 +106,7 @@ def check_options(options: Mapping[str, Any]) -> Settings:
     for switch in ("sound_only", "ragged_rows"):
         if given.get(switch) is False:
             del given[switch]
-    return Settings(given)
+    return ReadOptions(given)
 
 
 def _column_names(value: Any) -> dict[str, tuple[str, ...]]:

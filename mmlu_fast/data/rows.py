@@ -7,7 +7,7 @@ from mmlu_fast.data import limits
 from mmlu_fast.data.answers import WrittenAnswer, resolve_answers
 from mmlu_fast.data.choices import read_choices, unpack_choices
 from mmlu_fast.data.columns import Columns, find_columns
-from mmlu_fast.data.options import Settings
+from mmlu_fast.data.options import ReadOptions
 from mmlu_fast.data.records import Record, cell_text, is_blank
 from mmlu_fast.data.subjects import without_file_suffix
 from mmlu_fast.errors import DataError, warn
@@ -32,7 +32,7 @@ class Quirks:
 
 
 def read_rows(
-    records: Iterable[Record], name: str, settings: Settings, subject: str | None, quirks: Quirks
+    records: Iterable[Record], name: str, settings: ReadOptions, subject: str | None, quirks: Quirks
 ) -> list[Row]:
     """`subject` serves the rows that name none."""
     layouts: dict[tuple[str, ...], Columns] = {}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmlu_fast.engine.head import Head, Taken
 from mmlu_fast.engine.requests import Requests
-from mmlu_fast.engine.transfer import upload
+from mmlu_fast.kernels.backends import upload
 
 
 def by_length(

@@ -18,10 +18,11 @@ from mmlu_fast.engine.paths import PATHS, Job, Meter, Path, why_no_tree, why_uns
 from mmlu_fast.engine.plain_path import PlainPath
 from mmlu_fast.engine.requests import Requests
 from mmlu_fast.engine.tally import NotFinite, Outcome, Tally
-from mmlu_fast.engine.transfer import Download, upload
+from mmlu_fast.engine.transfer import Download
 from mmlu_fast.engine.tree_path import TreePath
 from mmlu_fast.engine.weights.streaming import StreamedWeights, refusal
 from mmlu_fast.errors import BudgetError, ModelError
+from mmlu_fast.kernels.backends import upload
 
 Deliver = Callable[[list[Outcome]], None]
 DeliverTokens = Callable[[list[tuple[int, list[int]]]], None]  # each query's number, and what was generated

@@ -16,8 +16,7 @@ from mmlu_fast.engine.agreement import Unfit, rounding, trial
 from mmlu_fast.engine.model import LanguageModel, replaced_forward
 from mmlu_fast.engine.requests import Requests, Wanted
 from mmlu_fast.engine.tally import GREEDY, LOGPROBS, PROBS, Scored
-from mmlu_fast.engine.transfer import upload
-from mmlu_fast.kernels.backends import DTYPES
+from mmlu_fast.kernels.backends import DTYPES, upload
 from mmlu_fast.kernels.choice_softmax import choice_softmax
 from mmlu_fast.kernels.head import transform_logits
 from mmlu_fast.kernels.token_logprobs import scan_vocabulary

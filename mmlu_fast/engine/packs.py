@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from mmlu_fast.engine.requests import Requests
-from mmlu_fast.engine.transfer import upload
-from mmlu_fast.kernels.backends import native
+from mmlu_fast.kernels.backends import native, upload
 from mmlu_fast.kernels.tree_layout import TreeLayout
 
 

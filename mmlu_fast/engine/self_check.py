@@ -21,7 +21,7 @@ from mmlu_fast.engine.layers import LayerStack, whole_inputs
 from mmlu_fast.engine.llama_shape import ExtraSteps
 from mmlu_fast.engine.model import dtype_name, replaced_forward
 from mmlu_fast.engine.packs import Pack
-from mmlu_fast.engine.transfer import upload
+from mmlu_fast.kernels.backends import upload
 
 _DECOY = 3
 

@@ -27,11 +27,6 @@ def mark(device: torch.device, stream: Any = None) -> Any:
     return event
 
 
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
 class Download:
     def __init__(self, tensor: Tensor) -> None:
         self._host = tensor.to("cpu", non_blocking=tensor.is_cuda)

@@ -19,8 +19,9 @@ from mmlu_fast.engine.packs import Pack, Tree, split_tree
 from mmlu_fast.engine.paths import Job, StepDown
 from mmlu_fast.engine.self_check import TreeCheck
 from mmlu_fast.engine.tally import Scored
-from mmlu_fast.engine.transfer import Shelf, upload
+from mmlu_fast.engine.transfer import Shelf
 from mmlu_fast.engine.weights.streaming import StreamedWeights
+from mmlu_fast.kernels.backends import upload
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mmlu_fast.evaluation.task import Task
 from mmlu_fast.prompts.overlap import nearest_choice
-from mmlu_fast.results.result import QuestionResult
+from mmlu_fast.results.record import QuestionResult
 
 _LITTLE_MASS = 0.02
 

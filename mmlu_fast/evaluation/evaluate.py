@@ -13,7 +13,7 @@ from mmlu_fast.engine.placement import EngineOptions, Placement
 from mmlu_fast.evaluation.ranks import Ranks
 from mmlu_fast.evaluation.run import Run
 from mmlu_fast.evaluation.task import Task, TaskOptions
-from mmlu_fast.results.result import Result
+from mmlu_fast.result import Result
 
 
 def evaluate(

@@ -27,9 +27,10 @@ from mmlu_fast.evaluation.answers import Answer, cautions_about, question_result
 from mmlu_fast.evaluation.progress import Progress
 from mmlu_fast.evaluation.ranks import Ranks
 from mmlu_fast.evaluation.task import Task
+from mmlu_fast.result import Result
 from mmlu_fast.results.journal import Journal, first_difference, run_identity
-from mmlu_fast.results.result import DataInfo, ModelInfo, Result, Stats
-from mmlu_fast.results.storage import RESULT_FILE, result_from_json, result_to_json
+from mmlu_fast.results.record import DataInfo, ModelInfo, Stats
+from mmlu_fast.results.storage import RESULT_FILE, record_from_json, record_to_json
 
 
 class Run:
@@ -98,7 +99,7 @@ class Run:
         if self._ranks.size > 1:  # copies of a large checkpoint differ in their files' times
             model = replace(model, fingerprint=model_fingerprint(self._placement.handle, portable=True))
         identity, journal = run_identity(model, data, self._task.settings), self._journal
-        finished = journal and journal.finished and result_to_json(journal.finished)
+        finished = journal and journal.finished and record_to_json(journal.finished)
         reports = self._gather(
             "start", {"run": identity, "finished": finished, "entries": journal.entries if journal else []}
         )
@@ -109,7 +110,9 @@ class Run:
                 )
         self._resumed = {entry[0]: Answer(*entry) for entry in reports[0]["entries"]}
         self._answers |= self._resumed
-        return result_from_json(reports[0]["finished"], Path(RESULT_FILE)) if reports[0]["finished"] else None
+        return (
+            Result.of(record_from_json(reports[0]["finished"], Path(RESULT_FILE))) if reports[0]["finished"] else None
+        )
 
     def _own_share(self, requests: Requests) -> Tally:
         remaining = Tally(requests, [number for number in requests.numbers if number not in self._resumed])

@@ -15,7 +15,7 @@ from mmlu_fast.errors import UsageError, check_count, recorded_warnings
 from mmlu_fast.prompts.prompter import Prompter, settle_shots
 from mmlu_fast.prompts.protocols import find_protocol
 from mmlu_fast.prompts.queries import QueryEncoder
-from mmlu_fast.results.result import DataInfo, Settings
+from mmlu_fast.results.record import DataInfo, Settings
 
 _STAGE_ITEMS = 1500  # tokenised in less time than a GPU takes over the packs in its queue
 

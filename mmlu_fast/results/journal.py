@@ -17,8 +17,8 @@ from typing import Any, BinaryIO, Self
 from filelock import FileLock, Timeout
 
 from mmlu_fast.errors import ResultError
-from mmlu_fast.results.result import DataInfo, ModelInfo, Result, Settings
-from mmlu_fast.results.storage import JOURNAL_FILE, RESULT_FILE, load_result, save_result, write_atomically
+from mmlu_fast.results.record import DataInfo, ModelInfo, Record, Settings
+from mmlu_fast.results.storage import JOURNAL_FILE, RESULT_FILE, load_record, save_record, write_atomically
 
 _VERSION = 1
 _SYNC_SECONDS = 2.0
@@ -46,7 +46,7 @@ class Journal:
         self._lock = FileLock(self.folder / ".lock")
         self._file: BinaryIO | None = None
         self._synced = 0.0
-        self.finished: Result | None = None
+        self.finished: Record | None = None
         self.entries: list[Any] = []
 
     def __enter__(self) -> Self:
@@ -89,8 +89,8 @@ class Journal:
                 os.fsync(self._file.fileno())
                 self._synced = time.monotonic()
 
-    def finish(self, result: Result) -> None:
-        save_result(result, self.folder)
+    def finish(self, result: Record) -> None:
+        save_record(result, self.folder)
         self.finished = result
         if self._file:
             self._file.close()
@@ -98,7 +98,7 @@ class Journal:
 
     def _read(self) -> None:
         if (self.folder / RESULT_FILE).exists():
-            result = load_result(self.folder)
+            result = load_record(self.folder)
             self._require_same(run_identity(result.model, result.data, result.settings))
             self.finished = result
         elif self._path.exists():

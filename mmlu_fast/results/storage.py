@@ -1,24 +1,22 @@
-"""A Result as one versioned, strict JSON file. docs/results.md describes the format."""
+"""A Record as one versioned, strict JSON file. docs/results.md describes the format."""
 
 import json
 import math
 import os
 import secrets
-import types
-import typing
-from collections.abc import Callable
 from dataclasses import fields, is_dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from mmlu_fast.errors import ResultError
-from mmlu_fast.results.result import QuestionResult, Result, Score
+from mmlu_fast.results.record import QuestionResult, Record, Score
 
 RESULT_FILE = "result.json"
 JOURNAL_FILE = "journal.jsonl"
 FORMAT = "mmlu-fast result"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 with room for a null prediction, and written only where there is one
 
 _MINUS_INFINITY = "-inf"  # strict JSON has no number for it
 _ROUNDING = 1e-3  # far above float32's error in a softmax, and far below any real mistake
@@ -56,10 +54,10 @@ def write_atomically(path: Path, text: str | bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def save_result(result: Result, folder: str | os.PathLike[str]) -> Path:
+def save_record(result: Record, folder: str | os.PathLike[str]) -> Path:
     """Write `result.json` in `folder`, which is made if need be, and return its path."""
     path = Path(folder).expanduser() / RESULT_FILE
-    text = result_to_json(result)
+    text = record_to_json(result)
     try:
         write_atomically(path, text + "\n")
     except OSError as error:
@@ -67,7 +65,7 @@ def save_result(result: Result, folder: str | os.PathLike[str]) -> Path:
     return path
 
 
-def load_result(folder_or_file: str | os.PathLike[str]) -> Result:
+def load_record(folder_or_file: str | os.PathLike[str]) -> Record:
     """Open a saved run, given its folder or its `result.json`."""
     path = Path(folder_or_file).expanduser()
     if path.is_dir():
@@ -77,12 +75,12 @@ def load_result(folder_or_file: str | os.PathLike[str]) -> Result:
             raise ResultError(f"the run in {path.parent} is unfinished. Run the same command again to finish it")
         raise ResultError(f"no result at {path}. Give the folder that a run was saved in with --output")
     try:
-        return result_from_json(path.read_bytes(), path)
+        return record_from_json(path.read_bytes(), path)
     except OSError as error:
         raise ResultError(f"cannot read {path}: {error}") from error
 
 
-def result_from_json(text: str | bytes, path: Path) -> Result:
+def record_from_json(text: str | bytes, path: Path) -> Record:
     """`path` is how errors name it."""
     try:
         return _decode(json.loads(text), path)
@@ -92,12 +90,13 @@ def result_from_json(text: str | bytes, path: Path) -> Result:
         raise ResultError(f"{path} is damaged: {error}. Restore it, or run the evaluation again") from error
 
 
-def result_to_json(result: Result) -> str:
+def record_to_json(result: Record) -> str:
     """The stored form: ASCII, with the headline first and then one question a line."""
     try:
         _check(result)
-        head = {"format": FORMAT, "format_version": FORMAT_VERSION, "summary": _summary(result)}
-        head |= {name: value for name, value in _record(result).items() if name != "questions"}
+        version = 2 if any(question.prediction is None for question in result.questions) else 1
+        head = {"format": FORMAT, "format_version": version, "summary": _summary(result)}
+        head |= {name: value for name, value in _members(result).items() if name != "questions"}
         rows = ",\n".join(f"    {_dumps(question_record(question))}" for question in result.questions)
         return _dumps(head, indent=2).removesuffix("\n}") + f',\n  "questions": [\n{rows}\n  ]\n}}'
     except (_Flaw, TypeError, ValueError) as error:
@@ -106,20 +105,20 @@ def result_to_json(result: Result) -> str:
 
 def question_record(question: QuestionResult) -> dict[str, Any]:
     """A question's fields as strict JSON can hold them."""
-    record = _record(question)
+    record = _members(question)
     if question.logprobs is not None:
         record["logprobs"] = [_MINUS_INFINITY if x == -math.inf else x for x in question.logprobs]
     return record
 
 
-def _record(instance: Any) -> dict[str, Any]:
+def _members(instance: Any) -> dict[str, Any]:
     return {field.name: getattr(instance, field.name) for field in fields(instance)}
 
 
 def _dumps(value: object, indent: int | None = None) -> str:
     def plain(item: Any) -> object:
         if is_dataclass(item):
-            return _record(item)
+            return _members(item)
         if hasattr(item, "tolist"):  # NumPy's scalars and arrays
             return item.tolist()
         raise TypeError(f"JSON cannot hold a {type(item).__name__}")
@@ -127,9 +126,9 @@ def _dumps(value: object, indent: int | None = None) -> str:
     return json.dumps(value, indent=indent, allow_nan=False, default=plain)
 
 
-def _summary(result: Result) -> dict[str, Any]:
+def _summary(result: Record) -> dict[str, Any]:
     def entry(score: Score) -> dict[str, Any]:
-        return _record(score) | {"stderr": None if math.isnan(score.stderr) else score.stderr}
+        return _members(score) | {"stderr": None if math.isnan(score.stderr) else score.stderr}
 
     return entry(result.total) | {
         "macro_accuracy": result.macro_accuracy,
@@ -139,18 +138,18 @@ def _summary(result: Result) -> dict[str, Any]:
     }
 
 
-def _decode(document: Any, path: Path) -> Result:
+def _decode(document: Any, path: Path) -> Record:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ResultError(f'{path} is damaged, or is not an mmlu-fast result: it lacks "format": "{FORMAT}"')
-    version = _member(document, "format_version", _reader(int))
+    version = document.get("format_version")
+    if type(version) is not int or version < 1:
+        raise _Flaw("is missing, below 1 or not a whole number", "format_version")
     if version > FORMAT_VERSION:
         raise ResultError(
             f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this release reads. "
             "Upgrade mmlu-fast to open it"
         )
-    if version < 1:
-        raise _Flaw("is below 1", "format_version")
-    result: Result = _reader(Result)(document)
+    result = _validated(document)
     _check(result)
     _check_agreement(document, {"summary": _summary(result)})
     if surplus := document["summary"]["categories"].keys() - result.categories.keys():
@@ -158,63 +157,46 @@ def _decode(document: Any, path: Path) -> Result:
     return result
 
 
-def _member(container: Any, key: str | int, read: Callable[[Any], Any]) -> Any:
-    if isinstance(key, str) and key not in container:
-        raise _Flaw("is missing", key)
+def _validated(document: Any) -> Record:
+    import pydantic  # only reading needs it
+
     try:
-        return read(container[key])
-    except _Flaw as flaw:
-        raise _Flaw(flaw.problem, key, *flaw.place) from None
-
-
-def _typed(value: Any, kind: type, name: str) -> Any:
-    if type(value) is not kind:  # not isinstance: True is no integer here
-        raise _Flaw(f"should be {name}, not {json.dumps(value)[:40]}")
-    return value
-
-
-def _read_integer(value: Any) -> int:
-    if _typed(value, int, "a whole number") < 0:  # each one is a count, a size or a position
-        raise _Flaw(f"is negative ({value})")
-    return value
-
-
-def _read_float(value: Any) -> float:
-    if value == _MINUS_INFINITY:
-        return -math.inf
-    return float(value) if type(value) is int else _typed(value, float, "a number")
+        return _schema().validate_python(document)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        problem = (
+            "is missing" if first["type"] == "missing" else f"is {json.dumps(first['input'])[:40]}: {first['msg']}"
+        )
+        raise _Flaw(problem, *first["loc"]) from None
 
 
 @cache
-def _reader(kind: Any) -> Callable[[Any], Any]:
-    """A function that turns parsed JSON into the annotated type `kind`, or raises _Flaw."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if is_dataclass(kind):
-        build: Any = kind
-        members = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
-        return lambda value: build(
-            **{name: _member(_typed(value, dict, "an object"), name, read) for name, read in members.items()}
-        )
-    if origin is types.UnionType:
-        present = _reader(arguments[0])
-        return lambda value: None if value is None else present(value)
-    if origin is tuple:
-        item = _reader(arguments[0])
-        return lambda value: tuple(_member(value, i, item) for i in range(len(_typed(value, list, "a list"))))
-    if origin is dict:
-        entry = _reader(arguments[1])
-        return lambda value: {key: _member(value, key, entry) for key in _typed(value, dict, "an object")}
-    scalars: dict[Any, Callable[[Any], Any]] = {
-        Any: lambda value: value,
-        bool: lambda value: _typed(value, bool, "true or false"),
-        str: lambda value: _typed(value, str, "text"),
-        int: _read_integer,
-        float: _read_float,
+def _schema() -> Any:
+    """The record's own annotations, with every field required and no type converted."""
+    import pydantic
+
+    scalars = {
+        bool: pydantic.StrictBool,
+        int: Annotated[pydantic.StrictInt, pydantic.Field(ge=0)],  # each is a count, a size or a position
+        float: Annotated[
+            pydantic.StrictFloat, pydantic.BeforeValidator(lambda x: -math.inf if x == _MINUS_INFINITY else x)
+        ],
     }
-    return scalars[kind]
+
+    def stored(kind: Any) -> Any:
+        if isinstance(kind, type) and is_dataclass(kind):
+            members: Any = {name: (stored(hint), ...) for name, hint in get_type_hints(kind).items()}
+            model = pydantic.create_model(kind.__name__, **members)
+            return Annotated[model, pydantic.AfterValidator(lambda found: kind(**vars(found)))]
+        if (origin := get_origin(kind)) is None:
+            return scalars.get(kind, kind)
+        arguments = tuple(map(stored, get_args(kind)))
+        return arguments[0] | None if origin is UnionType else origin[arguments]
+
+    return pydantic.TypeAdapter(stored(Record))
 
 
-def _check(result: Result) -> None:
+def _check(result: Record) -> None:
     """What types cannot say. It runs on saving too, so that no unreadable file is ever written."""
     if not result.questions:
         raise _Flaw("is empty", "questions")
@@ -255,18 +237,20 @@ def _check_question(question: QuestionResult) -> None:
     if question.probs is not None:
         if abs(sum(question.probs) - 1) > _ROUNDING:
             raise _Flaw(f"adds up to {sum(question.probs):.4f}, not 1", "probs")
-        if question.probs[question.prediction] < max(question.probs) - _ROUNDING:
+        if question.prediction is None or question.probs[question.prediction] < max(question.probs) - _ROUNDING:
             raise _Flaw("is not the most probable choice", "prediction")
     if question.rotations is not None and question.rotations[0] != question.prediction:
         raise _Flaw("does not begin with the prediction", "rotations")
 
 
-def _check_agreement(stored: Any, computed: Any) -> None:
+def _check_agreement(stored: Any, computed: Any, *place: str) -> None:
     """The stored headline must follow from the stored questions, or one of the two has been changed."""
     if isinstance(computed, dict):
         for key, value in computed.items():
-            _member(_typed(stored, dict, "an object"), key, partial(_check_agreement, computed=value))
-    elif stored is not computed and (
-        stored is None or computed is None or not math.isclose(_read_float(stored), computed, abs_tol=1e-9)
+            if not isinstance(stored, dict) or key not in stored:
+                raise _Flaw("is missing", *place, key)
+            _check_agreement(stored[key], value, *place, key)
+    elif stored is not computed and not (
+        type(stored) in (int, float) and computed is not None and math.isclose(stored, computed, abs_tol=1e-9)
     ):
-        raise _Flaw(f"is {stored}, but the questions give {computed}")
+        raise _Flaw(f"is {stored}, but the questions give {computed}", *place)

@@ -4,7 +4,8 @@ import math
 import random
 from dataclasses import replace
 
-from mmlu_fast.results.result import DataInfo, ModelInfo, QuestionResult, Result, Settings, Stats
+from mmlu_fast import Result
+from mmlu_fast.results.record import DataInfo, ModelInfo, QuestionResult, Settings, Stats
 
 HOSTILE = "=cmd()|<script>alert(1)</script> \x1b[31m $\\frac{a$ *b* [c](d)"
 

@@ -1,4 +1,4 @@
-"""The two routes of the hub that reading a data set needs, served on the loopback interface."""
+"""The three routes of the hub that reading a data set needs, served on the loopback interface."""
 
 import hashlib
 import json
@@ -17,17 +17,18 @@ class StandInHub(ThreadingHTTPServer):
 
     def publish(self, repo, commit, files):
         files = {name: data.encode() if isinstance(data, str) else data for name, data in files.items()}
-        self.commits.setdefault(repo, {})[commit] = {"README.md": b"A card", **files}
+        self.commits.setdefault(repo, {})[commit] = {".gitattributes": b"*", "README.md": b"A card", **files}
 
     def downloads(self):
-        return sorted(path.split("/", 6)[6] for verb, path in self.requests if verb == "GET" and "/resolve/" in path)
+        names = (path.split("/", 6)[6] for verb, path in self.requests if verb == "GET" and "/resolve/" in path)
+        return sorted(name for name in names if name != ".gitattributes")
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append((self.command, path))
-        match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(?:revision|resolve)/([^/]+)/?(.*)", path)
+        match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(?:revision|resolve|tree)/([^/]+)/?(.*)", path)
         if self.server.failure:
             return self.answer(self.server.failure)
         if not match or match[1] not in self.server.commits:
@@ -37,6 +38,10 @@ class _Handler(BaseHTTPRequestHandler):
         commit = list(commits)[-1] if revision == "main" else revision
         if commit not in commits:
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if "/tree/" in path:
+            files = commits[commit].items()
+            tree = [{"type": "file", "path": k, "size": len(v), "oid": hashlib.sha1(v).hexdigest()} for k, v in files]
+            return self.answer(200, json.dumps(tree).encode())
         if not name:
             siblings = [{"rfilename": file, "size": len(data)} for file, data in commits[commit].items()]
             return self.answer(200, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())

@@ -2,6 +2,7 @@ import datetime
 import gzip
 import json
 import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -178,6 +179,27 @@ def test_an_ambiguity_names_the_option_that_settles_it(save, data, message, opti
 def test_bad_files_are_refused_with_the_place(save, data, message):
     with pytest.raises(DataError, match=f"quiz.csv.*{message}"):
         read(save(data))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((text, "cp1252") for text in ("Größe?", "Ação? Não é", "Où est “déjà” – vu?", "é?")),
+        *((text, "utf-8") for text in ("cafÃ© Ã¨Ã", "∀x∃y ¬(⊃≡∧∨)§¶†‡", "°", "±½", "ő ű", "这是什么?")),
+        *(("这是什么?", encoding) for encoding in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+    ],
+)
+def test_a_short_file_is_decoded_rightly(save, text, encoding):
+    with pytest.warns(MMLUFastWarning, match="Windows-1252") if encoding == "cp1252" else nullcontext():
+        assert read(save(f"{text},x,y,A\n".encode(encoding))) == [(text, ("x", "y"), 0)]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("这是什么?", "gbk"), ("これは何ですか", "shift_jis"), ("Что?", "koi8-r")]
+)
+def test_another_code_page_is_not_guessed(save, text, encoding):
+    with pytest.raises(DataError, match=r"line 301: .*--encoding"):
+        read(save(("Why?,x,y,A\n" * 300 + f"{text},x,y,A\n").encode(encoding)))
 
 
 def test_a_rare_missing_last_choice_is_announced():

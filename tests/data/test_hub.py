@@ -1,8 +1,10 @@
+import json
 import socket
 import time
+from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from mmlu_fast.data import limits, load_questions
 from mmlu_fast.data.sources import hub as hub_module
@@ -85,6 +87,22 @@ def test_without_the_hub_the_cache_serves_and_anything_else_fails_quickly(hub, d
         with pytest.raises(DataError, match=r"cannot be reached.*--data"):
             load_questions(**arguments)
     assert time.monotonic() - start < 8
+
+
+def test_what_the_hubs_own_client_downloaded_serves_offline(hub, monkeypatch):
+    publish(hub, "cais/mmlu", MMLU_FILES)
+    snapshot_download("cais/mmlu", repo_type="dataset")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert read("cais/mmlu") == EXPECTED
+
+
+def test_a_cache_filled_by_release_fe309a1_serves_offline(hub, monkeypatch):
+    hub.publish("us/quiz", OLD, {"test.csv": delimited(ROWS)})
+    folder = Path(hf_hub_download("us/quiz", "test.csv", repo_type="dataset", revision=OLD)).parents[2] / "mmlu_fast"
+    folder.mkdir()
+    (folder / "main.json").write_text(json.dumps({"commit": OLD, "sizes": {"test.csv": 200}}))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert read("us/quiz") == EXPECTED
 
 
 def test_a_branch_moves_and_a_commit_does_not(hub):

@@ -1,11 +1,13 @@
-"""Compile every kernel for a GPU that need not be present, as its launcher would: compile_for.py 90
+"""Compile every kernel for a GPU that need not be present, as its launcher would: compile_for.py 90 bfloat16
 
-Prints one JSON line for each distinct binary.
+Prints one JSON line for each distinct binary, with what its code shows.
 """
 
 import json
+import re
+import subprocess
 import sys
-import time
+import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -21,7 +23,7 @@ from mmlu_fast.kernels.token_logprobs import scan_vocabulary
 from mmlu_fast.kernels.tree_attention import tree_attention
 from mmlu_fast.kernels.tree_layout import TreeLayout
 
-GENERATIONS = {75: "turing", 80: "ampere", 86: "small", 90: "hopper"}
+REGISTERS_A_CORE = 65536
 
 
 def attention(tokens, size, dtype, **options):
@@ -31,12 +33,13 @@ def attention(tokens, size, dtype, **options):
 
 
 def llama(tokens, dtype):
-    """What a run of an 8B Llama launches."""
+    """What a run of an 8B Llama launches, and a 1B one's attention."""
     states, weight = torch.empty(tokens, 4096, dtype=dtype), torch.empty(1024, 4096, dtype=dtype)
     rms_norm(states, weight[0], 1e-5, backend="triton")
     for heads in (32, 8):
         rotary_(torch.empty(tokens, heads, 128, dtype=dtype), states[:, :128], states[:, :128], backend="triton")
-    attention(tokens, 128, dtype)
+    for size in (64, 128):
+        attention(tokens, size, dtype)
     gated_activation_(states, states, "silu", backend="triton")
     choice_softmax(states, weight, [1, 2, 3, 4], backend="triton")
     scan_vocabulary(states, weight, [1, 2, 3, 4], backend="triton")
@@ -51,42 +54,72 @@ def every_option(dtype):
     choice_softmax(states, weight, ids, **head)
     choice_softmax(states, weight, ids[0], **head)
     scan_vocabulary(states, weight, ids, argmax=True, **head)
-    for size in (64, 80, 256):
+    for size in (80, 256):
         attention(100, size, dtype, window=9, softcap=30.0, sinks=torch.zeros(32))
 
 
-def main(capability, dtypes):
+def innermost_loops(ir):
+    """The body of each loop of Triton's GPU IR that holds a matrix product and no other loop."""
+    bodies = re.findall(r"(?ms)^(?=( +)[^\n]*scf\.for[^\n]*\n(.*?)^\1\})", ir)
+    return [body for _, body in bodies if "scf.for" not in body and re.search(r"tt\.dot|group_dot |_mma ", body)]
+
+
+def copies_in_flight(loop):
+    """The fewest groups of asynchronous copies that any of a loop's waits leaves running."""
+    return min(map(int, re.findall(r"async_wait[^\n]*num = (\d+)", loop)), default=0)
+
+
+def describe(binary, constants):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    warps = binary.metadata.num_warps
+    return {
+        "kernel": binary.name,
+        "head_size": constants.get("SIZE"),
+        "shared": binary.metadata.shared,
+        "warps": warps,
+        "blocks_by_registers": REGISTERS_A_CORE // (-(-registers // 8) * 8 * 32 * warps),
+        "registers": registers,
+        "spilled": spilled,
+        "matrix_instructions": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", binary.asm["ptx"])),
+        "in_flight": [copies_in_flight(loop) for loop in innermost_loops(binary.asm["ttgir"])],
+        "asserts": "__assertfail" in binary.asm["ptx"],
+    }
+
+
+def main(capability, dtype):
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
     backends.INTERPRETED = True  # lets the launchers take CPU tensors
-    tuning.generation = lambda device: GENERATIONS[capability]
+    torch.cuda.get_device_capability = lambda device: divmod(capability, 10)
+    generation = tuning.generation(torch.device("cuda"))
+    tuning.generation = lambda device: generation
     seen, stage = set(), ""
 
     def compile_only(kernel, grid):
         def warm_up(*args, **constants):
-            start = time.perf_counter()
             binary = kernel.warmup(*args, grid=grid, **constants)
             if binary.hash not in seen:
                 seen.add(binary.hash)
-                facts = {"stage": stage, "kernel": binary.name, "shared": binary.metadata.shared}
-                facts |= {"asserts": "__assertfail" in binary.asm["ptx"], "cubin": len(binary.asm["cubin"])}
-                print(json.dumps(facts | {"seconds": time.perf_counter() - start}))
+                print(json.dumps({"stage": stage} | describe(binary, constants)))
 
         return warm_up
 
     triton.JITFunction.__getitem__ = compile_only
-    for dtype in dtypes:
-        stage = "llama"
-        for tokens in (3, 200):
-            llama(tokens, dtype)
-        stage = "other lengths"
-        for tokens in (1, 16, 64, 65, 1024):
-            llama(tokens, dtype)
-        stage = "every option"
-        every_option(dtype)
+    stage = "llama"
+    for tokens in (3, 200):
+        llama(tokens, dtype)
+    stage = "other lengths"
+    for tokens in (1, 16, 64, 65, 1024):
+        llama(tokens, dtype)
+    stage = "every option"
+    every_option(dtype)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), [getattr(torch, name) for name in sys.argv[2:] or ["bfloat16"]])
+    main(int(sys.argv[1]), getattr(torch, sys.argv[2]))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from mmlu_fast import load_result
 from mmlu_fast.errors import ResultError
-from mmlu_fast.results.storage import result_to_json, write_atomically
+from mmlu_fast.results.storage import record_to_json, write_atomically
 from tests.analysis.synthetic import hostile, question, result_of, varied, without
 
 VERSION_1 = Path(__file__).with_name("version_1.json")
@@ -54,7 +54,7 @@ def test_a_result_survives_the_round_trip(result, tmp_path):
 def test_any_text_survives_and_is_safe_to_print(tmp_path, text):
     result = result_of([question(subject=text, text=text + "\udc80")], name=text)
     assert load_result(result.save(tmp_path)) == result
-    assert result_to_json(result).isascii() and result_to_json(result).replace("\n", "").isprintable()
+    assert record_to_json(result).isascii() and record_to_json(result).replace("\n", "").isprintable()
 
 
 def test_the_file_is_strict_json_with_minus_infinity_and_an_undefined_error(tmp_path):
@@ -106,20 +106,21 @@ def test_every_mistyped_field_is_refused(document, tmp_path):
     ("place", "value", "complaint"),
     [
         (("questions", 1, "answer"), 3, r"questions\[1\].answer is 3"),
-        (("questions", 1, "prediction"), -1, "prediction is negative"),
+        (("questions", 1, "prediction"), -1, "prediction is -1: .* greater than or equal to 0"),
         (("questions", 1, "prediction"), 0, "not the most probable"),
+        (("questions", 1, "prediction"), None, "not the most probable"),
         (("questions", 1, "probs"), [1.5, -0.5, 0], "probs is out of range"),
         (("questions", 1, "probs"), [0.1, 0.2, 0], "adds up to 0.3"),
         (("questions", 1, "probs"), None, "some questions only"),
         (("questions", 1, "logprobs", 0), 2.0, "logprobs is out of range"),
-        (("questions", 1, "logprobs", 0), -(10**400), "too large"),
+        (("questions", 1, "logprobs", 0), -(10**400), r"logprobs\[0\] is -1000"),
         (("questions", 1, "rotations", 0), 2, "does not begin with the prediction"),
         (("questions", 1, "index"), 0, "repeats row 0 of sums"),
         (("questions", 1, "answer"), 1, "summary.accuracy is 0.66.* questions give 1.0"),
         (("questions",), [], "questions is empty"),
         (("stats", "seconds"), -1, "not a duration"),
         (("format_version",), 0, "below 1"),
-        (("format_version",), 2, "format version 2, newer .* Upgrade"),
+        (("format_version",), 3, "format version 3, newer .* Upgrade"),
     ],
 )
 def test_a_bad_value_is_named(document, tmp_path, place, value, complaint):

@@ -13,7 +13,7 @@ from mmlu_fast.data.formats.encoding import decode
 from mmlu_fast.data.formats.grid import grid_records
 from mmlu_fast.data.formats.json_text import json_records
 from mmlu_fast.data.formats.workbook import workbook_lines
-from mmlu_fast.data.options import Settings
+from mmlu_fast.data.options import ReadOptions
 from mmlu_fast.data.records import Record
 from mmlu_fast.errors import DataError
 
@@ -26,7 +26,7 @@ _REFUSED = {
 _JSON_START = re.compile(r'\s*(\[\s*[{\[]|\{\s*")')
 
 
-def file_records(content: bytes, name: str, settings: Settings) -> Iterable[Record]:
+def file_records(content: bytes, name: str, settings: ReadOptions) -> Iterable[Record]:
     if content.startswith(b"\x1f\x8b"):
         content = _decompress(content, name)
     for start, problem in _REFUSED.items():

@@ -11,11 +11,11 @@ from typing import Any
 from mmlu_fast.data import limits
 from mmlu_fast.data.columns import is_header
 from mmlu_fast.data.formats.grid import TITLE_ROWS, Line, looks_like_question
-from mmlu_fast.data.options import Settings
+from mmlu_fast.data.options import ReadOptions
 from mmlu_fast.errors import DataError
 
 
-def delimited_lines(text: str, name: str, settings: Settings) -> list[Line]:
+def delimited_lines(text: str, name: str, settings: ReadOptions) -> list[Line]:
     first_line = 1
     delimiter = settings.use("delimiter")
     if excel_hint := re.match(r'"?sep=([^"\n])"?\W*?\n', text):
@@ -69,7 +69,7 @@ def _first_rows(text: str, delimiter: str) -> list[list[str]]:
     return rows
 
 
-def _fit(text: str, delimiter: str, settings: Settings) -> tuple[int, ...]:
+def _fit(text: str, delimiter: str, settings: ReadOptions) -> tuple[int, ...]:
     """How well a separator explains the first rows. csv.Sniffer counts characters, which prose misleads."""
     rows = _first_rows(text, delimiter)
     has_header = any(is_header(row, settings) for row in rows if len(row) >= 3)

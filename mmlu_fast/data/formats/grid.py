@@ -7,7 +7,7 @@ from typing import Any
 
 from mmlu_fast.data.answers import WrittenAnswer
 from mmlu_fast.data.columns import column_key, find_columns, is_header
-from mmlu_fast.data.options import Settings, named
+from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.records import Record, is_blank, quoted
 from mmlu_fast.errors import DataError, warn
 
@@ -27,7 +27,7 @@ def looks_like_question(cells: Sequence[Any]) -> bool:
     return len(texts) >= 4 and WrittenAnswer(texts[-1], tuple(texts[1:-1]), "").may_be_answer()
 
 
-def grid_records(all_lines: Sequence[Line], settings: Settings) -> Iterator[Record]:
+def grid_records(all_lines: Sequence[Line], settings: ReadOptions) -> Iterator[Record]:
     lines = [line for line in map(_trimmed, all_lines) if line.cells]
     header = settings.use("header")
     if header is not False:
@@ -46,7 +46,7 @@ def _trimmed(line: Line) -> Line:
     return Line(line.place, line.cells[:end])
 
 
-def _by_name(titles: Sequence[Line], header: Line, lines: Sequence[Line], settings: Settings) -> Iterator[Record]:
+def _by_name(titles: Sequence[Line], header: Line, lines: Sequence[Line], settings: ReadOptions) -> Iterator[Record]:
     for title in titles:
         if looks_like_question(title.cells) and not settings.peek("header"):
             raise DataError(
@@ -75,7 +75,7 @@ def _by_name(titles: Sequence[Line], header: Line, lines: Sequence[Line], settin
         yield Record(line.place, fields)
 
 
-def _by_position(lines: Sequence[Line], header: bool | None, settings: Settings) -> Iterator[Record]:
+def _by_position(lines: Sequence[Line], header: bool | None, settings: ReadOptions) -> Iterator[Record]:
     """The authors' layout: question, choices, answer."""
     filled = [sum(not is_blank(cell) for cell in line.cells) for line in lines[:TITLE_ROWS]]
     start = next((at for at, count in enumerate(filled) if count >= 3), 0)

@@ -8,14 +8,14 @@ from typing import Any
 
 from mmlu_fast.data import limits
 from mmlu_fast.data.formats.objects import object_records, unwrap
-from mmlu_fast.data.options import Settings
+from mmlu_fast.data.options import ReadOptions
 from mmlu_fast.data.records import Record
 from mmlu_fast.errors import DataError
 
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 
 
-def json_records(text: str, name: str, settings: Settings) -> Iterable[Record]:
+def json_records(text: str, name: str, settings: ReadOptions) -> Iterable[Record]:
     values = list(_values(text, 0, name))
     if len(values) == 1:
         place, value = values[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmlu_fast.data.columns import is_header
 from mmlu_fast.data.formats.grid import Line, grid_records
-from mmlu_fast.data.options import Settings
+from mmlu_fast.data.options import ReadOptions
 from mmlu_fast.data.questions import Question
 from mmlu_fast.data.records import Record, quoted
 from mmlu_fast.errors import DataError
@@ -18,7 +18,7 @@ def numbered(items: Iterable[Any], name: str) -> Placed:
     return ((f"{name}, item {count}", item) for count, item in enumerate(items, 1))
 
 
-def object_records(items: Placed, settings: Settings) -> Iterator[Record]:
+def object_records(items: Placed, settings: ReadOptions) -> Iterator[Record]:
     rest = iter(items)
     for first in rest:
         everything = chain([first], rest)
@@ -32,12 +32,12 @@ def object_records(items: Placed, settings: Settings) -> Iterator[Record]:
 def unwrap(value: Mapping[Any, Any], name: str, place: str) -> Placed:
     """The questions in a mapping: one question, a mapping of columns, or a list under some key."""
     parts = list(value.values())
-    if is_header(list(value), Settings({})) or len(parts) >= 3:
+    if is_header(list(value), ReadOptions({})) or len(parts) >= 3:
         if all(isinstance(part, list | tuple) and not _holds_objects(part) for part in parts):
             if len(set(map(len, parts))) > 1:
                 raise DataError(f"{name}: the columns differ in length")
             return numbered((dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)), name)
-        if is_header(list(value), Settings({})) and all(isinstance(part, Mapping) for part in parts):
+        if is_header(list(value), ReadOptions({})) and all(isinstance(part, Mapping) for part in parts):
             labels = dict.fromkeys(label for part in parts for label in part)  # pandas' default layout
             return numbered(({key: part.get(label) for key, part in value.items()} for label in labels), name)
     if parts and all(isinstance(part, list) and not part for part in parts):
@@ -45,7 +45,7 @@ def unwrap(value: Mapping[Any, Any], name: str, place: str) -> Placed:
     lists = [key for key, part in value.items() if _holds_objects(part)]
     if len(lists) > 1:
         raise DataError(f"{name} has several lists ({', '.join(map(str, lists))}); keep one in each file")
-    if lists and not is_header(list(value), Settings({})):
+    if lists and not is_header(list(value), ReadOptions({})):
         subject = {"subject": value["subject"]} if "subject" in value else {}
         return numbered(({**subject, **item} if isinstance(item, Mapping) else item for item in value[lists[0]]), name)
     if parts and all(isinstance(part, Mapping) for part in parts):

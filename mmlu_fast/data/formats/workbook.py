@@ -11,7 +11,7 @@ from typing import Any
 from mmlu_fast.data import limits
 from mmlu_fast.data.columns import is_header
 from mmlu_fast.data.formats.grid import TITLE_ROWS, Line, looks_like_question
-from mmlu_fast.data.options import Settings, named
+from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.records import Unreadable, is_blank
 from mmlu_fast.errors import DataError, MMLUFastError, UsageError, import_extra, warn
 
@@ -19,7 +19,7 @@ _NUMBER_FORMAT = re.compile(r"(?P<before>[$£€]?)(?P<group>#,##)?(?P<whole>0+)
 _RETYPE = "Format the cell as text and type it again"
 
 
-def workbook_lines(content: bytes, name: str, settings: Settings) -> list[Line]:
+def workbook_lines(content: bytes, name: str, settings: ReadOptions) -> list[Line]:
     sheets = _read_sheets(content, name)
     option = settings.sheet_option
     if (wanted := settings.use(option)) is not None:

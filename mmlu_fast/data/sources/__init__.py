@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mmlu_fast.data.formats import SUFFIXES
-from mmlu_fast.data.options import LAYOUT_OPTIONS, Settings, named, nearest
+from mmlu_fast.data.options import LAYOUT_OPTIONS, ReadOptions, named, nearest
 from mmlu_fast.data.sources.family import find_member
 from mmlu_fast.data.sources.hub import hub_files
 from mmlu_fast.data.sources.layout import file_parts, tree_parts
@@ -23,7 +23,7 @@ _FILE_ENDINGS = (*SUFFIXES, ".txt", ".xls", ".zip", ".tar", ".gz", ".tgz", ".bz2
 
 
 @contextmanager
-def open_source(data: Any, settings: Settings, argument: str) -> Iterator[Source]:
+def open_source(data: Any, settings: ReadOptions, argument: str) -> Iterator[Source]:
     """`argument` is "data" or "shots_data", for messages."""
     if not isinstance(data, str | os.PathLike):
         yield memory_source(data, settings, argument)
@@ -48,7 +48,7 @@ def open_source(data: Any, settings: Settings, argument: str) -> Iterator[Source
         yield Source(path.name, os.path.abspath(path), parts, settings, is_single=True)
 
 
-def _hub_source(data: Any, path: Path, settings: Settings, argument: str) -> Source:
+def _hub_source(data: Any, path: Path, settings: ReadOptions, argument: str) -> Source:
     match = _HUB_NAME.fullmatch(data) if isinstance(data, str) else None
     member = find_member(match["repo"]) if match else None
     if not match or (not member and (data.lower().endswith(_FILE_ENDINGS) or os.path.isdir(path.parts[0]))):

@@ -1,13 +1,13 @@
 """A data set's files on the Hugging Face hub, cached so that later runs need no network."""
 
 import json
-import os
-import tempfile
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import Any, NamedTuple
 from urllib.parse import quote
+
+from tqdm import tqdm
 
 from mmlu_fast.data import limits
 from mmlu_fast.data.options import named
@@ -18,14 +18,18 @@ from mmlu_fast.errors import DataError, warn
 TIMEOUT_SECONDS = 10.0
 
 
-@dataclass(frozen=True)
-class _Listing:
+class _Listing(NamedTuple):
     commit: str
     sizes: dict[str, int]  # by path
 
 
 class _UnreachableError(DataError):
     pass
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
 
 
 def hub_files(repo: str, revision: str | None, pinned: str | None, argument: str) -> tuple[str, dict[str, File]]:
@@ -36,18 +40,16 @@ def hub_files(repo: str, revision: str | None, pinned: str | None, argument: str
         f"--data sample runs a few built-in questions that are not MMLU"
     )
     ask = cache(partial(_ask_hub, repo, advice=advice, or_main=not revision))
-    listing = _saved_listing(repo, wanted)
+    listing = _cached_listing(repo, wanted)
     if listing is None or listing.commit != wanted:  # a branch may have moved; a commit cannot
         try:
             listing = ask(wanted)
-            for name in {wanted, listing.commit}:
-                _save_listing(repo, name, listing)
         except _UnreachableError:
-            if listing is None:
+            if (listing := listing or (None if revision else _cached_listing(repo, "main"))) is None:
                 raise
     commit = listing.commit
     if pinned and not revision and commit != pinned:
-        warn(f"this hub lacks the usual revision {pinned[:12]} of {repo}, so {commit[:12]} is read")
+        warn(f"this hub or its cache lacks the usual revision {pinned[:12]} of {repo}, so {commit[:12]} is read")
 
     def read(name: str, size: int) -> bytes:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -67,7 +69,7 @@ def hub_files(repo: str, revision: str | None, pinned: str | None, argument: str
 
 
 def _ask_hub(repo: str, revision: str, *, advice: str, or_main: bool) -> _Listing:
-    from huggingface_hub import HfApi, errors
+    from huggingface_hub import HfApi, errors, snapshot_download
 
     try:
         info = HfApi().dataset_info(repo, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
@@ -86,32 +88,27 @@ def _ask_hub(repo: str, revision: str, *, advice: str, or_main: bool) -> _Listin
         ) from error
     if not info.sha:
         raise _UnreachableError(f"the hub names no commit for {repo}. {advice}")
-    return _Listing(info.sha, {file.rfilename: file.size or 0 for file in info.siblings or ()})
-
-
-def _listing_path(repo: str, revision: str) -> Path:
-    """The hub's cache holds only the files fetched, so it cannot show that a split is complete."""
-    from huggingface_hub import constants
-
-    folder = Path(constants.HF_HUB_CACHE, "datasets--" + repo.replace("/", "--"))
-    return folder / "mmlu_fast" / f"{quote(revision, safe='')}.json"
-
-
-def _saved_listing(repo: str, revision: str) -> _Listing | None:
-    try:
-        return _Listing(**json.loads(_listing_path(repo, revision).read_bytes()))
-    except (OSError, TypeError, ValueError):
-        return None
-
-
-def _save_listing(repo: str, revision: str, listing: _Listing) -> None:
-    path = _listing_path(repo, revision)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    # Fetching any file this way has the hub's cache keep the listing, which shows later that a split is complete.
+    smallest = sorted(sizes, key=sizes.__getitem__)[:1]
     with suppress(OSError):  # a read-only cache still serves this run
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_text(json.dumps(asdict(listing)), "utf-8")
-            os.replace(draft, path)
+        snapshot_download(repo, repo_type="dataset", revision=revision, allow_patterns=smallest, tqdm_class=_NoBar)
+    return _Listing(info.sha, sizes)
+
+
+def _cached_listing(repo: str, revision: str) -> _Listing | None:
+    from huggingface_hub import constants, errors, get_cached_repo_tree, snapshot_download
+
+    with suppress(errors.CachedRepoTreeNotFoundError, OSError, ValueError):
+        files = get_cached_repo_tree(repo, repo_type="dataset", revision=revision)
+        folder = snapshot_download(
+            repo, repo_type="dataset", revision=revision, local_files_only=True, allow_patterns=[]
+        )
+        return _Listing(Path(folder).name, {file.path: file.size for file in files})
+    with suppress(OSError, TypeError, ValueError):  # where release fe309a1 kept it
+        earlier = Path(constants.HF_HUB_CACHE, "datasets--" + repo.replace("/", "--"), "mmlu_fast")
+        return _Listing(**json.loads((earlier / f"{quote(revision, safe='')}.json").read_bytes()))
+    return None
 
 
 def _first_line(error: Exception) -> str:

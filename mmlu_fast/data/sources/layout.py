@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import PurePath, PurePosixPath
 
 from mmlu_fast.data.formats import SUFFIXES, file_records
-from mmlu_fast.data.options import Settings, named
+from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.sources.source import File, Part, split_name
 from mmlu_fast.data.subjects import mmlu_subjects
 from mmlu_fast.errors import DataError, UsageError, warn
@@ -34,14 +34,14 @@ class _Entry:
         return self.path.suffix.lower() in SUFFIXES
 
 
-def file_parts(name: str, read: Callable[[], bytes], settings: Settings) -> Splits:
+def file_parts(name: str, read: Callable[[], bytes], settings: ReadOptions) -> Splits:
     """A file given by itself. Only the authors' SUBJECT_SPLIT naming says anything about it."""
     match = _SUBJECT_AND_SPLIT.fullmatch(PurePath(name.removesuffix(".gz")).stem)
     part = _part(File(name, read), match[1] if match else None, settings)
     return {split_name(match[2]) if match else "test": lambda: [part]}
 
 
-def tree_parts(files: Mapping[str, File], place: str, settings: Settings) -> tuple[Splits, str | None]:
+def tree_parts(files: Mapping[str, File], place: str, settings: ReadOptions) -> tuple[Splits, str | None]:
     """The splits of a folder, an archive or a repository, and the language chosen."""
     entries = [_entry(name, file) for name, file in files.items() if not _NOT_DATA.search(name)]
     tables = [entry for entry in entries if entry.is_table]
@@ -76,7 +76,7 @@ def _entry(name: str, file: File) -> _Entry:
     return _Entry(path, file, split_name(word) if word else None, subject, language)
 
 
-def _choose_language(languages: Sequence[str], place: str, settings: Settings) -> str | None:
+def _choose_language(languages: Sequence[str], place: str, settings: ReadOptions) -> str | None:
     if not languages:
         return None
     wanted = settings.use("language")
@@ -97,7 +97,7 @@ def _choose_language(languages: Sequence[str], place: str, settings: Settings) -
     return matches[0]
 
 
-def _parts(entries: Sequence[_Entry], strays: Sequence[_Entry], split: str, settings: Settings) -> list[Part]:
+def _parts(entries: Sequence[_Entry], strays: Sequence[_Entry], split: str, settings: ReadOptions) -> list[Part]:
     first: dict[str | None, _Entry] = {}
     for entry in entries:
         other = first.setdefault(entry.subject, entry)
@@ -118,5 +118,5 @@ def _parts(entries: Sequence[_Entry], strays: Sequence[_Entry], split: str, sett
     return [_part(entry.file, entry.subject, settings) for entry in entries]
 
 
-def _part(file: File, subject: str | None, settings: Settings) -> Part:
+def _part(file: File, subject: str | None, settings: ReadOptions) -> Part:
     return Part(file.name, lambda: file_records(file.read(), file.name, settings), subject, file.read)

@@ -7,7 +7,7 @@ from typing import Any
 
 from mmlu_fast.data.formats.columnar import batch_records
 from mmlu_fast.data.formats.objects import numbered, object_records, unwrap
-from mmlu_fast.data.options import Settings, named
+from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.records import Record
 from mmlu_fast.data.sources.source import Part, Source, split_name
 from mmlu_fast.errors import UsageError
@@ -15,7 +15,7 @@ from mmlu_fast.errors import UsageError
 _SPLITS = {"test", "dev", "validation", "train"}
 
 
-def memory_source(data: Any, settings: Settings, argument: str) -> Source:
+def memory_source(data: Any, settings: ReadOptions, argument: str) -> Source:
     name = f"the {type(data).__name__} given as {argument}"
 
     def parts(table: Any, label: str) -> list[Part]:
@@ -33,7 +33,7 @@ def memory_source(data: Any, settings: Settings, argument: str) -> Source:
     return Source(name, "memory", {"test": partial(parts, data, argument)}, settings, is_single=True)
 
 
-def _records(table: Any, name: str, settings: Settings) -> Iterable[Record]:
+def _records(table: Any, name: str, settings: ReadOptions) -> Iterable[Record]:
     if hasattr(table, "with_format") and hasattr(table, "num_rows"):
         # The features' schema has the names of class labels.
         return batch_records(table.with_format("arrow").iter(512), table.features.arrow_schema, name)

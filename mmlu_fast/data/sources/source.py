@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mmlu_fast.data.formats import file_records
-from mmlu_fast.data.options import Settings
+from mmlu_fast.data.options import ReadOptions
 from mmlu_fast.data.records import Record
 from mmlu_fast.data.rows import Quirks, Row, read_rows
 from mmlu_fast.data.sources.family import Member
@@ -38,7 +38,7 @@ class Source:
     name: str
     origin: str
     splits: Mapping[str, Callable[[], Sequence[Part]]]  # lazy, so that a split's faults matter only if it is read
-    settings: Settings
+    settings: ReadOptions
     member: Member | None = None
     is_single: bool = False  # one table, with no splits to choose among
 

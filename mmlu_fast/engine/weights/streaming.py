@@ -17,11 +17,12 @@ from mmlu_fast.engine.memory import MemoryPlan
 from mmlu_fast.engine.model import LanguageModel
 from mmlu_fast.engine.packs import Pack
 from mmlu_fast.engine.sizes import return_freed_memory
-from mmlu_fast.engine.transfer import HostShelf, Shelf, mark, new_stream, streams_of, upload
+from mmlu_fast.engine.transfer import HostShelf, Shelf, mark, new_stream, streams_of
 from mmlu_fast.engine.weights.reader import Reader
 from mmlu_fast.engine.weights.recipes import Recipe
 from mmlu_fast.engine.weights.stored import Stored
 from mmlu_fast.errors import ModelError
+from mmlu_fast.kernels.backends import upload
 
 Tensors = dict[str, Tensor]
 

@@ -1,24 +1,10 @@
-"""The outcome of one evaluation."""
+"""The plain record of one evaluation: what is stored, and the scores that follow from it."""
 
-import json
 import math
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
-
-from mmlu_fast.errors import UsageError
-from mmlu_fast.terminal import printable, table
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-    from pandas import DataFrame
-
-    from mmlu_fast.analysis.accuracy import Breakdown
-    from mmlu_fast.analysis.calibration import Calibration
-    from mmlu_fast.analysis.letters import LetterBias, Robustness
+from functools import cached_property, wraps
+from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key")
@@ -31,7 +17,7 @@ class QuestionResult:
     text: str
     choices: tuple[str, ...]
     answer: int  # from 0, like every choice number here
-    prediction: int
+    prediction: int | None  # None where a generated answer names no choice
     probs: tuple[float, ...] | None  # among the choices; None where the model generates its answer
     logprobs: tuple[float, ...] | None  # over the vocabulary; None with logprobs=False
     prediction_norm: int | None = None  # `continuation`: the best log-probability per character
@@ -47,7 +33,7 @@ class QuestionResult:
     @property
     def confidence(self) -> float | None:
         """The probability, among the choices, of the model's pick."""
-        return None if self.probs is None else self.probs[self.prediction]
+        return None if self.probs is None or self.prediction is None else self.probs[self.prediction]
 
 
 @dataclass(frozen=True)
@@ -106,8 +92,8 @@ class Stats:
 
 
 @dataclass(frozen=True, repr=False)
-class Result:
-    """Every question's outcome, and how it was obtained. Analyses are imported and computed on first use."""
+class Record:
+    """Every question's outcome, and how it was obtained."""
 
     questions: tuple[QuestionResult, ...]
     model: ModelInfo
@@ -158,44 +144,6 @@ class Result:
             return None
         return sum(q.prediction_norm == q.answer for q in self.questions) / len(self.questions)
 
-    @cached_property
-    def calibration(self) -> "Calibration | None":
-        """Confidence against accuracy; None where the protocol gives no probabilities."""
-        from mmlu_fast.analysis.calibration import calibration_of
-
-        return calibration_of(self.questions)
-
-    @cached_property
-    def breakdown(self) -> "Breakdown":
-        """Accuracies with 95% intervals and tests against chance. Needs the `analysis` extra."""
-        from mmlu_fast.analysis.accuracy import breakdown_of
-
-        return breakdown_of(self)
-
-    @cached_property
-    def letter_bias(self) -> "LetterBias":
-        from mmlu_fast.analysis.letters import letter_bias_of
-
-        return letter_bias_of(self)
-
-    @cached_property
-    def robustness(self) -> "Robustness | None":
-        """How the answers stand up to rotating the choices; None without permute=True."""
-        from mmlu_fast.analysis.letters import robustness_of
-
-        return robustness_of(self.questions)
-
-    @property
-    def other_scores(self) -> list[tuple[str, float]]:
-        """The figures that are printed under the accuracy, with their labels."""
-        scores = [("mean over subjects", self.macro_accuracy)]
-        if self.accuracy_norm is not None:
-            scores.append(("all, length-normalised", self.accuracy_norm))
-        if self.robustness is not None:
-            scores.append(("mean over rotations", self.robustness.accuracy))
-            scores.append(("right under every rotation", self.robustness.always_correct))
-        return scores
-
     @property
     def setup(self) -> str:
         settings = self.settings
@@ -214,84 +162,21 @@ class Result:
             f"{stats.seconds:.1f} s, on the {stats.path} path{', streamed' if stats.streamed else ''}"
         )
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write `result.json` in `folder`, atomically, and return its path."""
-        from mmlu_fast.results.storage import save_result
-
-        return save_result(self, folder)
-
-    def report(self, path: str | os.PathLike[str], *, mistakes: int = 500) -> Path:
-        """Write the HTML report, listing the `mistakes` most confident wrong answers."""
-        from mmlu_fast.analysis.report import write_report
-
-        return write_report(self, path, mistakes=mistakes)
-
-    def plot(self, kind: str = "subjects") -> "Figure":
-        """A matplotlib figure: "subjects", "confidence" or "reliability"."""
-        from mmlu_fast.analysis.plots import RESULT_PLOTS
-
-        if kind not in RESULT_PLOTS:
-            raise UsageError(f"there is no plot called {kind!r}. Choose from {', '.join(RESULT_PLOTS)}")
-        return RESULT_PLOTS[kind](self)
-
-    def to_dataframe(self) -> "DataFrame":
-        """One row a question."""
-        from mmlu_fast.analysis.exports import to_dataframe
-
-        return to_dataframe(self)
-
-    def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One row a question. Like the exports below, it returns the text, and writes it if given a path."""
-        return self._export("csv", path)
-
-    def to_jsonl(self, path: str | os.PathLike[str] | None = None) -> str:
-        return self._export("jsonl", path)
-
-    def to_markdown(self, path: str | os.PathLike[str] | None = None) -> str:
-        return self._export("markdown", path)
-
-    def to_lm_eval(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
-        """The contents of lm-eval's results file, also written as JSON if given a path."""
-        return json.loads(self._export("lm-eval", path))
-
-    def _export(self, kind: str, path: str | os.PathLike[str] | None) -> str:
-        from mmlu_fast.analysis.exports import EXPORTS
-        from mmlu_fast.results.storage import write_atomically
-
-        text = EXPORTS[kind](self)
-        if path is not None:
-            write_atomically(Path(path).expanduser(), text)
-        return text
-
     def _grouped(self, group_of: Callable[[str], str | None]) -> dict[str, Score]:
         groups = grouped(self.subjects, group_of)
         return {group: pooled_score(self.subjects[name] for name in groups[group]) for group in sorted(groups)}
 
-    def _repr_html_(self) -> str:
-        from mmlu_fast.analysis.notebook import result_html
 
-        return result_html(self)
+def remembered(analyse: Callable[[Record], _Item]) -> Callable[[Record], _Item]:
+    """Work an analysis out once for each record."""
 
-    def __str__(self) -> str:
-        def row(name: str, score: Score) -> list[str]:
-            stderr = "-" if math.isnan(score.stderr) else f"{100 * score.stderr:.2f}"
-            return [name, str(score.count), f"{100 * score.accuracy:.2f}", stderr]
+    @wraps(analyse)
+    def recall(record: Record) -> _Item:
+        if (key := f"_{analyse.__name__}") not in vars(record):
+            vars(record)[key] = analyse(record)
+        return vars(record)[key]
 
-        rows = [["", "Questions", "Accuracy %", "Std. error"]]
-        for scores in (self.subjects, self.categories):
-            if scores:
-                rows += [*(row(name, score) for name, score in scores.items()), []]
-        rows.append(row("all", self.total))
-        rows += [[name, "", f"{100 * score:.2f}"] for name, score in self.other_scores]
-        parts = [printable(self.title), table(rows)]
-        if self.robustness is not None:
-            parts.append(
-                f"The answer survives {self.robustness.survival:.2%} of rotations, "
-                f"and all of them in {self.robustness.consistent:.2%} of questions"
-            )
-        return "\n\n".join([*parts, printable(self.work)])
-
-    __repr__ = __str__
+    return recall
 
 
 def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key | None]) -> dict[_Key, list[_Item]]:

@@ -1,0 +1,107 @@
+"""Which back end runs a kernel. Under "auto", one that fails or is wrong is passed over, with a warning."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from mmlu_fast.errors import KernelError, warn
+from mmlu_fast.kernels import backends, tuning
+
+Output = TypeVar("Output")
+Noise = Callable[..., Tensor]  # of a shape: seeded normal values, in the dtype and on the device being checked
+
+# By kernel, back end, device, dtype and shape: what is wrong with it, or None. Kept for the whole process.
+_faults: dict[tuple[Hashable, ...], str | None] = {}
+
+
+def backend_order(backend: str, tensor: Tensor, *, native_fits: bool = True, library: str | None = None) -> list[str]:
+    """The back ends to try, fastest first.
+
+    A kernel made of matrix products names a `library`: its way through PyTorch's own fast operators.
+    """
+    fallbacks: Any = [library, "torch"] if library not in (None, "torch") else ["torch"]
+    if backend == "auto":
+        if tensor.is_cuda and backends.TRITON_INSTALLED and not (library and tuning.before_ampere(tensor.device)):
+            return ["triton", *fallbacks]
+        return ["native", *fallbacks] if tensor.is_cpu and native_fits else fallbacks
+    if backend not in ("triton", "native", *fallbacks):
+        raise ValueError(f"backend must be 'auto', 'triton', 'native' or 'torch', not {backend!r}")
+    if backend == "triton" and not backends.TRITON_INSTALLED:
+        raise ValueError("backend 'triton' needs Triton, which is not installed")
+    if backend == "triton" and not (tensor.is_cuda or backends.INTERPRETED):
+        raise ValueError(f"backend 'triton' needs CUDA tensors or TRITON_INTERPRET=1; these are on {tensor.device}")
+    if backend == "native" and not (tensor.is_cpu and native_fits):
+        raise ValueError(f"backend 'native' does not take {tensor.dtype} on {tensor.device} here")
+    return [backend]
+
+
+@dataclass(frozen=True)
+class Kernel(Generic[Output]):
+    name: str
+    run: Callable[..., Output]  # of a back end and the arguments; "torch" is the reference
+    examples: Callable[..., Iterable[Sequence[Any]]]  # of a Noise and a shape: arguments that reach every branch
+
+    def __call__(self, order: Sequence[str], shape: tuple[Hashable, ...], *args: Any) -> Output:
+        """`shape` is all that a compiled kernel is specialised on. The last back end of `order` is trusted."""
+        for position, backend in enumerate(order[:-1]):
+            key = (self.name, backend, args[0].device, args[0].dtype, shape)
+            if key not in _faults and not (args[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+                _faults[key] = self._check(backend, args[0], shape)
+            if _faults.get(key) is None:
+                try:
+                    return self.run(backend, *args)
+                except KernelError as error:  # in compiling or launching, so nothing has been written
+                    _faults[key] = str(error)
+            warn(
+                f"{self.name}: {_faults[key]}. Going on with its {order[position + 1]} back end, which may be slower. "
+                "`mmlu-fast doctor` prints what a bug report needs"
+            )
+        return self.run(order[-1], *args)
+
+    def _check(self, backend: str, like: Tensor, shape: tuple[Hashable, ...]) -> str | None:
+        generator = torch.Generator().manual_seed(0)
+
+        def noise(*sizes: int) -> Tensor:
+            values = torch.randn(sizes, generator=generator, dtype=torch.float32, device="cpu")
+            return values.to(like.dtype).to(like.device)
+
+        def outputs(backend: str, args: Sequence[Any]) -> list[Tensor]:
+            made = self.run(backend, *(x.clone() if isinstance(x, Tensor) else x for x in args))
+            return [x for x in (made if isinstance(made, tuple) else [made]) if x is not None]
+
+        with torch.autocast(like.device.type, enabled=False):
+            for args in self.examples(noise, *shape):
+                expected = outputs("torch", args)
+                try:
+                    errors = list(map(_error, outputs(backend, args), expected))
+                except (torch.OutOfMemoryError, MemoryError):
+                    raise
+                except Exception as error:
+                    return str(error) if isinstance(error, KernelError) else f"{backend} fails ({error!r:.300})"
+                if any(errors):
+                    return f"its {backend} back end is off by {max(errors):.2g} from its reference on {like.device}"
+        return None
+
+
+def forget_checks() -> None:
+    _faults.clear()
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    """The largest difference, or 0 if there is only rounding."""
+    if expected.numel() == 0:
+        return 0.0
+    if not expected.is_floating_point():  # an arg max, which rounding may move where two logits nearly tie
+        share = float((found != expected).float().mean())
+        return share if share > 0.05 else 0.0
+    if expected.dtype != torch.float32:
+        tolerance = 4 * torch.finfo(expected.dtype).eps
+    else:  # the reference's own products may be in TF32
+        products = torch.backends.cuda if expected.is_cuda else torch.backends.mkldnn
+        tolerance = 5e-4 if products.matmul.fp32_precision in ("none", "ieee") else 3e-2
+    found, expected = found.float(), expected.float()
+    wrong = ~torch.isclose(found, expected, rtol=tolerance, atol=tolerance)
+    return float(torch.where(wrong, (found - expected).abs().nan_to_num(torch.inf, torch.inf), 0).max())
