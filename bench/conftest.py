@@ -3,11 +3,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 
-from bench.setting import DEVICE, DTYPE, SMOLLM2
-from mmlu_fast.benchmark.measure import finish, hardware, matmul_rate, measure
+from bench.setting import DEVICE, DTYPE, SHAPE, SMOLLM2, TINY
+from mmlu_fast.benchmark.measure import copy_rate, finish, hardware, limit_for, measure
 from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
 from mmlu_fast.data import load_questions
 
@@ -24,6 +23,8 @@ def pytest_benchmark_update_json(config, benchmarks, output_json):
 @pytest.fixture(scope="session")
 def data():
     """`evaluate`'s data arguments: the real questions where they are at hand, and else random words."""
+    if TINY:
+        return {"data": "sample", "limit": 4, "shots": 2}
     shared = os.environ.get("MMLU_FAST_SHARED")
     return {"data": str(Path(shared, "mmlu").resolve())} if shared else synthetic_data()
 
@@ -31,6 +32,8 @@ def data():
 @pytest.fixture(scope="session")
 def tokenizer(data):
     """SmolLM2's for the real questions, where it can be had; else one trained on the questions."""
+    if TINY:
+        return trained_tokenizer(load_questions("sample"), SHAPE.vocabulary)
     if "shots_data" not in data:
         with suppress(OSError):
             return transformers.AutoTokenizer.from_pretrained(os.environ.get("MMLU_FAST_BENCH_TOKENIZER", SMOLLM2))
@@ -39,22 +42,11 @@ def tokenizer(data):
 
 @pytest.fixture(scope="session")
 def peak_rate():
-    return matmul_rate(DEVICE, DTYPE)
-
-
-@pytest.fixture(scope="session")
-def bandwidth():
-    """Bytes a second, read and written, in a copy larger than any cache."""
-    source, target = (torch.ones(2**28, dtype=torch.uint8, device=DEVICE) for _ in range(2))
-    return (
-        20
-        * source.nbytes
-        / min(measure(lambda: [target.copy_(source) for _ in range(10)], DEVICE).seconds for _ in range(3))
-    )
+    return limit_for(SHAPE.width, DEVICE, DTYPE)
 
 
 @pytest.fixture
-def time_kernel(benchmark, peak_rate, bandwidth):
+def time_kernel(benchmark, peak_rate):
     """Times `work`, and notes its memory and its share of whichever limit binds: arithmetic or bandwidth."""
 
     def run(group, work, *, operations=0, moved=0):
@@ -66,11 +58,17 @@ def time_kernel(benchmark, peak_rate, bandwidth):
         if DEVICE.type == "cuda":
             synchronised()  # compiles
         _, seconds, benchmark.extra_info["memory"] = measure(work, DEVICE)
-        benchmark(synchronised) if seconds < 2 else benchmark.pedantic(synchronised, rounds=2)
-        least = max(operations / peak_rate, moved / bandwidth)
+        benchmark(synchronised) if seconds < 2 and not TINY else benchmark.pedantic(synchronised, rounds=2)
+        least = max(operations / peak_rate, moved and moved / copy_rate(DEVICE, moved, 0 if TINY else 0.5))
         benchmark.extra_info["share_of_limit"] = least / benchmark.stats["median"]
 
     return run
+
+
+@pytest.fixture
+def choose(data):
+    """The data arguments for some subjects. At a toy size, one of the sample's stands for them."""
+    return lambda subjects: data | {"subjects": ["anatomy"] if TINY else subjects}
 
 
 @pytest.fixture

@@ -16,10 +16,8 @@ import transformers
 from bench.setting import DEVICE, DTYPE, ON_GPU
 from mmlu_fast import evaluate
 from mmlu_fast.benchmark.measure import measure
-from mmlu_fast.benchmark.peers import Prompt, with_lm_eval
-from mmlu_fast.engine.handle import ModelHandle
-from mmlu_fast.engine.sizes import parse_size
-from mmlu_fast.evaluation.task import Task, TaskOptions
+from mmlu_fast.benchmark.peers import tokenised_task, with_lm_eval
+from mmlu_fast.engine.runtime.sizes import parse_size
 
 OFFLOADED_QUESTIONS = 32 if ON_GPU else 4
 
@@ -27,18 +25,17 @@ OFFLOADED_QUESTIONS = 32 if ON_GPU else 4
 def offloaded(folder, cap, data):
     """lm-eval on a model that accelerate offloads: a few questions in one batch, scaled by tokens."""
     limits = {0: parse_size(cap, "cap"), "cpu": "1000GiB"} if ON_GPU else {"cpu": parse_size(cap, "cap")}
-    options, handle = TaskOptions.of(**data), ModelHandle(folder)
-    task = Task(options, options.load(), handle)
-    lengths, questions = task.whole().lengths, task.data.questions
-    chosen = list(range(len(questions)))[:: len(questions) // OFFLOADED_QUESTIONS][:OFFLOADED_QUESTIONS]
-    prompts = [Prompt(questions[i].subject, task.prompter.text(questions[i]), 4) for i in chosen]
+    _, prompts, requests = tokenised_task(data, folder)
+    lengths, tokenizer = requests.lengths, transformers.AutoTokenizer.from_pretrained(folder)
+    chosen = list(range(len(prompts)))[:: max(1, len(prompts) // OFFLOADED_QUESTIONS)][:OFFLOADED_QUESTIONS]
+    prompts = [prompts[i] for i in chosen]
     with tempfile.TemporaryDirectory() as spill:
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=DTYPE, device_map="auto", max_memory=limits, offload_folder=spill
+            folder, dtype=DTYPE, device_map="auto", max_memory=limits, offload_folder=spill, use_kernels=False
         )
         placed = type("Placed", (type(model),), {"device": DEVICE, "tie_weights": lambda self: None})
         model.__class__ = placed  # lm-eval would put its inputs on the meta device
-        table, seconds, _ = measure(lambda: with_lm_eval(model, handle.tokenizer, prompts, 4), DEVICE)
+        table, seconds, _ = measure(lambda: with_lm_eval(model, tokenizer, prompts, 4), DEVICE)
     return {
         "seconds": seconds * lengths.sum() / lengths[chosen].sum(),
         "rows": chosen,
@@ -50,11 +47,13 @@ def evaluated(way, folder, cap, data):
     model, settings = folder, {"max_memory": cap, "device": DEVICE, "dtype": DTYPE}
     if way == "resident":
         model, settings = (
-            transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE, device_map={"": DEVICE}),
+            transformers.AutoModelForCausalLM.from_pretrained(
+                folder, dtype=DTYPE, device_map={"": DEVICE}, use_kernels=False
+            ),
             {},
         )
     if ON_GPU:  # compiles the kernels
-        evaluate(model, data="sample", progress=False, **settings)
+        evaluate(model, data="sample", limit=1, shots=0, progress=False, **settings)
     result = evaluate(model, progress=False, **settings, **data)
     stats = result.stats
     logprobs = [question.logprobs for question in result.questions]

@@ -1,19 +1,38 @@
-"""A GPU is measured at the size of an 8B Llama in bfloat16, and a CPU at SmolLM2-135M's in float32."""
+"""A GPU is measured at the size of an 8B Llama in bfloat16, and a CPU at SmolLM2-135M's in float32.
+
+With MMLU_FAST_BENCH_TINY=1 every case runs at a toy size, which shows only that it works.
+"""
+
+import os
+import sys
 
 import pytest
 import torch
+import transformers
 
-from mmlu_fast.benchmark.shapes import SHAPES
+from mmlu_fast.benchmark.shapes import SHAPES, random_model
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
-SHAPE = SHAPES["8b" if ON_GPU else "135m"]
-PACK_TOKENS = 16384 if ON_GPU else 1024
+TINY = os.environ.get("MMLU_FAST_BENCH_TINY") == "1"
+SIMULATED = os.environ.get("MMLU_FAST_SIMULATED_GPU") == "1"
+SHAPE = SHAPES["tiny"]._replace(vocabulary=2048) if TINY else SHAPES["8b" if ON_GPU else "135m"]
+PACK_TOKENS = 256 if TINY else 16384 if ON_GPU else 1024
+RUN_MODULE = [sys.executable, "-m", *(["tests.simulated_gpu"] if SIMULATED else [])]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 cpu_only = pytest.mark.skipif(ON_GPU, reason="measures the CPU; hide the GPU with CUDA_VISIBLE_DEVICES=")
+
+
+def model_of(shape, layers=None, dtype=DTYPE):
+    """Random weights in that shape; for "SmolLM2", the real model."""
+    if TINY:
+        return random_model(SHAPE, DEVICE, dtype)
+    if shape == "SmolLM2":
+        return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype, use_kernels=False).to(DEVICE)
+    return random_model(SHAPES[shape], DEVICE, dtype, layers)
 
 
 def noise(*shape, scale=1.0):

@@ -64,7 +64,13 @@ def evaluation():
 
 def profile():
     rows = [[part, f"{share:.1%}"] for _, _, facts in cases("profile") for part, share in facts.items()]
-    return table(["Part", "Share of the time"], rows)
+    audits = [
+        [device, " + ".join(f"{n:,}" for n in facts["tokens"]), f"{facts['seconds']:.2f} s"]
+        for device, _, facts in cases("the_audit_of_the_whole_test")
+    ]
+    return (
+        table(["Part", "Share of the time"], rows) + "\n" + table(["The whole test's audit", "Tokens", "Time"], audits)
+    )
 
 
 def kernels():
@@ -100,6 +106,11 @@ def host():
                 f"{small:.1f} s and {large:.1f} s ({large / small:.1f} times); {memory}",
             ]
         )
+    for device, case, facts in cases("the_first_pack"):
+        rows.append([device, f"from the call to the first pack, {case['param']}", f"{facts['seconds']:.2f} s"])
+    for device, _, f in cases("many_continuations_of_one_context"):
+        work = f"`score`: {f['continuations']:,} continuations of one {f['tokens']:,}-token context"
+        rows.append([device, work, f"{f['seconds']:.1f} s; {mib(f['memory'])}"])
     for device, _, facts in cases("first_call_with_an_empty_triton_cache"):
         rows.append([device, "a first call, beyond a warm one", f"{facts['extra_seconds']:.1f} s"])
     return table(["Device", "Work", "Time"], rows)

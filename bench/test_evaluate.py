@@ -3,17 +3,14 @@
 import json
 import os
 import subprocess
-import sys
 from dataclasses import asdict
 
 import pytest
-import transformers
 
-from bench.setting import DEVICE, DTYPE, ON_GPU, SMOLLM2, cpu_only, gpu_only
+from bench.setting import DEVICE, ON_GPU, RUN_MODULE, TINY, cpu_only, gpu_only, model_of
 from mmlu_fast import evaluate
 from mmlu_fast.benchmark.comparison import compare_speed
 from mmlu_fast.benchmark.measure import measure
-from mmlu_fast.benchmark.shapes import random_model
 from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
 from mmlu_fast.data import load_questions
 
@@ -24,6 +21,10 @@ SUBJECTS = {
 }
 
 
+# Few batch sizes, since each takes a peer minutes on the whole test. `mmlu-fast bench` tries more.
+PEERS = {"lm_eval_every": 1 if TINY else 32, "batch_sizes": {"prefix cache by hand": [32], "lm-eval": [8, 16]}}
+
+
 def record(benchmark, comparison):
     benchmark.extra_info.update(asdict(comparison), floor=comparison.floor, share_of_limit=comparison.share_of_limit)
     print(comparison)
@@ -32,30 +33,34 @@ def record(benchmark, comparison):
 @gpu_only
 @pytest.mark.parametrize("shape", ["8b", "1b"])
 def test_whole_test(benchmark, once, data, tokenizer, shape):
-    model = random_model(shape, DEVICE, DTYPE)
+    model = model_of(shape)
     record(
         benchmark,
-        once(lambda: compare_speed(model, tokenizer, data, name=f"{shape} shape", lm_eval_every=32)),
+        once(lambda: compare_speed(model, tokenizer, data, name=f"{shape} shape", **PEERS)),
     )
 
 
 @cpu_only
 @pytest.mark.parametrize("mix", SUBJECTS)
-def test_whole_subjects(benchmark, once, data, tokenizer, mix):
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=DTYPE)
+def test_whole_subjects(benchmark, once, choose, tokenizer, mix):
+    model = model_of("SmolLM2")
     subjects, every = SUBJECTS[mix]
-    selection = data | {"subjects": subjects}
+    selection = choose(subjects)
     record(
         benchmark,
-        once(lambda: compare_speed(model, tokenizer, selection, name="SmolLM2-135M", lm_eval_every=every)),
+        once(
+            lambda: compare_speed(model, tokenizer, selection, name="SmolLM2-135M", lm_eval_every=1 if TINY else every)
+        ),
     )
 
 
 def test_ten_times_the_questions(benchmark, once):
     """On a CPU the model is tiny, so that what is not the model's own work shows."""
-    model = random_model("1b" if ON_GPU else "tiny", DEVICE, DTYPE)
+    model = model_of("1b" if ON_GPU else "tiny")
     small, large = synthetic_data(), synthetic_data(copies=10)
-    tokenizer = trained_tokenizer(load_questions(**small))
+    if TINY:
+        small, large = (own | {"data": own["data"][: 3 * n], "shots": 1} for own, n in ((small, 1), (large, 10)))
+    tokenizer = trained_tokenizer(load_questions(small["data"]), min(model.config.vocab_size, 49152))
 
     def timed(data, **more):
         return measure(lambda: evaluate(model, tokenizer, progress=False, logprobs=ON_GPU, **data, **more), DEVICE)
@@ -66,22 +71,11 @@ def test_ten_times_the_questions(benchmark, once):
     benchmark.extra_info.update(seconds=[run.seconds for run in runs], memory=[run.memory for run in runs])
 
 
-FIRST_CALL = """
-import json, sys, torch
-from mmlu_fast import evaluate
-from mmlu_fast.benchmark.shapes import random_model
-model = random_model("8b", "cuda", torch.bfloat16)
-runs = [evaluate(model, sys.argv[1], data="sample", progress=False) for _ in range(2)]
-assert runs[0].questions == runs[1].questions
-print(json.dumps([run.stats.seconds for run in runs]))
-"""
-
-
 @gpu_only
 def test_first_call_with_an_empty_triton_cache(benchmark, once, tokenizer, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "triton")}
     first, second = json.loads(
-        once(lambda: subprocess.check_output([sys.executable, "-c", FIRST_CALL, tmp_path], env=environment))
+        once(lambda: subprocess.check_output([*RUN_MODULE, "bench.first_call", tmp_path], env=environment))
     )
     benchmark.extra_info["extra_seconds"] = first - second

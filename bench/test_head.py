@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from bench.setting import DEVICE, SHAPE, assert_agree, gpu_only, noise
+from bench.setting import DEVICE, SHAPE, TINY, assert_agree, gpu_only, noise
 from mmlu_fast import choice_softmax, token_logprobs
 
-sizes = pytest.mark.parametrize("rows", [64, 1024, 14042])
+sizes = pytest.mark.parametrize("rows", [8, 70] if TINY else [64, 1024, 14042])
 
 
 @pytest.fixture(scope="module")

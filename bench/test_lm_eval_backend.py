@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-import transformers
 
-from bench.setting import DEVICE, DTYPE, ON_GPU, SMOLLM2
+from bench.setting import DEVICE, DTYPE, ON_GPU, TINY, model_of
 from mmlu_fast.benchmark.comparison import require_agreement
 from mmlu_fast.benchmark.measure import measure
-from mmlu_fast.benchmark.shapes import random_model
 from mmlu_fast.data import load_questions
+from mmlu_fast.engine.runtime.devices import without_cudnn_attention
 from mmlu_fast.prompts.protocols import PROTOCOLS
 
 pytest.importorskip("lm_eval")
@@ -21,19 +20,17 @@ from mmlu_fast.integrations.lm_eval import FastLM
 
 @pytest.mark.parametrize("work", ["0-shot choices", "5-shot choices", "perplexity"])
 def test_fastlm(benchmark, once, data, tokenizer, work):
-    model = (
-        random_model("1b", DEVICE, DTYPE)
-        if ON_GPU
-        else transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=DTYPE)
-    )
-    loaded = load_questions(**data, subjects=["miscellaneous"], limit=None if ON_GPU else 24)
+    model, subject = model_of("1b" if ON_GPU else "SmolLM2"), "anatomy" if TINY else "miscellaneous"
+    source = {name: data[name] for name in ("data", "shots_data") if name in data}
+    loaded = load_questions(**source, subjects=[subject], limit=3 if TINY else None if ON_GPU else 24)
     protocol, kind = PROTOCOLS["continuation"], "loglikelihood"
-    turns = [protocol.turn(shot) for shot in loaded.examples["miscellaneous"]] if work.startswith("5") else []
+    turns = [protocol.turn(shot) for shot in loaded.examples[subject]] if work.startswith("5") else []
     arguments = [(protocol.prompt(q, turns), f" {choice}") for q in loaded.questions for choice in q.choices]
     if work == "perplexity":
         kind, arguments = "loglikelihood_rolling", [(q.text * 4,) for q in loaded.questions]
     requests = [Instance(kind, {}, own, 0) for own in arguments]
 
+    @without_cudnn_attention()
     def timed(backend):
         run = getattr(backend, kind)
         run(requests[:2], disable_tqdm=True)

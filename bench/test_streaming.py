@@ -4,18 +4,17 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 import torch
 
-from bench.setting import DEVICE, DTYPE, ON_GPU, cpu_only, gpu_only
+from bench.setting import DTYPE, ON_GPU, RUN_MODULE, TINY, cpu_only, gpu_only, model_of
 from mmlu_fast.benchmark.comparison import require_agreement
-from mmlu_fast.benchmark.shapes import SHAPES, random_model
+from mmlu_fast.benchmark.shapes import SHAPES
 
 
 def write(shape, layers, tokenizer, folder):
-    random_model(shape, DEVICE, torch.bfloat16, layers).save_pretrained(folder, max_shard_size="2GB")
+    model_of(shape, layers, torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")
     tokenizer.save_pretrained(folder)
     torch.cuda.empty_cache()
     return folder
@@ -29,7 +28,7 @@ def drop_from_file_cache(folder):
 
 
 def run(way, folder, cap, data):
-    command = [sys.executable, "-m", "bench.one_run", way, folder, cap]
+    command = [*RUN_MODULE, "bench.one_run", way, folder, cap]
     return json.loads(subprocess.check_output(command, input=json.dumps(data).encode()).splitlines()[-1])
 
 
@@ -42,9 +41,11 @@ def run(way, folder, cap, data):
         pytest.param("405b", 3, "16GiB", None, marks=gpu_only),
     ],
 )
-def test_streaming(benchmark, once, data, tokenizer, tmp_path, shape, layers, cap, subjects):
+def test_streaming(benchmark, once, choose, tokenizer, tmp_path, shape, layers, cap, subjects):
     """The file cache is emptied before the streamed run; later waves may find it warm."""
-    data, folder = data | {"subjects": subjects}, write(shape, layers, tokenizer, tmp_path / "model")
+    data, folder = choose(subjects), write(shape, layers, tokenizer, tmp_path / "model")
+    if TINY:
+        cap = "161MiB" if ON_GPU else "1500KiB"
     size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     try:
         resident = run("resident", folder, cap, data)

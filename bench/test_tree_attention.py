@@ -1,23 +1,16 @@
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from bench.setting import DEVICE, PACK_TOKENS, SHAPE, assert_agree, noise
-from mmlu_fast.engine.packs import Tree
-from mmlu_fast.engine.requests import Requests, Wanted
+from bench.setting import DEVICE, PACK_TOKENS, SHAPE, SIMULATED, assert_agree, noise
+from mmlu_fast.benchmark.kernel_cases import typical_layout
 from mmlu_fast.kernels.tree_attention import tree_attention
-from mmlu_fast.prompts.queries import Query
 
 
 @pytest.fixture(scope="module")
 def layout():
-    """A pack of questions of about 100 tokens after a cached prefix of 900, which is the whole test's average."""
-    rng = np.random.default_rng(0)
-    prompts = [np.r_[:900, i, : rng.integers(30, 170)].astype(np.int32) for i in range(PACK_TOKENS // 30)]
-    requests = Requests.build([Query("", ids, [[0]]) for ids in prompts], range(len(prompts)), Wanted(), 8192)
-    return list(Tree(requests, requests.sorted()[0]).packs(PACK_TOKENS))[1].on(DEVICE).layout
+    return typical_layout(PACK_TOKENS, DEVICE)
 
 
 @pytest.mark.parametrize("way", ["ours", "FlexAttention", "sdpa with the mask"])
@@ -36,6 +29,8 @@ def test_tree_attention(time_kernel, layout, way):
         "sdpa with the mask": lambda: F.scaled_dot_product_attention(*repeated, mask),
     }
     if way == "FlexAttention":
+        if SIMULATED:
+            pytest.skip("torch.compile cannot build for the simulated device")
         ends, prefix = F.pad(layout.subtree_end, (0, 128)), keys - queries
         blocks = create_block_mask(
             lambda b, h, q, k: (k <= q + prefix) & (q + prefix < ends[k]), None, None, queries, keys, DEVICE

@@ -15,6 +15,7 @@ namespace {
 
 template <typename T>
 using Array = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Spans = nb::ndarray<const int64_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
 using MatrixArgument = std::tuple<uintptr_t, int, int64_t, int64_t>;
 using HeadsArgument = std::tuple<uintptr_t, int64_t, int64_t>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
@@ -28,8 +29,8 @@ nb::ndarray<nb::numpy, T, nb::ndim<1>> to_numpy(std::vector<T> values) {
 
 std::vector<int64_t> to_vector(const Array<int64_t>& array) { return {array.data(), array.data() + array.size()}; }
 
-Sequences to_sequences(const Array<int32_t>& tokens, const Array<int64_t>& offsets) {
-    return {tokens.data(), offsets.data(), static_cast<int64_t>(offsets.size()) - 1, static_cast<int64_t>(tokens.size())};
+Sequences to_sequences(const Array<int32_t>& tokens, const Spans& spans) {
+    return {tokens.data(), spans.data(), static_cast<int64_t>(spans.shape(0)), static_cast<int64_t>(tokens.size())};
 }
 
 template <typename T>
@@ -44,15 +45,15 @@ Matrix to_matrix(const MatrixArgument& m) {
 Heads to_heads(const HeadsArgument& h) { return {at<float>(std::get<0>(h)), std::get<1>(h), std::get<2>(h)}; }
 
 void bind_token_tree(nb::module_& m) {
-    m.def("sort_sequences", [](Array<int32_t> tokens, Array<int64_t> offsets, Array<int64_t> chosen) {
-        SortedSequences sorted = sort_sequences(to_sequences(tokens, offsets), to_vector(chosen));
+    m.def("sort_sequences", [](Array<int32_t> tokens, Spans spans, Array<int64_t> chosen) {
+        SortedSequences sorted = sort_sequences(to_sequences(tokens, spans), to_vector(chosen));
         return std::make_tuple(to_numpy(std::move(sorted.order)), to_numpy(std::move(sorted.shared)));
     });
     nb::class_<TokenTree>(m, "TokenTree")
         .def("__init__",
-             [](TokenTree* self, Array<int32_t> tokens, Array<int64_t> offsets, Array<int64_t> order, Array<int64_t> scored) {
-                 if (scored.size() + 1 != offsets.size()) throw std::invalid_argument("each sequence needs a scored count");
-                 new (self) TokenTree(to_sequences(tokens, offsets), to_vector(order), scored.data());
+             [](TokenTree* self, Array<int32_t> tokens, Spans spans, Array<int64_t> order, Array<int64_t> scored) {
+                 if (scored.size() != spans.shape(0)) throw std::invalid_argument("each sequence needs a scored count");
+                 new (self) TokenTree(to_sequences(tokens, spans), to_vector(order), scored.data());
              })
         .def("__len__", &TokenTree::size)
         .def("scored_rows", [](const TokenTree& tree) { return to_numpy(tree.scored_rows()); })

@@ -1,32 +1,51 @@
 #include "token_tree.h"
 
 #include <algorithm>
-#include <cstring>
 #include <stdexcept>
 #include <string>
 
 namespace {
 
-struct Span {
+struct Stretch {
     const int32_t* data;
     int64_t size;
 };
 
+struct Span {
+    Stretch beginning, ending;
+    int64_t size;
+
+    // The tokens from `depth` on, as far as they lie side by side.
+    Stretch from(int64_t depth) const {
+        return depth < beginning.size ? Stretch{beginning.data + depth, beginning.size - depth}
+                                      : Stretch{ending.data + (depth - beginning.size), size - depth};
+    }
+    int32_t operator[](int64_t depth) const { return *from(depth).data; }
+};
+
 Span span_of(const Sequences& sequences, int64_t s) {
     if (s < 0 || s >= sequences.count) throw std::invalid_argument("no sequence " + std::to_string(s));
-    const int64_t start = sequences.offsets[s], stop = sequences.offsets[s + 1];
-    if (start < 0 || stop <= start || stop > sequences.token_count)
-        throw std::invalid_argument("sequence " + std::to_string(s) + " is empty or lies outside the tokens");
-    return {sequences.tokens + start, stop - start};
+    const auto stretch = [&](const int64_t* ends) {
+        if (ends[0] < 0 || ends[1] < ends[0] || ends[1] > sequences.token_count)
+            throw std::invalid_argument("sequence " + std::to_string(s) + " lies outside the tokens");
+        return Stretch{sequences.tokens + ends[0], ends[1] - ends[0]};
+    };
+    const Stretch beginning = stretch(sequences.spans + 4 * s), ending = stretch(sequences.spans + 4 * s + 2);
+    if (beginning.size + ending.size == 0) throw std::invalid_argument("sequence " + std::to_string(s) + " is empty");
+    return {beginning, ending, beginning.size + ending.size};
 }
 
-int64_t common_length(Span a, Span b) {
-    constexpr int64_t stride = 64;  // prompts share hundreds of tokens, and memcmp is vectorised
-    const int64_t size = std::min(a.size, b.size);
-    int64_t i = 0;
-    while (i + stride <= size && std::memcmp(a.data + i, b.data + i, stride * sizeof(int32_t)) == 0) i += stride;
-    while (i < size && a.data[i] == b.data[i]) ++i;
-    return i;
+int64_t common_length(const Span& a, const Span& b) {
+    int64_t depth = 0;
+    while (depth < a.size && depth < b.size) {
+        const Stretch left = a.from(depth), right = b.from(depth);
+        const int64_t size = std::min(left.size, right.size);
+        const int64_t same =
+            left.data == right.data ? size : std::mismatch(left.data, left.data + size, right.data).first - left.data;
+        depth += same;
+        if (same < size) break;
+    }
+    return depth;
 }
 
 }  // namespace
@@ -35,10 +54,10 @@ SortedSequences sort_sequences(const Sequences& sequences, std::vector<int64_t> 
     std::stable_sort(chosen.begin(), chosen.end(), [&](int64_t left, int64_t right) {
         const Span a = span_of(sequences, left), b = span_of(sequences, right);
         const int64_t i = common_length(a, b);
-        return i < b.size && (i == a.size || a.data[i] < b.data[i]);
+        return i < b.size && (i == a.size || a[i] < b[i]);
     });
     std::vector<int64_t> shared;
-    Span previous{nullptr, 0};
+    Span previous{};
     for (int64_t s : chosen) {
         const Span current = span_of(sequences, s);
         shared.push_back(common_length(previous, current));
@@ -52,7 +71,7 @@ TokenTree::TokenTree(const Sequences& sequences, const std::vector<int64_t>& ord
     const auto close_below = [&](int64_t depth) {
         for (; static_cast<int64_t>(path.size()) > depth; path.pop_back()) subtree_end_[path.back()] = size();
     };
-    Span previous{nullptr, 0};
+    Span previous{};
     for (int64_t s : order) {
         const Span current = span_of(sequences, s);
         if (scored[s] < 0 || scored[s] > current.size)
@@ -62,7 +81,7 @@ TokenTree::TokenTree(const Sequences& sequences, const std::vector<int64_t>& ord
         for (int64_t depth = shared; depth < current.size; ++depth) {
             parent_.push_back(path.empty() ? -1 : path.back());
             path.push_back(size());
-            tokens_.push_back(current.data[depth]);
+            tokens_.push_back(current[depth]);
             depth_.push_back(static_cast<int32_t>(depth));
             subtree_end_.push_back(0);
         }

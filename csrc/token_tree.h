@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <vector>
 
-// Sequence s is tokens[offsets[s], offsets[s + 1]).
+// A sequence is two stretches of `tokens`: a beginning that others may point to as well, and an ending.
 struct Sequences {
     const int32_t* tokens;
-    const int64_t* offsets;
+    const int64_t* spans;  // four to a sequence: where its beginning starts and stops, then its ending
     int64_t count;
     int64_t token_count;
 };

@@ -69,7 +69,7 @@ class Kernel(Generic[Output]):
             return values.to(like.dtype).to(like.device)
 
         def outputs(backend: str, args: Sequence[Any]) -> list[Tensor]:
-            made = self.run(backend, *(x.clone() if isinstance(x, Tensor) else x for x in args))
+            made: Any = self.run(backend, *(x.clone() if isinstance(x, Tensor) else x for x in args))
             return [x for x in (made if isinstance(made, tuple) else [made]) if x is not None]
 
         with torch.autocast(like.device.type, enabled=False):
@@ -84,6 +84,11 @@ class Kernel(Generic[Output]):
                 if any(errors):
                     return f"its {backend} back end is off by {max(errors):.2g} from its reference on {like.device}"
         return None
+
+
+def checked_backends() -> dict[str, str | None]:
+    """Each back end that has been checked, in that order, with what was last found wrong with it."""
+    return {str(key[1]): fault for key, fault in _faults.items()}
 
 
 def forget_checks() -> None:

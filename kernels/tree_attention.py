@@ -111,6 +111,7 @@ def _run(
         HEADS=heads, GROUP=group, TOGETHER=together, SIZE=size, VALUE_SIZE=value_size,
         SIZE_BLOCK=power_of_two(size, 16), VALUE_BLOCK=power_of_two(value_size, 16),
         ROWS=tile.rows, KEYS=tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+        **({"maxnreg": tile.registers} if tile.registers else {}),
     )  # fmt: skip
     return output
 

@@ -26,6 +26,7 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 3
     block_k: int = 0  # along the hidden width
+    registers: int = 0  # the most for a thread, where the compiler would take more than it needs
 
 
 _ANY_CARD = {
@@ -41,23 +42,23 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
     "hopper": _ANY_CARD
     | {
         "vocabulary": Tile(128, 256, 8, 3, block_k=64),
-        "attention, 64": Tile(64, 64, 4, 3),
+        "attention, 64": Tile(128, 64, 8, 3, registers=128),
         "attention, 128": Tile(128, 64, 8, 3),
-        "attention, 256": Tile(64, 32, 4, 2),
+        "attention, 256": Tile(128, 32, 8, 3),
     },
     "ampere": _ANY_CARD
     | {
-        "vocabulary": Tile(128, 256, 8, 3, block_k=64),
+        "vocabulary": Tile(128, 256, 8, 3, block_k=32),
         "attention, 64": Tile(128, 64, 4, 3),
         "attention, 128": Tile(128, 64, 8, 3),
-        "attention, 256": Tile(64, 32, 8, 2),
+        "attention, 256": Tile(64, 32, 8, 3),
     },
     "small": _ANY_CARD
     | {
         "vocabulary": Tile(128, 128, 8, 3, block_k=32),
-        "attention, 64": Tile(128, 64, 4, 3),
+        "attention, 64": Tile(64, 64, 4, 3),
         "attention, 128": Tile(128, 32, 8, 3),
-        "attention, 256": Tile(32, 32, 4, 2),
+        "attention, 256": Tile(64, 16, 4, 3),
     },
     "least": _ANY_CARD
     | {

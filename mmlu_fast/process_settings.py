@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 
-def process_wide(change: Callable[[], Iterator[None]]) -> Callable[[], AbstractContextManager[None]]:
+def process_wide(change: Callable[[], Iterator[None]]) -> Callable[[], Any]:
     """Like `contextmanager`, but the first thread in makes the change and the last one out undoes it."""
     lock, undo, users = threading.Lock(), ExitStack(), 0
 

@@ -1,9 +1,13 @@
+import gc
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.simulated_gpu import simulated_gpu
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -41,6 +45,27 @@ def pretrained():
         return name
 
     return available
+
+
+@pytest.fixture
+def simulate():
+    """Starts a simulated GPU, which lasts for the test and fails it on a race."""
+    if torch.cuda.is_available():
+        pytest.skip("simulates a GPU; hide the real one with CUDA_VISIBLE_DEVICES=")
+    pytest.importorskip("triton")
+    started = []
+    with ExitStack() as stack:
+        yield lambda **how: started.append(stack.enter_context(simulated_gpu(**how))) or started[-1]
+        gc.collect()
+    assert not [race for gpu in started for race in gpu.races]
+
+
+@pytest.fixture
+def gpu(request):
+    """The real GPU where there is one, and a simulated one elsewhere."""
+    if not torch.cuda.is_available():
+        request.getfixturevalue("simulate")()
+    return torch.device("cuda", 0)
 
 
 @pytest.fixture(scope="session")

@@ -6,19 +6,17 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mmlu_fast.benchmark.measure import Measured, hardware, matmul_rate, measure
-from mmlu_fast.benchmark.peers import Prompt, with_lm_eval, with_prefix_cache
-from mmlu_fast.engine.agreement import is_out_of_memory
-from mmlu_fast.engine.handle import ModelHandle
-from mmlu_fast.engine.model import LanguageModel, dtype_name
-from mmlu_fast.engine.sizes import format_size
+from mmlu_fast.benchmark.measure import Measured, hardware, limit_for, measure
+from mmlu_fast.benchmark.peers import PeerPrompt, tokenised_task, with_lm_eval, with_prefix_cache
+from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.runtime.devices import dtype_name
+from mmlu_fast.engine.runtime.failures import is_out_of_memory
+from mmlu_fast.engine.runtime.sizes import format_size
 from mmlu_fast.errors import MMLUFastError, UsageError, warn
 from mmlu_fast.evaluation.evaluate import evaluate
-from mmlu_fast.evaluation.task import Task, TaskOptions
 from mmlu_fast.terminal import printable, table
 
 
@@ -36,7 +34,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SpeedComparison:
     model: str
     dtype: str
     data: str
@@ -104,28 +102,30 @@ def compare_speed(
     name: str,
     data_name: str | None = None,
     lm_eval_every: int = 1,
-    batch_sizes: Sequence[int] | None = None,
-) -> Comparison:
-    """`data` holds `evaluate`'s arguments for the questions. lm-eval scores one in `lm_eval_every` of them."""
+    batch_sizes: Mapping[str, Sequence[int]] | None = None,
+) -> SpeedComparison:
+    """`data` holds `evaluate`'s arguments for the questions. lm-eval scores one in `lm_eval_every` of them.
+
+    A peer is timed at the best of its `batch_sizes`.
+    """
     parts = LanguageModel(model)
     if parts.encoder_decoder or parts.layers is None:
         raise UsageError("the benchmark is for decoders")
-    device, options = parts.device, TaskOptions.of(**data)
-    task = Task(options, options.load(), ModelHandle(model, tokenizer))
-    requests, questions = task.whole(), task.data.questions
+    device, (task, prompts, requests) = parts.device, tokenised_task(data, model, tokenizer)
+    questions, weights = task.data.questions, requests.lengths[requests.first_sequence[:-1]]
     if len({len(question.choices) for question in questions}) > 1:
         raise UsageError("the benchmark needs the same number of choices in every question")
-    prompts = [Prompt(q.subject, task.prompter.text(q), len(q.choices)) for q in questions]
-    weights = np.array([min(len(query.context), task.prompter.max_length) for query in requests.queries])
 
     run = partial(evaluate, model, tokenizer, progress=False, distributed=False)
     run(**data) if device.type == "cuda" else run(data="sample", limit=1, shots=0)  # compiles, and warms caches
-    rates = [matmul_rate(device, parts.dtype)]
+    rate = partial(limit_for, parts.embedding.weight.shape[1], device, parts.dtype)
+    rates = [rate()]
     result, seconds, memory = measure(partial(run, **data), device)
-    rates.append(matmul_rate(device, parts.dtype))
+    rates.append(rate())
     ours = torch.tensor([question.logprobs for question in result.questions])
 
     def peer(label: str, score: Callable[..., Tensor], every: int, sizes: Sequence[int]) -> Timing:
+        sizes = (batch_sizes or {}).get(label, sizes)
         chosen = slice(min(every, len(prompts)) // 2, None, every) if every > 1 else slice(None)
         size, (theirs, seconds, memory) = _fastest(partial(score, model, tokenizer), prompts[chosen], sizes, device)
         share = float(weights[chosen].sum() / weights.sum())
@@ -138,13 +138,9 @@ def compare_speed(
         and not result.stats.shortened_prompts
         and parts.text_config.to_dict().get("final_logit_softcapping") is None
     ):
-        timings.append(
-            peer("prefix cache by hand", with_prefix_cache, 1, batch_sizes or ((32, 64) if on_gpu else (8,)))
-        )
+        timings.append(peer("prefix cache by hand", with_prefix_cache, 1, (32, 64) if on_gpu else (8,)))
     if find_spec("lm_eval"):
-        timings.append(
-            peer("lm-eval", with_lm_eval, lm_eval_every, batch_sizes or ((4, 8, 16, 32) if on_gpu else (1, 4)))
-        )
+        timings.append(peer("lm-eval", with_lm_eval, lm_eval_every, (4, 8, 16, 32) if on_gpu else (1, 4)))
     else:
         warn('lm-eval is not installed, so it is left out. In your clone of mmlu_fast, run: pip install ".[lm-eval]"')
 
@@ -156,7 +152,7 @@ def compare_speed(
     head_width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     used = (getattr(config, "num_experts_per_tok", None) or 1, parts.layers.parameters())
     products = sum(p.numel() if p.ndim == 2 else p[0].numel() * used[0] for p in used[1] if p.ndim > 1)
-    return Comparison(
+    return SpeedComparison(
         model=name,
         dtype=dtype_name(parts.dtype),
         data=data_name or task.data.name,
@@ -173,7 +169,7 @@ def compare_speed(
 
 
 def _fastest(
-    score: Callable[..., Tensor], prompts: Sequence[Prompt], sizes: Sequence[int], device: torch.device
+    score: Callable[..., Tensor], prompts: Sequence[PeerPrompt], sizes: Sequence[int], device: torch.device
 ) -> tuple[int, Measured[Tensor]]:
     score(prompts[:2], 1)
     runs = {}

@@ -2,24 +2,41 @@
 
 import copy
 import os
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Mapping, Sequence
+from itertools import chain, groupby
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mmlu_fast.engine import Engine, ModelHandle
+from mmlu_fast.engine.packing.requests import Requests
+from mmlu_fast.engine.runtime.devices import without_cudnn_attention
 from mmlu_fast.errors import import_extra
+from mmlu_fast.evaluation.task import Task, TaskOptions
+from mmlu_fast.scorers.local import LocalScorer
 
 
-class Prompt(NamedTuple):
+class PeerPrompt(NamedTuple):
     subject: str
     text: str
     choices: int
 
 
-def with_lm_eval(model: Any, tokenizer: Any, prompts: Sequence[Prompt], batch_size: int) -> Tensor:
+def tokenised_task(
+    arguments: Mapping[str, Any], model: Any, tokenizer: Any = None
+) -> tuple[Task, list[PeerPrompt], Requests]:
+    """What `evaluate` would ask under these arguments, question by question: as text, and as tokens."""
+    options, scorer = TaskOptions.of(**arguments), LocalScorer(Engine(ModelHandle(model, tokenizer)))
+    task = Task(options, options.load(), scorer)
+    queries = sorted(chain.from_iterable(scorer.submit(task.prompts).queries), key=lambda query: query.number)
+    prompts = [PeerPrompt(q.subject, task.prompter.prompt(0, q).text, len(q.choices)) for q in task.data.questions]
+    return task, prompts, Requests.build(queries, task.prompts.wanted, scorer.engine.handle.decoder_start)
+
+
+@without_cudnn_attention()
+def with_lm_eval(model: Any, tokenizer: Any, prompts: Sequence[PeerPrompt], batch_size: int) -> Tensor:
     """lm-eval's `hf` back end, from its requests on: its time to build tasks is not counted against it."""
     backend = import_extra("lm_eval.models.huggingface", "lm-eval").HFLM(
         model, tokenizer=tokenizer, batch_size=batch_size
@@ -31,7 +48,8 @@ def with_lm_eval(model: Any, tokenizer: Any, prompts: Sequence[Prompt], batch_si
 
 
 @torch.no_grad()
-def with_prefix_cache(model: Any, tokenizer: Any, prompts: Sequence[Prompt], batch_size: int) -> Tensor:
+@without_cudnn_attention()
+def with_prefix_cache(model: Any, tokenizer: Any, prompts: Sequence[PeerPrompt], batch_size: int) -> Tensor:
     """What a careful person writes by hand: a cached prefix a subject, sorted batches, logits at the last token."""
     decoder, head, tables = model.get_decoder(), model.get_output_embeddings(), []
     for _, group in groupby(prompts, key=lambda prompt: prompt.subject):

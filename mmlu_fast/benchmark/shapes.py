@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from mmlu_fast.errors import UsageError
-
 
 class Shape(NamedTuple):
     width: int
@@ -27,13 +25,10 @@ SHAPES = {
 }
 
 
-def random_model(name: str, device: Any, dtype: Any, layers: int | None = None) -> Any:
+def random_model(shape: Shape, device: Any, dtype: Any, layers: int | None = None) -> Any:
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    if name not in SHAPES:
-        raise UsageError(f"unknown shape {name!r}; choose from {', '.join(SHAPES)}")
-    shape = SHAPES[name]
     config = LlamaConfig(
         vocab_size=shape.vocabulary,
         hidden_size=shape.width,
@@ -43,6 +38,8 @@ def random_model(name: str, device: Any, dtype: Any, layers: int | None = None) 
         num_key_value_heads=shape.kv_heads,
         max_position_embeddings=8192,
         tie_word_embeddings=shape.tied,
+        # At 0.02, a narrow model gives every question nearly the same scores, and agreeing on them shows nothing.
+        initializer_range=max(0.02, 1.28 * shape.width**-0.5),
     )
     torch.manual_seed(0)
     with torch.device(device):

@@ -44,8 +44,9 @@ def _bench(args: argparse.Namespace) -> None:
 
     from mmlu_fast.benchmark.comparison import compare_speed
     from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
-    from mmlu_fast.engine.devices import best_device, parse_device, parse_dtype, usual_dtype
-    from mmlu_fast.engine.handle import ModelHandle
+    from mmlu_fast.engine.memory.loading import load_whole
+    from mmlu_fast.engine.model.handle import ModelHandle
+    from mmlu_fast.engine.runtime.devices import best_device, parse_device, parse_dtype, usual_dtype
     from mmlu_fast.evaluation.task import TaskOptions
 
     data, synthetic = data_arguments(args) | {"shots": args.shots}, args.shape and not args.data
@@ -54,12 +55,14 @@ def _bench(args: argparse.Namespace) -> None:
     device, dtype = parse_device(args.device) or best_device(), parse_dtype(args.dtype)
     if args.shape:
         dtype = dtype or usual_dtype(LlamaConfig(dtype="bfloat16"), device)
-        model = random_model(args.shape, device, dtype, args.layers)
+        model = random_model(SHAPES[args.shape], device, dtype, args.layers)
         handle = ModelHandle(model, args.tokenizer or trained_tokenizer(questions))
     else:
         handle = ModelHandle(args.model, **values(args, MODEL))
         assert handle.checkpoint
-        model = handle.checkpoint.load(device, dtype or usual_dtype(handle.config, device), quiet=True)
+        model = load_whole(
+            handle.checkpoint, device, dtype or usual_dtype(handle.config, device), asked=bool(dtype), quiet=True
+        )
     comparison = compare_speed(
         model,
         handle.tokenizer,

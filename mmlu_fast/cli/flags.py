@@ -47,6 +47,7 @@ ENGINE: Flags = {
     "max_host_memory": {"metavar": "SIZE", "help": "for the states that wait between streamed layers"},
     "path": {"default": "auto", "help": "the fastest of fused, tree, cached and plain that may be taken"},
     "pack_tokens": {"type": int, "metavar": "N", "help": "how many tokens go through a layer together"},
+    "trust_hooks": {"action": "store_true", "help": "take a fast path even if other code has patched the model"},
 }
 RUN: Flags = {
     "output": {"metavar": "FOLDER", "help": "save the result there; an unfinished run resumes from it"},

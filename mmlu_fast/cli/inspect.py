@@ -27,37 +27,38 @@ def add_commands(commands: Any) -> None:
 
 
 def _prompt(args: argparse.Namespace) -> None:
-    from mmlu_fast.engine.handle import ModelHandle
+    from mmlu_fast.engine import Engine, ModelHandle
     from mmlu_fast.evaluation.preview import preview_prompt
     from mmlu_fast.evaluation.task import TaskOptions
+    from mmlu_fast.scorers.local import LocalScorer
 
     options = TaskOptions.of(**task_arguments(args) | {"subjects": [args.subject]})
-    handle = ModelHandle(args.model, **values(args, MODEL)) if args.model else None
-    facts = preview_prompt(options, args.row, handle)
+    scorer = LocalScorer(Engine(ModelHandle(args.model, **values(args, MODEL)))) if args.model else None
+    facts = preview_prompt(options, args.row, scorer)
     if args.json:
         print(json.dumps(facts, indent=2))
         return
     print(printable(facts["prompt"], keep="\n\t"), end="\n\n---\n")
-    if handle:
+    if scorer:
         cut = f", after losing the first {facts['tokens_cut']}" if facts["tokens_cut"] else ""
         print(f"{len(facts['token_ids'])} tokens{cut}")
     for choice in facts["scored"]:
-        print("scored:", repr(choice["text"]), *([choice["token_ids"], choice["tokens"]] if handle else []))
-    if not handle:
+        print("scored:", repr(choice["text"]), *([choice["token_ids"], choice["tokens"]] if scorer else []))
+    if not scorer:
         print("Pass --model to see the tokens.")
 
 
 def _plan(args: argparse.Namespace) -> None:
-    from mmlu_fast.engine.handle import ModelHandle
-    from mmlu_fast.engine.placement import EngineOptions, Placement
-    from mmlu_fast.engine.sizes import format_size
+    from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
+    from mmlu_fast.engine.runtime.sizes import format_size
     from mmlu_fast.evaluation.preview import preview_run
     from mmlu_fast.evaluation.task import Task, TaskOptions
+    from mmlu_fast.scorers.local import LocalScorer
 
     options = TaskOptions.of(**task_arguments(args))
     data = options.load()
-    handle = ModelHandle(args.model, **values(args, MODEL))
-    facts = preview_run(Task(options, data, handle), Placement(handle, EngineOptions(**values(args, ENGINE))))
+    scorer = LocalScorer(Engine(ModelHandle(args.model, **values(args, MODEL)), EngineOptions(**values(args, ENGINE))))
+    facts = preview_run(Task(options, data, scorer), scorer)
     if args.json:
         print(json.dumps(facts, indent=2))
         return

@@ -35,7 +35,7 @@ def _shot_counts(text: str) -> list[int]:
 
 def _sweep(args: argparse.Namespace) -> None:
     from mmlu_fast.analysis.sweep import sweep_table
-    from mmlu_fast.engine.placement import EngineOptions
+    from mmlu_fast.engine import EngineOptions
     from mmlu_fast.evaluation.ranks import launched_ranks
     from mmlu_fast.evaluation.sweep import sweep
     from mmlu_fast.evaluation.task import TaskOptions

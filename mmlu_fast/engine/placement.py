@@ -1,19 +1,16 @@
 """Where a model runs, and whether its weights are loaded whole or streamed."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import nn
 
-from mmlu_fast.engine.devices import best_device, parse_device, parse_dtype, usual_dtype
-from mmlu_fast.engine.engine import Engine
-from mmlu_fast.engine.handle import ModelHandle
-from mmlu_fast.engine.head import is_plain
-from mmlu_fast.engine.memory import (
+from mmlu_fast.engine.layers.head import is_plain
+from mmlu_fast.engine.memory.loading import load_whole, widens_fp8
+from mmlu_fast.engine.memory.plan import (
+    TREE_PATHS,
     Budget,
     Footprint,
     MemoryPlan,
@@ -22,14 +19,20 @@ from mmlu_fast.engine.memory import (
     plan_resident,
     plan_streamed,
 )
-from mmlu_fast.engine.model import LanguageModel
-from mmlu_fast.engine.paths import PATHS, why_no_tree, why_unshared
-from mmlu_fast.engine.quantisation import batch_dependence
-from mmlu_fast.engine.sizes import format_size, parse_size
-from mmlu_fast.engine.weights.recipes import checkpoint_recipes, direct_recipes
-from mmlu_fast.engine.weights.stored import HostTensor
-from mmlu_fast.engine.weights.streaming import StreamedWeights, refusal
-from mmlu_fast.errors import BudgetError, UsageError, check_count
+from mmlu_fast.engine.memory.specs import WeightSpec, checkpoint_specs, direct_specs
+from mmlu_fast.engine.memory.streaming import StreamedWeights, refusal
+from mmlu_fast.engine.memory.weights import Weights
+from mmlu_fast.engine.model.checkpoint import Checkpoint
+from mmlu_fast.engine.model.foreign_code import ForeignCode, foreign_code
+from mmlu_fast.engine.model.handle import ModelHandle
+from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.model.stored import HostTensor
+from mmlu_fast.engine.model.traits import batch_dependence
+from mmlu_fast.engine.paths.ladder import PATHS, Ladder
+from mmlu_fast.engine.runtime.devices import best_device, parse_device, parse_dtype, usual_dtype
+from mmlu_fast.engine.runtime.failures import Failure
+from mmlu_fast.engine.runtime.sizes import format_size, parse_size
+from mmlu_fast.errors import BudgetError, UsageError, check_count, warn
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,16 @@ class EngineOptions:
     max_host_memory: int | str | None = None
     path: str = "auto"
     pack_tokens: int | None = None
+    trust_hooks: bool = False
 
 
 class Placement:
     """Kept between runs, it loads a model given by name only once."""
 
     def __init__(self, handle: ModelHandle, options: EngineOptions) -> None:
-        self.handle, self._resident = handle, handle.loaded
+        self.handle, self._resident, self._options = handle, handle.loaded, options
         if options.path not in ("auto", *PATHS):
             raise UsageError(f"path must be auto, {', '.join(PATHS)}, not {options.path!r}")
-        self.fastest = PATHS[0] if options.path == "auto" else options.path
         check_count("pack_tokens", options.pack_tokens)
         max_memory = parse_size(options.max_memory, "max_memory")
         device, dtype = parse_device(options.device), parse_dtype(options.dtype)
@@ -98,11 +101,19 @@ class Placement:
         """The model, or while it is not loaded its skeleton."""
         return self.handle.loaded or self._skeleton()
 
-    def plan(self, longest: int, *, from_config: bool = False) -> MemoryPlan:
+    @cached_property
+    def foreign_code(self) -> list[ForeignCode]:
+        return foreign_code(self.structure)
+
+    def ladder(self) -> Ladder:
+        fastest = PATHS[0] if self._options.path == "auto" else self._options.path
+        return Ladder(self.structure, fastest, self.foreign_code, self._options.trust_hooks)
+
+    def plan(self, longest: int, path: str, *, from_config: bool = False) -> MemoryPlan:
         """With `from_config`, no weight file is looked at."""
         self.handle.check_structure(self.structure, longest)
-        size, checkpoint = Footprint.of(self.structure, longest), self.handle.checkpoint
-        if checkpoint and not from_config and self._stays_quantised(checkpoint.quantisation):
+        size, checkpoint = Footprint.of(self.structure), self.handle.checkpoint
+        if checkpoint and not from_config and self._stays_quantised(checkpoint):
             size = replace(size, weights=sum(tensor.nbytes for tensor in checkpoint.tensors.values()) or size.weights)
         if checkpoint and self.capped and self.device.type == "cpu":
             size = replace(size, weights=size.weights + self._mapped_while_loading(size))
@@ -111,19 +122,20 @@ class Placement:
         allowed, least = allowance(self._budget, size.weights if self.in_place else 0), []
         if self.in_place or checkpoint:
             try:
-                return plan_resident(size, self._budget, allowed, longest)
+                return plan_resident(size, self._budget, allowed, longest, path)
             except TooSmall as resident:
                 # Estimates are high, so with no promise to keep, a model that is or can be loaded is tried.
                 if self._budget.max_memory is None and (
-                    self.in_place or (size.weights < allowed and self._why_not_streamed(longest, from_config))
+                    self.in_place
+                    or (size.weights < allowed and (path not in TREE_PATHS or self._why_not_streamed(from_config)))
                 ):
-                    return plan_resident(size, self._budget, resident.least + 1024 * size.working, longest)
+                    return plan_resident(size, self._budget, resident.least + 1024 * size.working, longest, path)
                 least.append(resident.least)
-        if reason := self._why_not_streamed(longest, from_config):
+        if reason := self._why_not_streamed(from_config):
             needs = f" It needs {format_size(least[0])} to be held whole" if least else ""
             raise BudgetError(f"{refusal(reason)}.{needs}")
         try:
-            return plan_streamed(size, self._budget, allowed, longest)
+            return plan_streamed(size, self._budget, allowed, longest, path)
         except TooSmall as streamed:
             what = "max_memory" if self._budget.max_memory else f"the free memory on {self.device}"
             raise BudgetError(
@@ -131,21 +143,27 @@ class Placement:
                 f"is {format_size(min([*least, streamed.least]))}"
             ) from None
 
-    def start(self, longest: int, caution: Callable[[str], None], *, quiet: bool) -> Engine:
-        plan, checkpoint = self.plan(longest), self.handle.checkpoint
+    def load(self, plan: MemoryPlan, longest: int, path: str, *, quiet: bool) -> Weights:
+        checkpoint = self.handle.checkpoint
         if plan.streamed:
-            model, recipes = self._for_streaming()
-            return Engine(model, plan, caution, StreamedWeights(model, recipes, plan), self.fastest)
+            self._resident = self.handle.loaded
+            return StreamedWeights(*self._for_streaming(), plan)
         if self._resident is None and checkpoint:
-            if checkpoint.tensors and not checkpoint.quantisation:
-                checkpoint_recipes(self.structure.base, checkpoint.tensors, None)  # checks every shape
-            self._resident = LanguageModel(checkpoint.load(self.device, self.dtype, quiet=quiet))
+            model = load_whole(checkpoint, self.device, self.dtype, asked=self._options.dtype != "auto", quiet=quiet)
+            self._resident = LanguageModel(model)
+            self.dtype = self._resident.dtype  # a quantiser's library may have chosen another
             if checkpoint.quantisation and self.capped:  # only now is it known how much was widened
-                return self.start(longest, caution, quiet=quiet)
+                return self.load(self.plan(longest, path), longest, path, quiet=quiet)
         assert self._resident
         if message := batch_dependence(self._resident.base):
-            caution(message)
-        return Engine(self._resident, plan, caution, fastest=self.fastest)
+            warn(message)
+        return Weights(self._resident, plan)
+
+    def require_same_weights(self) -> None:
+        """On a CPU, transformers leaves weights that need no conversion mapped to their files."""
+        checkpoint = self.handle.checkpoint
+        if checkpoint and self._resident and self.device.type == "cpu" and self.dtype in checkpoint.dtypes:
+            checkpoint.require_unchanged(may_be_replaced=True)
 
     def _mapped_while_loading(self, size: Footprint) -> int:
         """transformers maps the files, and their pages stay in RAM beside whatever it converts from them."""
@@ -153,34 +171,40 @@ class Placement:
         converted = stored != self.dtype or size.conversion
         return size.weights * stored.itemsize // self.dtype.itemsize if converted else 0
 
-    def _stays_quantised(self, quantisation: dict[str, Any]) -> bool:
+    def _stays_quantised(self, checkpoint: Checkpoint) -> bool:
         """Whether loading keeps the files' size. Where that is unsure, a promise goes by the widened size."""
-        if not quantisation or self.device.type != "cuda":
+        if not checkpoint.quantisation or self.device.type != "cuda" or widens_fp8(checkpoint, self.device):
             return False
-        if (method := quantisation.get("quant_method")) == "fp8":
-            return torch.cuda.get_device_capability(self.device) >= (8, 9)
-        return not (self.capped and method in ("mxfp4", "compressed-tensors"))
+        return not (self.capped and checkpoint.quantisation.get("quant_method") in ("mxfp4", "compressed-tensors"))
 
     def _skeleton(self) -> LanguageModel:
         assert self.handle.checkpoint
         return LanguageModel(self.handle.checkpoint.skeleton(self.dtype), self.device)
 
-    def _for_streaming(self) -> tuple[LanguageModel, Any]:
+    def _for_streaming(self) -> tuple[LanguageModel, dict[str, WeightSpec]]:
         if checkpoint := self.handle.checkpoint:
             model = self._skeleton()
-            return model, checkpoint_recipes(
-                model.base, checkpoint.tensors, checkpoint.quantisation.get("weight_block_size")
-            )
+            try:
+                return model, checkpoint_specs(model, checkpoint.tensors, checkpoint.quantisation)
+            except Failure as failure:
+                raise refusal(str(failure)) from failure
         # A copy of the structure is streamed into, so that the caller's model is never touched.
         base = self.structure.base
         blanks = {id(p): nn.Parameter(p.detach().to("meta"), requires_grad=False) for p in base.parameters()}
         tensors = {name: HostTensor(name, p) for name, p in base.named_parameters(remove_duplicate=False)}
-        return LanguageModel(copy.deepcopy(base, blanks), self.device), direct_recipes(tensors)
+        return LanguageModel(copy.deepcopy(base, blanks), self.device), direct_specs(tensors)
 
-    def _why_not_streamed(self, longest: int, from_config: bool) -> str | None:
+    def _why_not_streamed(self, from_config: bool) -> str | None:
         model, checkpoint = self.structure, self.handle.checkpoint
-        if self.fastest not in ("fused", "tree"):
-            return f"only the fused and tree paths stream, and path is {self.fastest!r}"
+        if model.encoder_decoder:
+            return "it is an encoder-decoder"
+        if model.layers is None:
+            return "it has no single list of layers"
+        if model.adapter_reads_prompt:
+            return "its adapter works on the whole prompt"
+        inner = {None, *model.base.modules()}
+        if outer := [code for code in self.foreign_code if code.module not in inner]:
+            return f"it has {outer[0].description}, outside the transformers model"
         if checkpoint is None:
             if not all(p.is_cpu and is_plain(p) for p in model.base.parameters()):
                 return "a loaded model streams only from plain float weights on the CPU"
@@ -189,7 +213,7 @@ class Placement:
         elif (
             method := checkpoint.quantisation.get("quant_method", "bitsandbytes")
         ) != "fp8" and checkpoint.quantisation:
-            return f"it is quantised with {getattr(method, 'value', method)}, and only block-scaled FP8 is widened here"
+            return f"it is quantised with {getattr(method, 'value', method)}, and only FP8 is widened here"
         elif not from_config and not checkpoint.tensors:
             return "its weights are not in safetensors files"
-        return why_unshared(model, longest) or why_no_tree(model)
+        return None

@@ -8,12 +8,12 @@ from typing import Any, Unpack
 import torch
 
 from mmlu_fast.data import DataOptions
-from mmlu_fast.engine.handle import ModelHandle
-from mmlu_fast.engine.placement import EngineOptions, Placement
+from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
 from mmlu_fast.evaluation.ranks import Ranks
-from mmlu_fast.evaluation.run import Run
+from mmlu_fast.evaluation.run import run_task
 from mmlu_fast.evaluation.task import Task, TaskOptions
 from mmlu_fast.result import Result
+from mmlu_fast.scorers.local import LocalScorer
 
 
 def evaluate(
@@ -39,6 +39,7 @@ def evaluate(
     max_host_memory: int | str | None = None,
     path: str = "auto",
     pack_tokens: int | None = None,
+    trust_hooks: bool = False,
     distributed: bool | None = None,
     output: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -62,6 +63,7 @@ def evaluate(
         max_host_memory: bounds the states that wait between streamed layers.
         path: the fastest of "fused", "tree", "cached" and "plain" that may be taken.
         pack_tokens: how many tokens go through a layer together.
+        trust_hooks: the model's hooks and patches treat every token alike, so it may take a fast path.
         distributed: by default ranks share the work under torchrun; False runs it all in this process.
         output: a folder where the result is saved, and from which an unfinished run resumes.
         data_options: see docs/data.md.
@@ -84,5 +86,8 @@ def evaluate(
     with Ranks(distributed) as ranks:
         questions = options.load()
         handle = ModelHandle(model, tokenizer, revision=revision, trust_remote_code=trust_remote_code)
-        placement = Placement(handle, EngineOptions(device, dtype, max_memory, max_host_memory, path, pack_tokens))
-        return Run(Task(options, questions, handle), placement, ranks, started).result(output=output, progress=progress)
+        how = EngineOptions(device, dtype, max_memory, max_host_memory, path, pack_tokens, trust_hooks)
+        scorer = LocalScorer(Engine(handle, how))
+        return run_task(
+            Task(options, questions, scorer), scorer, ranks, output=output, progress=progress, started=started
+        )

@@ -10,7 +10,8 @@ import json
 import os
 import queue
 import threading
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from functools import cache
 from typing import Any, Self
@@ -36,14 +37,15 @@ def launched_ranks() -> tuple[int, int]:
 
 
 class Ranks:
-    """Every message reaches every rank, its sender included."""
+    """A lone process sends nothing, and starts no thread."""
 
     def __init__(self, distributed: bool | None) -> None:
         self.rank, self.size = (0, 1) if distributed is False else launched_ranks()
         if distributed and self.size == 1:
             raise UsageError("distributed=True needs several processes; start them with torchrun")
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue() if self.size > 1 else self._inbox
+        self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._received: dict[str, deque[tuple[int, Any]]] = defaultdict(deque)  # by kind
         self._thread = threading.Thread(target=self._trade, name="mmlu_fast-ranks", daemon=True)
 
     def __enter__(self) -> Self:
@@ -67,23 +69,45 @@ class Ranks:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self.size > 1:
-            self.send("left" if error is None else "failed", f"{type(error).__name__}: {error}")
+            self._send("left" if error is None else "failed", f"{type(error).__name__}: {error}")
             self._thread.join()
             del self._group
 
-    def send(self, kind: str, content: Any) -> None:
+    def gather(self, kind: str, content: Any) -> list[Any]:
+        """What each rank gives, by rank."""
+        if self.size == 1:
+            return [content]
+        self._send(kind, content)
+        found = dict(self._receive(kind) for _ in range(self.size))
+        return [found[rank] for rank in range(self.size)]
+
+    def pooled(self, tag: Any, batches: Iterable[list[Any]]) -> Iterator[tuple[int, Any, list[Any]]]:
+        """Every rank's batches as they come, each with its sender and that rank's `tag`, until all have ended."""
+        working = self.size - 1
+        for batch in itertools.chain(batches, [None]):
+            if batch is not None:
+                yield self.rank, tag, batch
+            if self.size > 1 and batch != []:
+                self._send("batch", (tag, batch))
+            while working and (message := self._receive("batch", wait=batch is None)):
+                sender, (their_tag, theirs) = message
+                if sender != self.rank:
+                    working -= theirs is None
+                    yield sender, their_tag, theirs or []
+
+    def _send(self, kind: str, content: Any) -> None:
         self._outbox.put((self.rank, kind, content))
 
-    def receive(self, *, wait: bool = False) -> Iterator[Message]:
-        """What has arrived; with `wait`, at least one message."""
-        while wait or not self._inbox.empty():
+    def _receive(self, wanted: str, *, wait: bool = True) -> Any:
+        """The sender and content of the next message of a kind; without `wait`, None if there is none yet."""
+        while not self._received[wanted] and (wait or not self._inbox.empty()):
             sender, kind, content = self._inbox.get()
             if kind == "failed":
                 raise RankError(f"rank {sender} failed: {content}")
             if kind == "lost":
                 raise RankError(f"another rank died or stopped answering ({content})")
-            wait = False
-            yield sender, kind, content
+            self._received[kind].append((sender, content))
+        return self._received[wanted].popleft() if self._received[wanted] else None
 
     def _trade(self) -> None:
         left: set[int] = set()

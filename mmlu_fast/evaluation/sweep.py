@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmlu_fast.engine.handle import ModelHandle
-from mmlu_fast.engine.placement import EngineOptions, Placement
+from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
 from mmlu_fast.errors import UsageError
 from mmlu_fast.evaluation.ranks import Ranks
-from mmlu_fast.evaluation.run import Run
+from mmlu_fast.evaluation.run import run_task
 from mmlu_fast.evaluation.task import Task, TaskOptions
 from mmlu_fast.result import Result
+from mmlu_fast.scorers.local import LocalScorer
 
 
 def sweep(
@@ -32,15 +32,15 @@ def sweep(
     if len(set(folders)) < len(folders):
         raise UsageError("the same model is named twice, or two names differ only in punctuation")
     data = replace(options, shots=max(shots)).load()
-    handles = [ModelHandle(model, **loading) for model in models]
-    tasks = [[Task(replace(options, shots=count), data, handle) for count in shots] for handle in handles]
+    scorers = [LocalScorer(Engine(ModelHandle(model, **loading), engine)) for model in models]
+    tasks = [[Task(replace(options, shots=count), data, scorer) for count in shots] for scorer in scorers]
     results = []
-    for handle, folder in zip(handles, folders, strict=True):
-        placement = Placement(handle, engine)
+    for folder in folders:
+        scorer = scorers.pop(0)
         for task in tasks.pop(0):
             place = output and Path(output, f"{folder}.{task.settings.shots}shot")
             with Ranks(distributed) as ranks:
-                results.append(Run(task, placement, ranks).result(output=place, progress=progress))
-        del placement
+                results.append(run_task(task, scorer, ranks, output=place, progress=progress))
+        del scorer
         gc.collect()  # its weights go before the next model's come
     return results

@@ -1,4 +1,4 @@
-"""What is to be asked of a model: the questions under a protocol, as numbered items and as requests."""
+"""What is to be asked of a model: the questions under a protocol, as numbered prompts, and back as results."""
 
 import hashlib
 import json
@@ -8,16 +8,16 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, Self
 
-from mmlu_fast.data import QuestionSet, load_questions
-from mmlu_fast.engine.handle import ModelHandle
-from mmlu_fast.engine.requests import Requests, Wanted
+from mmlu_fast.data import Question, QuestionSet, load_questions
 from mmlu_fast.errors import UsageError, check_count, recorded_warnings
+from mmlu_fast.prompts.chat import ChatTemplate
 from mmlu_fast.prompts.prompter import Prompter, settle_shots
 from mmlu_fast.prompts.protocols import find_protocol
-from mmlu_fast.prompts.queries import QueryEncoder
-from mmlu_fast.results.record import DataInfo, Settings
+from mmlu_fast.queries import Answer, Prompt, PromptSet, Wanted
+from mmlu_fast.results.record import DataInfo, QuestionResult, Settings
+from mmlu_fast.scorers.scorer import Scorer
 
-_STAGE_ITEMS = 1500  # tokenised in less time than a GPU takes over the packs in its queue
+_GROUP_ITEMS = 512  # tokenised in about a tenth of a second
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class TaskOptions:
         check_count("max_length", self.max_length, least=2)
         if self.chat_template_args and not self.chat:
             raise UsageError("chat_template_args needs chat=True (--chat)")
-        if self.chat and protocol.answers == "generated":
+        if self.chat and protocol.generates:
             raise UsageError(f"the {protocol.name} protocol has no chat form")
-        if self.permute and protocol.answers != "letters":
+        if self.permute and not protocol.permutes:
             raise UsageError(f"permute moves choices among letters, and the {protocol.name} protocol scores none")
         selection: dict[str, Any] = {"split": self.split, "subjects": self.subjects, "limit": self.limit}
         with recorded_warnings() as warned:
@@ -61,21 +61,20 @@ class TaskOptions:
 class Task:
     """An item is a question under one rotation of its choices."""
 
-    def __init__(self, options: TaskOptions, data: QuestionSet, handle: ModelHandle) -> None:
-        self.data, self.protocol, self._handle = data, find_protocol(options.protocol), handle
-        generates = self.protocol.answers == "generated"
-        if generates and not handle.encoder_decoder:
+    def __init__(self, options: TaskOptions, data: QuestionSet, scorer: Scorer) -> None:
+        self.data, self.protocol = data, find_protocol(options.protocol)
+        generates, encoder_decoder = self.protocol.generates, scorer.encoder_decoder
+        if generates and not encoder_decoder:
             raise UsageError(
-                f"the {options.protocol} protocol is for encoder-decoders such as T5, and {handle.name} is a decoder"
+                f"the {options.protocol} protocol is for encoder-decoders such as T5, and {scorer.name} is a decoder"
             )
-        own, stated = handle.context_length(), self.protocol.max_length
-        limit = options.max_length or (
-            own if stated is None else stated if handle.encoder_decoder else min(own, stated)
-        )
+        own, stated = scorer.context_length, self.protocol.max_length
+        limit = options.max_length or (own if stated is None else stated if encoder_decoder else min(own, stated))
         shots = settle_shots(options.shots, self.protocol, data)
         chat_arguments = dict(options.chat_template_args or {})
-        encoder = QueryEncoder(handle.tokenizer, encoder_decoder=handle.encoder_decoder)
-        self.prompter = Prompter(data, self.protocol, shots, encoder, limit, chat_arguments if options.chat else None)
+        chat = ChatTemplate(scorer.tokenizer, chat_arguments) if options.chat else None
+        first_step = self.protocol.first_decoder_step and encoder_decoder
+        self.prompter = Prompter(data, self.protocol, shots, chat, bare=first_step)
         self.settings = Settings(
             protocol=self.protocol.name,
             shots=shots,
@@ -83,12 +82,13 @@ class Task:
             max_length=int(limit),
             chat=bool(options.chat),
             chat_template_args=chat_arguments,
-            chat_date=self.prompter.chat.date if self.prompter.chat else None,
+            chat_date=chat.date if chat else None,
             logprobs=bool(options.logprobs) and not generates,
             permute=bool(options.permute),
         )
         self.items = [(q, turn) for q in data.questions for turn in range(len(q.choices) if options.permute else 1)]
-        self._stages: list[Requests] = []
+        wanted = Wanted(int(limit), logprobs=self.settings.logprobs or self.protocol.needs_logprobs)
+        self.prompts = PromptSet(self._groups, len(self.items), wanted, first_step)
 
     @cached_property
     def data_info(self) -> DataInfo:
@@ -101,59 +101,53 @@ class Task:
             *data.questions,
             *(shot for examples in shots.values() for shot in examples if self.settings.shots),
         ]
-        content = json.dumps([(q.subject, q.index, q.text, q.choices, q.answer) for q in shown])
+        digest = hashlib.sha256()  # of one JSON list, which is never held whole
+        for position, q in enumerate(shown):
+            digest.update(
+                f"{', ' if position else '['}{json.dumps((q.subject, q.index, q.text, q.choices, q.answer))}".encode()
+            )
+        digest.update(b"]")
         return DataInfo(
             name=data.name,
             source=data.source,
             split=data.split,
-            fingerprint=hashlib.sha256(content.encode()).hexdigest(),
+            fingerprint=digest.hexdigest(),
             is_mmlu=data.is_mmlu,
             is_whole_test=data.is_whole_test,
             categories=dict(data.categories),
             subcategories=dict(data.subcategories),
         )
 
-    def stages(self, *, several: bool) -> Iterator[Requests]:
-        """Every item's requests, each tokenised only once: in one stage, or in several as they are asked for."""
-        if sum(len(stage.queries) for stage in self._stages) == len(self.items) and (several or len(self._stages) == 1):
-            yield from self._stages
-            return
-        self._stages = []
-        for numbers in self._stage_numbers() if several else [list(range(len(self.items)))]:
-            queries = self.prompter.queries([self.items[number] for number in numbers])
-            wanted = Wanted(logprobs=self.settings.logprobs or self.protocol.answers == "texts")
-            requests = Requests.build(queries, numbers, wanted, self.prompter.max_length, self._handle.decoder_start)
-            self._handle.check_ids(requests)
-            self._stages.append(requests)
-            yield requests
+    def results(self, answers: Mapping[int, Answer]) -> tuple[QuestionResult, ...]:
+        results = []
+        for question, numbers in groupby(range(len(self.items)), key=lambda number: self.items[number][0]):
+            turns = [answers[number] for number in numbers]
+            read = [self.protocol.read(question, answer) for answer in turns]
+            _, probs, logprobs, _ = turns[0]
+            if self.settings.permute:
+                picks = ((own["prediction"] + turn) % len(question.choices) for turn, own in enumerate(read))
+                read[0]["rotations"] = tuple(picks)
+            kept = tuple(logprobs) if logprobs and self.settings.logprobs else None
+            results.append(
+                QuestionResult(**vars(question), **read[0], probs=tuple(probs) if probs else None, logprobs=kept)
+            )
+        return tuple(results)
 
-    def whole(self) -> Requests:
-        (requests,) = self.stages(several=False)
-        return requests
+    def _groups(self) -> Iterator[list[Prompt]]:
+        """Parts of subjects, in which questions that begin alike stay together.
 
-    def prompt_tokens(self) -> int:
-        return sum(int(stage.input_lengths.sum()) for stage in self._stages)
+        Those with the longest prompts come first, so that one plan and one self-check serve all that follow.
+        """
+        questions, groups = [question for question, _ in self.items], []
+        for subject, numbers in groupby(range(len(questions)), key=lambda number: questions[number].subject):
+            ordered = sorted(numbers, key=lambda number: questions[number].text)
+            shots = sum(map(_characters, self.data.examples.get(subject, ())[: self.settings.shots]))
+            for start in range(0, len(ordered), _GROUP_ITEMS):
+                group = ordered[start : start + _GROUP_ITEMS]
+                groups.append((shots + max(_characters(questions[number]) for number in group), group))
+        for _, group in sorted(groups, key=lambda entry: -entry[0]):
+            yield [self.prompter.prompt(number, *self.items[number]) for number in group]
 
-    def shortened(self) -> int:
-        """How many questions' prompts lost shots or tokens."""
-        queries = (query for stage in self._stages for query in stage.queries)
-        return len({query.label for query in queries if query.lost_shots or self.prompter.is_cut(query)})
 
-    def _stage_numbers(self) -> Iterator[list[int]]:
-        """Whole subjects, those with the longest prompts first, so that one self-check serves every stage."""
-        numbered = groupby(range(len(self.items)), key=lambda number: self.items[number][0].subject)
-        subjects = [list(numbers) for _, numbers in numbered]
-
-        def longest(numbers: list[int]) -> int:
-            questions = (self.items[number][0] for number in numbers)
-            return len(self.prompter.text(max(questions, key=lambda q: len(q.text) + sum(map(len, q.choices)))))
-
-        stage: list[int] = []
-        most = _STAGE_ITEMS // 5  # the GPU waits for the first
-        for numbers in sorted(subjects, key=longest, reverse=True):
-            stage += numbers
-            if len(stage) >= most:
-                yield stage
-                stage, most = [], _STAGE_ITEMS
-        if stage:
-            yield stage
+def _characters(question: Question) -> int:
+    return len(question.text) + sum(map(len, question.choices))

@@ -8,12 +8,11 @@ from unittest.mock import patch
 import numpy as np
 from torch import nn
 
-from mmlu_fast.engine.handle import ModelHandle
-from mmlu_fast.engine.model import LanguageModel
-from mmlu_fast.engine.placement import EngineOptions, Placement
+from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
+from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.errors import UsageError, import_extra
 from mmlu_fast.evaluation.score import Likelihood, score_pairs, score_queries
-from mmlu_fast.prompts.queries import Query, QueryEncoder
+from mmlu_fast.queries import Query
 
 import_extra("lm_eval", "lm-eval")
 
@@ -27,11 +26,12 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window  # noq
 class FastLM(HFLM):
     """lm-eval's `hf` back end, with log-likelihoods computed by our engine. Generation is lm-eval's own.
 
-    `model` is a loaded model, a hub name or a folder. Further arguments are those of `hf`.
+    `model` is a loaded model, a hub name or a folder. Further arguments are `trust_hooks` and those of `hf`.
     """
 
     def __init__(self, model: Any = None, tokenizer: Any = None, max_length: int | None = None, **options: Any) -> None:
         model = options.pop("pretrained", None) if model is None else model
+        self._options = EngineOptions(trust_hooks=bool(options.pop("trust_hooks", False)))
         if model is None:
             raise UsageError("name the model: --model_args pretrained=NAME")
         if options.get("mixed_precision_dtype"):
@@ -59,8 +59,7 @@ class FastLM(HFLM):
         if self.add_bos_token is not None or self.custom_prefix_token_id is not None:
             return super().loglikelihood(requests, disable_tqdm)  # lm-eval tokenises, in the way asked of it
         pairs = [request.args for request in requests]
-        encoder = QueryEncoder(self.tokenizer, encoder_decoder=self.backend == "seq2seq")
-        found = score_pairs(self._placement(), encoder, pairs, self.max_length, self._shows(disable_tqdm))
+        found = score_pairs(self._engine(), pairs, self.max_length, self._shows(disable_tqdm))
         return self._remembered("loglikelihood", pairs, found)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
@@ -76,19 +75,22 @@ class FastLM(HFLM):
         return self._remembered("loglikelihood_rolling", [request.args for request in requests], totals)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], disable_tqdm: bool = False, **_: Any) -> list[Likelihood]:
+        contexts = {key: np.array(key, np.int32) for key in {tuple(context) for _, context, _ in requests}}
         queries = [
-            Query(f"request {number}", np.array(context, np.int32), [continuation])
+            Query(number, f"request {number}", contexts[tuple(context)], np.empty(0, np.int32), (tuple(continuation),))
             for number, (_, context, continuation) in enumerate(requests)
         ]
-        found = score_queries(self._placement(), queries, self.max_length, self._shows(disable_tqdm))
+        for query in queries:
+            query.check_lengths(self.max_length)
+        found = score_queries(self._engine(), queries, self.max_length, self._shows(disable_tqdm))
         return self._remembered("loglikelihood", [request[0] for request in requests], [own[0] for own in found])
 
     def _model_generate(self, *args: Any, **options: Any) -> Any:
         with LanguageModel(self.model).borrowed():
             return super()._model_generate(*args, **options)
 
-    def _placement(self) -> Placement:
-        return Placement(ModelHandle(self.model, self.tokenizer), EngineOptions())
+    def _engine(self) -> Engine:
+        return Engine(ModelHandle(self.model, self.tokenizer), self._options)
 
     def _shows(self, disable_tqdm: bool) -> bool:
         return not disable_tqdm and self.rank == 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from mmlu_fast.errors import ModelError, UsageError
+from mmlu_fast.errors import ModelError, UsageError, warn
 
 # What a template is told when it asks for today, so that a score does not depend on the day of the run.
 FIXED_DATE = datetime(2024, 7, 26)
@@ -59,10 +59,9 @@ class ChatTemplate:
             self._takes_system = False
             return self.render(header, turns, question)
 
-    def cautions(self) -> list[str]:
-        found = []
+    def announce(self) -> None:
         if not self._takes_system:
-            found.append("the chat template has no system role, so the header is left out, as lm-eval does")
+            warn("the chat template has no system role, so the header is left out, as lm-eval does")
         opened = self._sample.rfind("<think>") > self._sample.rfind("</think>")
         closed = self._sample.rstrip().endswith("</think>")
         switch = "enable_thinking" in self._source
@@ -70,11 +69,10 @@ class ChatTemplate:
         switched_off = switch and self._arguments.get("enable_thinking") is False
         if opened or ((switch or marked) and not closed and not switched_off):
             remedy = 'chat_template_args={"enable_thinking": False}' if switch else "chat=False"
-            found.append(
+            warn(
                 "this is a thinking template: the model expects to reason first, but its answer is read at "
                 f"once, so the score may be far too low. Consider {remedy}"
             )
-        return found
 
 
 def _fixed_clock() -> str:

@@ -22,19 +22,25 @@ from mmlu_fast.results.storage import JOURNAL_FILE, RESULT_FILE, load_record, sa
 
 _VERSION = 1
 _SYNC_SECONDS = 2.0
+TOKENS = "tokens (tokenizer or chat template)"
+_BEHAVIOUR = "code (hooks, patches or settings of modules)"
 
 
 def run_identity(model: ModelInfo, data: DataInfo, settings: Settings) -> dict[str, Any]:
     """What must be the same for two runs to be one, by the name that a refusal gives it."""
+    weights, _, behaviour = (model.fingerprint or "").partition("+")
     facts = {**asdict(settings), "data (questions or shots)": data.fingerprint, "dtype": model.dtype}
-    facts["model (weights or config)"] = model.fingerprint
-    facts["tokens (tokenizer or chat template)"] = data.tokens_fingerprint
+    facts |= {"model (weights or config)": weights or None, _BEHAVIOUR: behaviour or None}
+    if data.tokens_fingerprint:
+        facts[TOKENS] = data.tokens_fingerprint
     return json.loads(json.dumps(facts))
 
 
 def first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
     for name, value in ours.items():
-        if theirs.get(name) != value:
+        # Release fe309a1 did not record the code. Its runs are taken to have had no hooks.
+        unrecorded = name == _BEHAVIOUR and theirs.get(name) is None and not str(value).startswith("hooked")
+        if theirs.get(name) != value and not unrecorded:
             return name if "(" in name else f"{name} ({theirs.get(name)!r}, not {value!r})"
     return None
 
@@ -46,6 +52,7 @@ class Journal:
         self._lock = FileLock(self.folder / ".lock")
         self._file: BinaryIO | None = None
         self._synced = 0.0
+        self._found: Mapping[str, Any] | None = None  # the identity of the run that the folder holds
         self.finished: Record | None = None
         self.entries: list[Any] = []
 
@@ -73,6 +80,12 @@ class Journal:
                 with suppress(OSError):
                     os.unlink(self._lock.lock_file)
             self._lock.release()
+
+    def add_tokens(self, fingerprint: str | None) -> None:
+        """Complete the run's identity, which must be done before anything is appended or taken as finished."""
+        self._identity = {**self._identity, TOKENS: fingerprint}
+        if self._found is not None:
+            self._require_same(self._found)
 
     def append(self, entries: Sequence[Any]) -> None:
         body = json.dumps(entries).encode()
@@ -120,6 +133,7 @@ class Journal:
             self.entries = [entry for body in sound for entry in json.loads(body)]
 
     def _require_same(self, identity: Mapping[str, Any]) -> None:
+        self._found = identity
         if difference := first_difference(self._identity, identity):
             raise ResultError(
                 f"{self.folder} holds another run, which differs in {difference}. It is left as it is; "

@@ -8,7 +8,7 @@ import pytest
 from mmlu_fast import evaluate, load_result
 from mmlu_fast.benchmark import comparison
 from mmlu_fast.cli import main
-from mmlu_fast.engine.weights.checkpoint import Checkpoint
+from mmlu_fast.engine import placement
 from tests.tiny import assert_scores, make_model, own_logprobs, saved
 
 FEW = ["--data", "sample", "--subjects", "anatomy,astronomy", "--limit", "4"]
@@ -69,9 +69,9 @@ def test_plan_needs_no_weights_and_tells_the_truth(command, llama_folder, tmp_pa
 
 
 def test_sweep_loads_each_model_once(command, llama, llama_folder, tokenizer, tmp_path, monkeypatch):
-    other, loads, own = saved(make_model("qwen2"), tokenizer, tmp_path / "other"), [], Checkpoint.load
+    other, loads, own = saved(make_model("qwen2"), tokenizer, tmp_path / "other"), [], placement.load_whole
     monkeypatch.setattr(
-        Checkpoint, "load", lambda self, *args, **how: loads.append(self.name) or own(self, *args, **how)
+        placement, "load_whole", lambda self, *args, **how: loads.append(self.name) or own(self, *args, **how)
     )
     printed = command("sweep", llama_folder, other, *FEW, "--shots", "0,2-3", "--output", tmp_path / "runs")
     assert loads == [str(llama_folder), str(other)] and printed.out.count(str(other)) == 1  # a row a model
@@ -84,7 +84,6 @@ def test_sweep_loads_each_model_once(command, llama, llama_folder, tokenizer, tm
 
 def test_bench_checks_that_the_peers_agree(command, monkeypatch):
     pytest.importorskip("lm_eval")
-    monkeypatch.setattr(comparison, "matmul_rate", lambda *_: 1e9)
     words = [
         "bench",
         "--shape",

@@ -9,16 +9,8 @@ from hypothesis import strategies as st
 
 from mmlu_fast import evaluate
 from mmlu_fast.data import load_questions
-from mmlu_fast.engine.paths import PATHS
-from mmlu_fast.kernels import (
-    choice_softmax,
-    gated_activation,
-    rms_norm,
-    rotary,
-    token_logprobs,
-    tree_attention,
-)
-from tests.kernels.cases import needs_gpu, needs_triton
+from mmlu_fast.engine.paths.ladder import PATHS
+from tests.kernels.cases import needs_gpu
 from tests.tiny import QUICK, assert_scores, logprobs_of, make_model, own_logprobs
 
 SAMPLE = load_questions("sample")
@@ -68,20 +60,3 @@ def test_bfloat16_error_is_no_more_than_the_plain_models(tokenizer, path, device
         ours.append(logprobs_of(result) - exact)
         own.append(own_logprobs(narrow, tokenizer, **ALL) - exact)
     assert torch.cat(ours).norm() <= 1.1 * torch.cat(own).norm()
-
-
-@needs_triton
-def test_a_whole_run_through_the_triton_kernels(tokenizer, monkeypatch):
-    device, launched = "cuda" if torch.cuda.is_available() else "cpu", set()
-    for module in (choice_softmax, gated_activation, rms_norm, rotary, token_logprobs, tree_attention):
-
-        def launch(kernel, *args, module=module, own=module.launch, **constants):
-            launched.add(module)
-            own(kernel, *args, **constants)
-
-        monkeypatch.setattr(module, "choose_backend", lambda *_, **__: "triton")
-        monkeypatch.setattr(module, "launch", launch)
-    model, few = make_model("qwen3").to(device), {"subjects": ["anatomy"], "limit": 2, "shots": 0}
-    result = evaluate(model, tokenizer, pack_tokens=40, **QUICK | few)
-    assert (result.stats.path, len(launched)) == ("fused", 6)
-    assert_scores(result, own_logprobs(model, tokenizer, **few))

@@ -43,6 +43,15 @@ def test_bitsandbytes_four_bit(tokenizer, tmp_path):
         assert_scores(result, expected)
 
 
+def test_a_quantised_folder_runs_in_the_dtype_that_it_records(tokenizer, tmp_path, monkeypatch):
+    model, folder = bitsandbytes_folder(tokenizer, tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    seen, kind, own = set(), type(model.lm_head), type(model.lm_head).forward
+    monkeypatch.setattr(kind, "forward", lambda self, x: seen.add((x.dtype, self.compute_dtype)) or own(self, x))
+    result = evaluate(folder, device="cpu", dtype="bfloat16", trust_hooks=True, **QUICK)
+    assert result.model.dtype == "bfloat16" and seen == {(torch.bfloat16, torch.bfloat16)}
+    require_agreement("float32", logprobs_of(result), own_logprobs(model, tokenizer), torch.bfloat16)
+
+
 def test_int8_warns_that_scores_depend_on_the_batch(tokenizer, tmp_path):
     model, _ = bitsandbytes_folder(tokenizer, tmp_path, load_in_8bit=True)
     with pytest.warns(UserWarning, match="LLM.int8.*whole batch"):

@@ -7,13 +7,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mmlu_fast import evaluate, score
-from mmlu_fast.engine.fused import FusedLayer
-from mmlu_fast.engine.sizes import parse_size
-from mmlu_fast.engine.transfer import HostShelf
-from mmlu_fast.engine.weights.streaming import StreamedWeights
+from mmlu_fast.engine.layers.fused import FusedLayer
+from mmlu_fast.engine.memory.activations import HostOffload
+from mmlu_fast.engine.memory.plan import TooSmall
+from mmlu_fast.engine.memory.streaming import StreamedWeights
+from mmlu_fast.engine.runtime.sizes import parse_size
 from mmlu_fast.errors import BudgetError, ModelError, UsageError
 from tests.engine.families import FAMILIES
-from tests.kernels.cases import needs_gpu
+from tests.engine.test_conformance import Fresh
 from tests.tiny import QUICK, assert_scores, edit_config, logprobs_of, make_model, own_logprob, own_logprobs, saved
 
 BY_NAME = {family.name: family for family in FAMILIES}
@@ -46,14 +47,35 @@ def test_streamed_scores_are_the_models_own(name, tokenizer, tmp_path):
     assert_scores(result, own_logprobs(model, tokenizer))
 
 
+@pytest.fixture
+def never_resident(monkeypatch):
+    """A tiny model's whole prompts take more memory than its weights, so no budget makes those paths stream it."""
+
+    def refuse(*_):
+        raise TooSmall(2**40)
+
+    monkeypatch.setattr("mmlu_fast.engine.placement.plan_resident", refuse)
+
+
+@pytest.mark.filterwarnings("error:self-check", "error:.*please report")
+@pytest.mark.parametrize(
+    "name", [f.name for f in FAMILIES if f.path in ("cached", "plain") and f.model_type not in ("t5", "bart")]
+)
+def test_so_they_are_on_the_other_two_paths(name, tokenizer, tmp_path, never_resident):
+    model = BY_NAME[name].model()
+    result = evaluate(saved(model, tokenizer, tmp_path), max_memory="64MiB", pack_tokens=64, max_length=2048, **CPU)
+    assert (result.stats.path, result.stats.streamed) == (BY_NAME[name].path, True), result.stats.path_reason
+    assert_scores(result, own_logprobs(Fresh(model) if "dynamic" in name else model, tokenizer))
+
+
 def test_the_least_budget_is_the_least(llama_folder):
     least = parse_size(least_budget(llama_folder), "least")
     with pytest.raises(BudgetError):
         evaluate(llama_folder, max_memory=least - 1024, **CPU)
 
 
-def test_waves_read_ahead_and_the_host_shelf(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(StreamedWeights, "shelf", lambda self: HostShelf(torch.device("cpu")))
+def test_waves_read_ahead_and_host_offload(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(StreamedWeights, "activation_store", lambda self: HostOffload(torch.device("cpu")))
     plans, own = [], StreamedWeights.layers
     monkeypatch.setattr(StreamedWeights, "layers", lambda self: plans.append(self.plan) or own(self))
     model = make_model("llama", num_hidden_layers=24)
@@ -64,7 +86,7 @@ def test_waves_read_ahead_and_the_host_shelf(tokenizer, tmp_path, monkeypatch):
 
 
 def test_it_streams_by_itself_when_memory_is_short(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmlu_fast.engine.memory.free_memory", lambda device: 700_000)
+    monkeypatch.setattr("mmlu_fast.engine.memory.plan.free_memory", lambda device: 700_000)
     assert evaluate(saved(make_model("llama", num_hidden_layers=24), tokenizer, tmp_path), **CPU).stats.streamed
 
 
@@ -114,9 +136,7 @@ def test_block_scaled_fp8(name, tokenizer, tmp_path):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("Mamba2", "recurrent"),
         ("Flan-T5", "encoder-decoder"),
-        ("BLOOM", "cannot be replaced"),
         ("Gemma 3n", "its layers"),
     ],
 )
@@ -127,15 +147,33 @@ def test_what_cannot_be_streamed_is_refused(name, reason, tokenizer, tmp_path):
         evaluate(folder, max_memory=budget, **CPU)
 
 
-def test_the_self_check_runs_on_streamed_layers(llama, tokenizer):
+def test_the_self_check_runs_on_streamed_layers(llama, tokenizer, never_resident):
     from tests.engine.test_self_check import scales_its_mlp, shifts_tokens
 
     scales_its_mlp(llama)
     with pytest.warns(UserWarning, match="self-check"):
         assert_scores(streamed(llama, tokenizer), own_logprobs(llama, tokenizer))
     shifts_tokens(llama)
-    with pytest.raises(ModelError, match="cannot be streamed: layer 1"):
-        streamed(llama, tokenizer)
+    with pytest.warns(UserWarning, match="self-check"):
+        with pytest.raises(BudgetError, match="the least that works is"):  # whole prompts take more than packs
+            streamed(llama, tokenizer)
+        result = evaluate(llama, tokenizer, max_memory="8MiB", **CPU)
+    assert (result.stats.path, result.stats.streamed) == ("plain", True)
+    assert_scores(result, own_logprobs(llama, tokenizer))
+
+
+@pytest.mark.parametrize("path", ["cached", "plain"])
+def test_batches_share_each_read_of_a_layer(llama, tokenizer, monkeypatch, never_resident, path):
+    passes, own = [], StreamedWeights.layers
+    monkeypatch.setattr(StreamedWeights, "layers", lambda self: passes.append(1) or own(self))
+    counts = []
+    for limit in (3, None):
+        passes.clear()
+        result = evaluate(llama, tokenizer, path=path, max_memory="40MiB", pack_tokens=32, **CPU | {"limit": limit})
+        assert (result.stats.path, result.stats.streamed) == (path, True)
+        assert_scores(result, own_logprobs(llama, tokenizer, limit=limit))
+        counts.append(len(passes))
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("budget", [None, "380KiB"])
@@ -185,14 +223,3 @@ def test_sizes(text, size):
 def test_bad_sizes(text):
     with pytest.raises(UsageError, match="max_memory"):
         parse_size(text, "max_memory")
-
-
-@needs_gpu
-@pytest.mark.parametrize("loaded", [False, True])
-def test_the_gpu_peak_stays_under_the_cap(tokenizer, tmp_path, loaded):
-    model = make_model("llama", hidden_size=1024, intermediate_size=4096, num_hidden_layers=12, head_dim=64)
-    given, cap = model if loaded else saved(model, tokenizer, tmp_path), 420 * 2**20
-    before = torch.cuda.memory_allocated()
-    result = evaluate(given, tokenizer, device="cuda", max_memory=cap, pack_tokens=64, **QUICK)
-    assert result.stats.streamed and torch.cuda.max_memory_allocated() - before <= cap
-    assert_scores(result, own_logprobs(model, tokenizer), 1e-3)

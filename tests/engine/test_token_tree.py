@@ -4,18 +4,37 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmlu_fast import _native
-from mmlu_fast.engine.cached_path import prefix_groups
-from mmlu_fast.engine.packs import Tree, share_of, split_tree
-from mmlu_fast.engine.requests import Requests, Wanted
-from mmlu_fast.prompts.queries import Query
+from mmlu_fast.engine.packing.packs import Tree, share_of, split_tree
+from mmlu_fast.engine.packing.requests import Requests
+from mmlu_fast.engine.paths.cached import prefix_groups
+from mmlu_fast.queries import Query, Wanted
 
 tokens = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=7)
 pairs = st.lists(st.tuples(tokens, tokens), min_size=1, max_size=12)
 
 
-def requests_of(pairs):
-    queries = [Query(str(i), np.array(context, np.int32), [ending]) for i, (context, ending) in enumerate(pairs)]
-    return Requests.build(queries, range(len(queries)), Wanted(), 99)
+def requests_of(pairs, max_length=99):
+    """Contexts with the same first two tokens hold one array of them."""
+    beginnings = {tuple(context[:2]): np.array(context[:2], np.int32) for context, _ in pairs}
+    queries = [
+        Query(i, str(i), beginnings[tuple(context[:2])], np.array(context[2:], np.int32), (tuple(ending),))
+        for i, (context, ending) in enumerate(pairs)
+    ]
+    return Requests.build(queries, Wanted(max_length))
+
+
+@given(pairs, st.integers(7, 12))
+def test_a_long_sequence_loses_its_first_tokens_from_either_part(pairs, most):
+    requests = requests_of(pairs, most)
+    assert [requests.sequence(i).tolist() for i in range(len(pairs))] == [(a + b[:-1])[-most:] for a, b in pairs]
+
+
+@given(pairs, st.data())
+def test_any_sequence_can_come_first_at_no_cost(pairs, data):
+    requests, first = requests_of(pairs), data.draw(st.integers(0, len(pairs) - 1))
+    order = requests.sorted_from(np.arange(len(pairs)), first)
+    assert order[0] == first and sorted(order) == list(range(len(pairs)))
+    assert len(Tree(requests, order)) == requests.tree_tokens()
 
 
 @given(pairs, st.integers(1, 20))
@@ -54,9 +73,9 @@ def test_prefix_groups_prefer_subjects_to_the_header_that_all_share():
 
 
 @pytest.mark.parametrize(
-    ("offsets", "order", "scored"),
-    [([0, 9], [0], [1]), ([0, 0], [0], [0]), ([0, 3], [1], [1]), ([0, 3], [0], [4])],
+    ("spans", "order", "scored"),
+    [([0, 1, 1, 9], 0, 1), ([0, 0, 2, 2], 0, 0), ([2, 1, 0, 3], 0, 1), ([0, 1, 1, 3], 1, 1), ([0, 1, 1, 3], 0, 4)],
 )
-def test_native_builder_refuses_what_lies_outside(offsets, order, scored):
+def test_native_builder_refuses_what_lies_outside(spans, order, scored):
     with pytest.raises(ValueError, match="sequence"):
-        _native.TokenTree(np.zeros(3, np.int32), *map(np.array, (offsets, order, scored)))
+        _native.TokenTree(np.zeros(3, np.int32), *(np.array([x]) for x in (spans, order, scored)))

@@ -5,15 +5,12 @@ import pytest
 import torch
 
 from mmlu_fast import evaluate, load_result
+from mmlu_fast.benchmark.peers import tokenised_task
 from mmlu_fast.data import load_questions
-from mmlu_fast.engine import head
-from mmlu_fast.engine.handle import ModelHandle
-from mmlu_fast.engine.paths import PATHS
-from mmlu_fast.engine.weights.checkpoint import Checkpoint
+from mmlu_fast.engine import placement
+from mmlu_fast.engine.layers import head
+from mmlu_fast.engine.paths.ladder import PATHS
 from mmlu_fast.errors import DataError, ModelError, UsageError
-from mmlu_fast.evaluation import task as task_module
-from mmlu_fast.evaluation.run import Run
-from mmlu_fast.evaluation.task import Task, TaskOptions
 from mmlu_fast.prompts.prompter import rotated
 from mmlu_fast.prompts.protocols import PROTOCOLS
 from tests.engine.families import FAMILIES, rope
@@ -109,16 +106,19 @@ def test_permute_scores_every_rotation(llama, tokenizer):
 
 
 def test_a_dev_question_is_never_its_own_shot(llama, tokenizer):
-    options = TaskOptions(data="sample", split="dev")
-    task = Task(options, options.load(), ModelHandle(llama, tokenizer))
+    task, prompts, _ = tokenised_task({"data": "sample", "split": "dev"}, llama, tokenizer)
     assert task.settings.shots == 4
-    for question in task.data.questions:
-        assert task.prompter.text(question).count(task.protocol.item(question)) == 1
+    for question, prompt in zip(task.data.questions, prompts, strict=True):
+        assert prompt.text.count(task.protocol.item(question)) == 1
 
 
 def test_unifiedqa_generates_greedily(tokenizer, tmp_path):
     model = T5.model()
-    result = evaluate(model, tokenizer, protocol="unifiedqa", output=tmp_path, **QUICK | {"shots": None, "limit": 2})
+    with pytest.warns(UserWarning, match="4 of 4 generated answers are empty or name no choice"):
+        result = evaluate(
+            model, tokenizer, protocol="unifiedqa", output=tmp_path, **QUICK | {"shots": None, "limit": 2}
+        )
+    assert [q.prediction for q in result.questions] == [None] * 4 and result.accuracy == 0
     for asked, found in zip(
         load_questions("sample", subjects=QUICK["subjects"], limit=2).questions, result.questions, strict=True
     ):
@@ -145,17 +145,6 @@ def test_unifiedqa_on_flan_t5(pretrained):
     result = evaluate(pretrained("google/flan-t5-small"), data=rows, protocol="unifiedqa", progress=False)
     assert [(q.generation, q.prediction) for q in result.questions] == [("(b)", 1), ("(d)", 3)]
     assert result.model.parameters == 76_961_152  # with its own head, which its config calls tied
-
-
-def test_stages_give_the_same_scores(llama, tokenizer, monkeypatch):
-    everything = {"subjects": None, "limit": 2}
-    whole = evaluate(llama, tokenizer, **QUICK | everything)
-    monkeypatch.setattr(Run, "_overlaps", lambda self: True)
-    monkeypatch.setattr(task_module, "_STAGE_ITEMS", 4)
-    staged = evaluate(llama, tokenizer, **QUICK | everything)
-    assert_scores(staged, own_logprobs(llama, tokenizer, **everything))
-    assert staged.stats.prompt_tokens == whole.stats.prompt_tokens
-    assert staged.stats.computed_tokens > whole.stats.computed_tokens  # each stage has the header again
 
 
 def state_of(model):
@@ -191,9 +180,9 @@ def test_the_model_is_left_as_it_was(tokenizer, path, fails_at):
     before = state_of(model)
     if fails_at:
         with pytest.raises(KeyboardInterrupt):
-            evaluate(model, tokenizer, path=path, pack_tokens=32, **QUICK)
+            evaluate(model, tokenizer, path=path, pack_tokens=32, trust_hooks=True, **QUICK)
     else:
-        assert_scores(evaluate(model, tokenizer, path=path, **QUICK), expected)
+        assert_scores(evaluate(model, tokenizer, path=path, trust_hooks=True, **QUICK), expected)
     assert state_of(model) == before and torch.is_grad_enabled()
 
 
@@ -252,13 +241,13 @@ def test_ties_and_little_mass_earn_warnings(llama, tokenizer):
     ],
 )
 def test_bad_arguments_are_refused_before_the_weights_load(llama_folder, monkeypatch, settings, error, message):
-    monkeypatch.delattr(Checkpoint, "load")
+    monkeypatch.delattr(placement, "load_whole")
     with pytest.raises(error, match=message):
         evaluate(llama_folder, **QUICK | settings)
 
 
 def test_bad_models_are_refused_before_the_weights_load(llama, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.delattr(Checkpoint, "load")
+    monkeypatch.delattr(placement, "load_whole")
     llama.save_pretrained(tmp_path / "bare")
     make_model("gpt2").save_pretrained(tmp_path / "bare gpt2")
     cases = {

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -21,7 +22,8 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def test_torchrun_shares_the_work_and_rank_0_reports(llama, llama_folder, tokenizer, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("simulated GPU", marks=pytest.mark.slow)])
+def test_torchrun_shares_the_work_and_rank_0_reports(llama, llama_folder, tokenizer, tmp_path, device):
     launcher = [
         "torch.distributed.run",
         "--nproc-per-node=2",
@@ -30,6 +32,7 @@ def test_torchrun_shares_the_work_and_rank_0_reports(llama, llama_folder, tokeni
     ]
     command = [
         "-m",
+        *([] if device == "cpu" else ["tests.simulated_gpu"]),
         "mmlu_fast",
         "run",
         llama_folder,
@@ -42,13 +45,14 @@ def test_torchrun_shares_the_work_and_rank_0_reports(llama, llama_folder, tokeni
     run = subprocess.run(
         [sys.executable, "-m", *launcher, *command],
         env=os.environ | LOOPBACK,
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         timeout=200,
     )
     assert run.returncode == 0, run.stderr.decode()
     everything = {"subjects": None, "limit": None}
     result, alone = load_result(tmp_path), evaluate(llama, tokenizer, **QUICK | everything)
-    assert json.loads(run.stdout)["summary"]["count"] == len(alone.questions)
+    assert json.loads(run.stdout)["summary"]["count"] == len(alone.questions) and result.stats.device == device
     assert_scores(result, own_logprobs(llama, tokenizer, **everything))
     assert alone.stats.computed_tokens < result.stats.computed_tokens < 1.15 * alone.stats.computed_tokens
 
@@ -56,11 +60,11 @@ def test_torchrun_shares_the_work_and_rank_0_reports(llama, llama_folder, tokeni
 SCRIPT = """
 import os, signal, sys, torch.distributed as dist
 from mmlu_fast import evaluate
-from mmlu_fast.engine.engine import Engine
+from mmlu_fast.engine import Session
 from mmlu_fast.errors import RankError
 
 dist.init_process_group("gloo")
-rank, own = dist.get_rank(), Engine.run
+rank = dist.get_rank()
 
 def attempt(**settings):
     try:
@@ -72,10 +76,10 @@ for _ in range(2):  # the second finds the run finished
     attempt(output=sys.argv[2])
 attempt(shots=rank)
 if rank:
-    Engine.run = lambda *_: 1 / 0
+    Session.score = lambda *_: 1 / 0
 attempt()
 if rank:
-    Engine.run = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    Session.score = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 attempt()
 """
 

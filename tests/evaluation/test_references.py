@@ -6,8 +6,9 @@ import json
 import pytest
 
 from mmlu_fast import evaluate
-from mmlu_fast.engine.handle import ModelHandle
+from mmlu_fast.engine import Engine, ModelHandle
 from mmlu_fast.evaluation.task import Task, TaskOptions
+from mmlu_fast.scorers.local import LocalScorer, tokenised
 
 PROTOCOLS = {"mmlu": "lm-eval", "mmlu_continuation": "continuation", "evaluate_flan.py": "original"}
 FILES = [
@@ -28,16 +29,16 @@ def test_matches_the_peer(shared, pretrained, name):
     settings = {key: reference[key] for key in ("subjects", "shots", "limit", "chat")}
     settings |= {"data": shared / "mmlu", "protocol": PROTOCOLS[reference["task"]]}
     result = evaluate(model, dtype="float32", progress=False, **settings)
-    options = TaskOptions(**settings)
-    prompter = Task(options, options.load(), ModelHandle(model)).prompter
+    scorer, options = LocalScorer(Engine(ModelHandle(model))), TaskOptions(**settings)
+    task = Task(options, options.load(), scorer)
+    prompts = tokenised(scorer.encoder, [task.prompter.prompt(0, q) for q in task.data.questions], task.prompts)
 
-    found = {
-        (q.subject, q.index): (q, asked) for q, asked in zip(result.questions, prompter.data.questions, strict=True)
-    }
+    found = {(q.subject, q.index): (q, asked) for q, (asked, _) in zip(result.questions, prompts, strict=True)}
+    assert not [message for message in result.warnings if "self-check" in message or "report" in message]
     assert len(found) == len(reference["questions"])
     for expected in reference["questions"]:
         question, asked = found[expected["subject"], expected["index"]]
         field = "logprobs" if "logprobs" in expected else "probs"
         assert getattr(question, field) == pytest.approx(expected[field], abs=1e-3)
         if "prompt_sha256" in expected:
-            assert hashlib.sha256(prompter.fitted_text(asked).encode()).hexdigest()[:16] == expected["prompt_sha256"]
+            assert hashlib.sha256(asked.text.encode()).hexdigest()[:16] == expected["prompt_sha256"]

@@ -4,8 +4,7 @@ import pytest
 import transformers
 
 from mmlu_fast import evaluate
-from mmlu_fast.engine.handle import ModelHandle
-from mmlu_fast.evaluation.task import Task, TaskOptions
+from mmlu_fast.benchmark.peers import tokenised_task
 from tests.tiny import make_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,18 +14,17 @@ ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_si
 
 @pytest.mark.parametrize(("name", "every"), [(SMOLLM2, 1), ("openai-community/gpt2", 10), ("google/flan-t5-small", 10)])
 def test_tokens_are_those_of_whole_prompts(shared, pretrained, name, every):
-    options, handle = TaskOptions(data=shared / "mmlu"), ModelHandle(pretrained(name))
-    task = Task(options, options.load(), handle)
-    queries = task.whole().queries[::every]
-    assert task.prompter.encoder.tokens.uses_seams
+    _, asked, requests = tokenised_task({"data": shared / "mmlu"}, pretrained(name))
+    tokenizer, queries = transformers.AutoTokenizer.from_pretrained(name), requests.queries[::every]
+    assert len(requests.tokens) < requests.input_lengths.sum() / 5 or requests.encoder_decoder
     for start in range(0, len(queries), 500):
-        prompts = [task.prompter.text(q) for q in task.data.questions[::every][start : start + 500]]
+        prompts = [prompt.text for prompt in asked[::every][start : start + 500]]
         letters = [f" {'ABCD'[i % 4]}" for i in range(len(prompts))]
-        contexts = handle.tokenizer(prompts, verbose=False).input_ids
+        contexts = tokenizer(prompts, verbose=False).input_ids
         assert [query.context.tolist() for query in queries[start : start + 500]] == contexts
-        if not handle.encoder_decoder:
-            wholes = handle.tokenizer([a + b for a, b in zip(prompts, letters, strict=True)], verbose=False).input_ids
-            found = [query.continuations[i % 4] for i, query in enumerate(queries[start : start + 500])]
+        if not requests.encoder_decoder:
+            wholes = tokenizer([a + b for a, b in zip(prompts, letters, strict=True)], verbose=False).input_ids
+            found = [list(query.continuations[i % 4]) for i, query in enumerate(queries[start : start + 500])]
             assert found == [whole[len(context) :] for whole, context in zip(wholes, contexts, strict=True)]
 
 

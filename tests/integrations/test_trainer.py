@@ -35,7 +35,7 @@ def test_logs_every_n_steps_and_leaves_training_alone(tokenizer, tmp_path, monke
     callback = MMLUCallback(trainer, every=2, name="quiz", logprobs=True, **QUESTIONS)
     trainer.add_callback(callback)
     with monkeypatch.context() as patch:
-        patch.delattr(Prompter, "queries")  # nothing is tokenised again
+        patch.delattr(Prompter, "prompt")  # nothing is tokenised again
         trainer.train()
 
     assert logged(trainer, "loss") == logged(without, "loss") and len(logged(trainer, "loss")) == 4

@@ -45,8 +45,9 @@ def pack_layout(sequences, start=0, device="cpu"):
     """The layout of the tree's rows from `start` on, with their prefix."""
     tokens = np.concatenate(sequences).astype(np.int32)
     offsets = np.cumsum([0, *map(len, sequences)])
-    order, _ = _native.sort_sequences(tokens, offsets, np.arange(len(sequences)))
-    tree = _native.TokenTree(tokens, offsets, order, np.ones(len(sequences), np.int64))
+    spans = np.stack([offsets[:-1], offsets[:-1] + 1, offsets[:-1] + 1, offsets[1:]], axis=1)
+    order, _ = _native.sort_sequences(tokens, spans, np.arange(len(sequences)))
+    tree = _native.TokenTree(tokens, spans, order, np.ones(len(sequences), np.int64))
     own, positions, ends, _ = tree.pack(start, len(tree))
     rows = np.arange(len(positions) - len(own), len(positions), dtype=np.int32)
     return TreeLayout(*(torch.from_numpy(x).to(device) for x in (rows, positions, ends)))

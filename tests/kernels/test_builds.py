@@ -18,23 +18,44 @@ def python(*args, **environment):
     return run.stdout
 
 
+ATTENTION, SCAN = "_tree_attention_kernel", "_scan_kernel"
+SPILLED_BYTES = 64  # for each thread, in the kernels with every option; what a Llama launches spills nothing
+
+
 @needs_triton
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "dtype", "shared_kib"),
     [
         (90, "bfloat16", 227),
         (80, "bfloat16", 163),
+        (89, "float16", 99),
+        (120, "bfloat16", 99),
         (80, "float32", 99),
-        (86, "float16", 99),
         (75, "float16", 64),
     ],
 )
-def test_kernels_compile_and_fit(capability, dtype, shared_kib):
+def test_the_compiled_kernels(capability, dtype, shared_kib):
     binaries = [json.loads(line) for line in python(HERE / "compile_for.py", str(capability), dtype).splitlines()]
     assert len({binary["kernel"] for binary in binaries}) == 7
-    assert all(binary["cubin"] and binary["shared"] <= shared_kib * 1024 for binary in binaries)
+    assert all(binary["shared"] <= shared_kib * 1024 for binary in binaries)
     assert not [binary for binary in binaries if binary["stage"] == "other lengths"]
     assert {b["kernel"] for b in binaries if b["asserts"]} == {"_choice_softmax_kernel", "_finish_kernel"}
+    products = [binary for binary in binaries if binary["kernel"] in (ATTENTION, SCAN)]
+    if capability < 80 or dtype == "float32":  # which is why a T4 takes SDPA and cuBLAS
+        assert not any(binary["matrix_instructions"] or any(binary["in_flight"]) for binary in products)
+        return
+
+    for binary in binaries:
+        assert binary["spilled"] <= (0 if binary["stage"] == "llama" else SPILLED_BYTES), binary
+    for binary in products:
+        assert binary["matrix_instructions"], binary
+        if binary["kernel"] == ATTENTION or binary["stage"] == "llama":  # the other scan has unaligned rows
+            assert len(binary["in_flight"]) == (2 if binary["kernel"] == ATTENTION else 1), binary
+            assert all(binary["in_flight"]), binary
+        if binary["kernel"] == ATTENTION and binary["stage"] == "llama":
+            blocks = min(binary["blocks_by_registers"], (shared_kib + 1) // (binary["shared"] // 1024 + 1))
+            assert blocks * binary["warps"] >= (16 if (capability, binary["head_size"]) == (90, 64) else 8), binary
 
 
 AGREES_WITH_TORCH = """

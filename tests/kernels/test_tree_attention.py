@@ -58,6 +58,15 @@ def test_error_is_at_most_eager_attentions(backend, dtype, shape, options):
     assert (found - exact).abs().max() <= allowed
 
 
+@pytest.mark.parametrize("window", [None, 90])
+def test_sdpa_over_several_blocks_of_queries(window):
+    layout = pack_layout(few_shot_sequences(subjects=6), start=165)
+    tensors = inputs(layout, 6, 2, 24, 7)
+    assert len(layout.blocks(512)) > 1 and len(layout.blocks(512)[-1][1]) < len(layout.positions) / 2
+    found = tree_attention(*tensors, layout, window=window, backend="sdpa")
+    torch.testing.assert_close(found, dense(*tensors, layout, window))
+
+
 @backends
 def test_each_branch_sees_what_it_would_alone(backend):
     layout = pack_layout([[1, 2, 3, 4], [1, 2, 5], [6, 7]], device=device_for(backend))

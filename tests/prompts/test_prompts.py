@@ -3,11 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmlu_fast.data import Question
-from mmlu_fast.errors import ModelError
+from mmlu_fast.errors import ModelError, recorded_warnings
 from mmlu_fast.prompts.chat import ChatTemplate
+from mmlu_fast.prompts.encoder import QueryEncoder
 from mmlu_fast.prompts.overlap import nearest_choice
 from mmlu_fast.prompts.protocols import PROTOCOLS
-from mmlu_fast.prompts.queries import QueryEncoder
+from mmlu_fast.queries import Prompt
 from tests.tiny import CHAT, make_tokenizer
 
 SHOT = Question("fine_arts", 0, "One? ", ("a", "b "), 1)
@@ -57,33 +58,48 @@ texts = fragments.map("".join)
     endings=st.lists(texts, min_size=1, max_size=3),
 )
 def test_tokens_are_those_of_whole_texts(any_tokenizer, joint, rests, endings):
-    prompts = [(LETTERS + " ") * 4 + joint + rest for rest in rests]
-    encoder = QueryEncoder(any_tokenizer, encoder_decoder=False)
-    for prompt, query in zip(prompts, encoder.encode(prompts, prompts, [endings] * len(prompts)), strict=True):
-        context = any_tokenizer.encode(prompt.rstrip())
+    beginning, encoder = (LETTERS + " ") * 4 + joint, QueryEncoder(any_tokenizer, encoder_decoder=False)
+    for rest, query in zip(rests, encoded(encoder, beginning, rests, *endings), strict=True):
+        context = any_tokenizer.encode((beginning + rest).rstrip())
         assert query.context.tolist() == context
-        assert query.continuations == [any_tokenizer.encode(prompt + ending)[len(context) :] for ending in endings]
+        expected = [any_tokenizer.encode(beginning + rest + ending)[len(context) :] for ending in endings]
+        assert list(map(list, query.continuations)) == expected
+
+
+def encoded(encoder, beginning, rests, *endings):
+    return encoder.encode([Prompt(0, "", beginning, rest, endings) for rest in rests])
 
 
 def test_a_tokenizer_that_seams_would_break_is_tokenised_whole():
     tokenizer = make_tokenizer()
     own = tokenizer.encode
     tokenizer.encode = lambda text, **how: own(text.upper() if text.endswith("!") else text, **how)
-    prompts = [LETTERS * 4 + f" number {i}!" for i in range(6)]
-    encoder = QueryEncoder(tokenizer, encoder_decoder=False)
-    assert [ids.tolist() for ids in encoder.tokens.contexts(prompts)] == [tokenizer.encode(p) for p in prompts]
-    assert not encoder.tokens.uses_seams
+    rests, encoder = [f" number {i}!" for i in range(6)], QueryEncoder(tokenizer, encoder_decoder=False)
+    contexts = [query.context.tolist() for query in encoded(encoder, LETTERS * 4, rests, " A")]
+    assert contexts == [tokenizer.encode(LETTERS * 4 + rest) for rest in rests] and not encoder.tokens.uses_seams
+
+
+@pytest.mark.parametrize("count", [2, 6])
+def test_a_shared_beginning_is_held_once(tokenizer, count):
+    rests = [f" number {i}" for i in range(count)]
+    queries = encoded(QueryEncoder(tokenizer, encoder_decoder=False), LETTERS * 9, rests, " A")
+    assert all(query.beginning is queries[0].beginning and len(query.ending) < 30 for query in queries)
 
 
 @pytest.mark.parametrize("encoder_decoder", [False, True])
 def test_a_closing_token_ends_only_an_encoders_input(encoder_decoder):
-    tokenizer = make_tokenizer(template="<s> $A </s>")
-    prompts = [LETTERS * 4 + f" number {i}" for i in range(6)]
+    tokenizer, rests = make_tokenizer(template="<s> $A </s>"), [f" number {i}" for i in range(6)]
     encoder = QueryEncoder(tokenizer, encoder_decoder=encoder_decoder)
-    for prompt, query in zip(prompts, encoder.encode(prompts, prompts, [[" A"]] * 6), strict=True):
-        assert query.context.tolist() == tokenizer.encode(prompt)[: None if encoder_decoder else -1]
-        assert query.continuations == [tokenizer.encode(" A", add_special_tokens=False)]
-    assert bool(encoder.cautions()) != encoder_decoder
+    for rest, query in zip(rests, encoded(encoder, LETTERS * 4, rests, " A"), strict=True):
+        assert query.context.tolist() == tokenizer.encode(LETTERS * 4 + rest)[: None if encoder_decoder else -1]
+        assert query.continuations == (tuple(tokenizer.encode(" A", add_special_tokens=False)),)
+    assert bool(warnings_of(encoder)) != encoder_decoder
+
+
+def warnings_of(announcer):
+    with recorded_warnings(silent=True) as warned:
+        announcer.announce()
+    return warned
 
 
 def chat(template, **arguments):
@@ -95,7 +111,7 @@ def chat(template, **arguments):
 @pytest.mark.parametrize("template", [CHAT, CHAT.removeprefix("{{ bos_token }}")])
 def test_chat_has_exactly_one_bos(tokenizer, template):
     text = chat(template).render("Header", [("One?", "B")], "Two?")
-    (query,) = QueryEncoder(tokenizer, encoder_decoder=False).encode([""], [text], [["A"]])
+    (query,) = encoded(QueryEncoder(tokenizer, encoder_decoder=False), "", [text], "A")
     assert (
         tokenizer.decode(query.context)
         == "<s>[system]\nHeader</s>\n[user]\nOne?</s>\n[assistant]\nB</s>\n[user]\nTwo?</s>\n[assistant]"
@@ -105,7 +121,7 @@ def test_chat_has_exactly_one_bos(tokenizer, template):
 def test_chat_without_a_system_role():
     template = chat("{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + CHAT)
     assert template.render("Header", [], "Two?") == "<s>[user]\nTwo?</s>\n[assistant]\n"
-    assert "no system role" in template.cautions()[0]
+    assert "no system role" in warnings_of(template)[0]
 
 
 def test_chat_date_is_fixed():
@@ -116,9 +132,9 @@ def test_chat_date_is_fixed():
 
 def test_thinking_templates_earn_a_warning_until_switched_off():
     switchable = CHAT + "{% if enable_thinking is false %}<think></think>{% endif %}"
-    assert "enable_thinking" in chat(switchable).cautions()[0]
-    assert "thinking template" in chat(CHAT + "<think>").cautions()[0]
-    assert chat(switchable, enable_thinking=False).cautions() == chat(CHAT).cautions() == []
+    assert "enable_thinking" in warnings_of(chat(switchable))[0]
+    assert "thinking template" in warnings_of(chat(CHAT + "<think>"))[0]
+    assert warnings_of(chat(switchable, enable_thinking=False)) == warnings_of(chat(CHAT)) == []
 
 
 def test_chat_needs_a_template():
@@ -128,7 +144,8 @@ def test_chat_needs_a_template():
 
 @pytest.mark.parametrize(
     ("answer", "expected"),
-    [("red", 1), ("The RED one", 0), ("-1", 3), ("1", 2), ("", 0), ("(c)", 2), ("(z) red", 1)],
+    [("red", 1), ("The RED one", 0), ("-1", 3), ("1", 2), ("(c)", 2), ("(z) red", 1)]
+    + [(unrelated, None) for unrelated in ("", " ", "banana", "the banana.", "(z)")],
 )
 def test_nearest_choice(answer, expected):
     assert nearest_choice(answer, ["the red one", "red", "1", "-1"]) == expected

@@ -1,0 +1,43 @@
+"""A matrix product with a model's own weights. The fused block knows no more of a projection than this."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from mmlu_fast.engine.runtime.failures import Unsupported
+from mmlu_fast.kernels.backends import DTYPES
+
+
+class Linear(Protocol):
+    @property
+    def module(self) -> Any:
+        """The one that it stands for."""
+
+    def __call__(self, states: Tensor) -> Tensor: ...
+
+    def add_into(self, residual: Tensor, states: Tensor) -> Tensor:
+        """residual += self(states)"""
+
+
+class DenseLinear(NamedTuple):
+    """Weights are looked up at each call, since streaming swaps them."""
+
+    module: nn.Linear
+    rows: slice
+
+    def __call__(self, states: Tensor) -> Tensor:
+        bias = self.module.bias
+        return nn.functional.linear(states, self.module.weight[self.rows], None if bias is None else bias[self.rows])
+
+    def add_into(self, residual: Tensor, states: Tensor) -> Tensor:
+        if self.module.bias is not None:
+            return residual.add_(self(states))
+        return torch.addmm(residual, states, self.module.weight[self.rows].T, out=residual)
+
+
+def linear_of(module: Any, start: int | None = None, stop: int | None = None) -> Linear:
+    """For a module's outputs from `start` to `stop`."""
+    if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter or module.weight.dtype not in DTYPES:
+        raise Unsupported(f"its projections are quantised or adapted ({type(module).__name__})")
+    return DenseLinear(module, slice(start, stop))

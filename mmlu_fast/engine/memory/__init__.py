@@ -1,0 +1,1 @@
+"""Where weights and states are kept: the plan, loading and streaming."""

@@ -1,0 +1,144 @@
+"""Telling one model from another, so that a run is never resumed with other weights or other hooks."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+
+from mmlu_fast.engine.model.foreign_code import ForeignCode, is_foreign
+from mmlu_fast.engine.model.handle import ModelHandle
+
+_HASHED_WHOLE = 2**31  # bytes; a larger checkpoint is known by samples and its files' times
+_INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "architectures"}
+_ADAPTER_STATE = ("scaling", "_active_adapter", "_disable_adapters")
+
+
+def model_fingerprint(handle: ModelHandle, foreign: Sequence[ForeignCode], *, portable: bool = False) -> str:
+    """Of the config and weights, then after a "+" of whatever else shapes the scores.
+
+    A `portable` one leaves out what may differ between ranks: the files' times, and that second part.
+    """
+    weights = _loaded_parts(handle.loaded.module) if handle.loaded else _stored_parts(handle, portable)
+    fingerprint = _digest(chain([_config_text(handle.config).encode()], weights))
+    if portable or not (handle.loaded or foreign):
+        return fingerprint
+    modules = list(handle.loaded.outermost.modules()) if handle.loaded else []
+    seen = {id(module): module for module in modules}
+    parts = chain(*map(_settings, modules), *(_state((code.description, code.code), seen) for code in foreign))
+    return f"{fingerprint}+{'hooked-' if foreign else ''}{_digest(parts)[:16]}"
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _config_text(config: Any) -> str:
+    return json.dumps({name: value for name, value in config.to_dict().items() if name not in _INCIDENTAL}, default=str)
+
+
+def _settings(module: nn.Module) -> Iterator[bytes]:
+    """What can be changed on a module without touching a weight: its class, its numbers, its computed tables."""
+    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float) and name[0] != "_"}
+    numbers.pop("max_seq_len_cached", None)
+    tables = [module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)]
+    sums = [f"{table.double().sum():.4g}" for table in tables if table is not None and not table.is_meta]
+    if is_foreign(type(module).forward):
+        yield from _state(type(module).forward, {})
+    if numbers or sums:  # so that a wrapper makes no difference
+        yield repr((type(module).__name__, sorted(numbers.items()), sums)).encode()
+
+
+def _state(value: Any, seen: dict[int, Any], depth: int = 8) -> Iterator[bytes]:
+    """Code, and the values that it can reach: a steering vector is as much part of a hook as its text."""
+    inner: Iterable[Any] = ()
+    if value is None or isinstance(value, int | float | str | bytes | np.generic):
+        yield repr(value).encode()
+    elif id(value) in seen or depth == 0 or isinstance(value, type | ModuleType):
+        return
+    elif isinstance(value, Tensor):
+        yield from () if value.is_meta else _checksums(value.detach().to_dense().contiguous())
+    elif isinstance(value, np.ndarray):
+        yield value.tobytes()
+    elif isinstance(value, CodeType):
+        inner = value.co_code, value.co_names, value.co_consts
+    elif isinstance(value, FunctionType):
+        reached = inspect.getclosurevars(value) if is_foreign(value) else None
+        inner = [
+            *(reached[:2] if reached else ()),
+            value.__code__,
+            value.__defaults__,
+            value.__kwdefaults__,
+            vars(value),
+        ]
+    elif isinstance(value, MethodType):
+        inner = value.__func__, value.__self__
+    elif isinstance(value, partial):
+        inner = value.func, value.args, value.keywords
+    elif isinstance(value, set | frozenset):
+        inner = sorted(value, key=repr)
+    elif isinstance(value, Mapping | list | tuple):
+        inner = chain(*value.items()) if isinstance(value, Mapping) else value
+    else:
+        inner = getattr(value, "__dict__", None), type(value).__call__ if callable(value) else None
+    seen[id(value)] = value  # kept alive, so that its id is not another's
+    for part in inner:
+        yield from _state(part, seen, depth - 1)
+
+
+def _stored_parts(handle: ModelHandle, portable: bool) -> Iterator[bytes]:
+    checkpoint = handle.checkpoint
+    assert checkpoint
+    paths = sorted({tensor.path for tensor in checkpoint.tensors.values()})
+    if not paths and (config := checkpoint.file("config.json")) and checkpoint.commit is None:
+        paths = sorted(config.parent.glob("*.bin"))
+    if checkpoint.commit and not Path(checkpoint.name).is_dir():
+        yield checkpoint.commit.encode()
+        paths = []
+    elif sum(path.stat().st_size for path in paths) > _HASHED_WHOLE:
+        yield repr([(path.stat().st_size, portable or path.stat().st_mtime_ns) for path in paths]).encode()
+        for tensor in checkpoint.tensors.values():
+            sample = torch.empty(min(tensor.nbytes, 4096), dtype=torch.uint8, device="cpu")
+            tensor.read_into([(0, sample)])
+            yield sample.numpy().tobytes()
+        paths = []
+    for path in filter(None, [*paths, *(checkpoint.adapter_files if checkpoint.adapter else ())]):
+        with path.open("rb") as file:
+            yield hashlib.file_digest(file, "sha256").digest()
+    checkpoint.require_unchanged()
+
+
+def _loaded_parts(model: nn.Module) -> Iterator[bytes]:
+    for name, module in model.named_modules():
+        yield repr((name, [vars(module).get(key) for key in _ADAPTER_STATE])).encode()
+        with align_module_device(module):  # brings in what accelerate has offloaded
+            kept = (
+                b for key, b in module.named_buffers(recurse=False) if key not in module._non_persistent_buffers_set
+            )
+            for tensor in (*module.parameters(recurse=False), *kept):
+                yield from _checksums(tensor.detach())
+
+
+def _checksums(tensor: Any) -> Iterator[bytes]:
+    """Sums of the raw bits along both sides of a grid, taken where the tensor lies: any one change shows."""
+    if hasattr(tensor, "__tensor_flatten__"):  # a quantised tensor made of plain ones
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _checksums(getattr(tensor, name))
+        return
+    raw = tensor.as_subclass(Tensor).reshape(-1).view(torch.uint8)
+    whole = len(raw) // 4096 * 4096
+    grid = (raw[:whole].clone() if raw.storage_offset() % 4 else raw[:whole]).view(torch.int32).view(-1, 1024)
+    for part in (grid.sum(0, dtype=torch.int32), grid.sum(1, dtype=torch.int32), raw[whole:]):
+        yield part.cpu().numpy().tobytes()

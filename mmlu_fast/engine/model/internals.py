@@ -1,0 +1,117 @@
+"""The only module that uses transformers' private names. Should one go, it costs a feature and not every run."""
+
+import copy
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers.utils import cached_file
+
+from mmlu_fast.engine.runtime.failures import Failure
+
+_ATTENTION = "_attn_implementation_internal"
+
+
+def attention_name(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def chooses_attention(config: Any) -> bool:
+    return hasattr(config, _ATTENTION)
+
+
+def set_attention(config: Any, name: str | None) -> None:
+    """Unlike the public setter, this checks nothing and leaves the configs within alone."""
+    vars(config)[_ATTENTION] = name
+
+
+def attention_is_replaceable(model: Any) -> bool:
+    if not (hasattr(model, "_can_set_attn_implementation") and chooses_attention(model.config)):
+        raise Failure("this version of transformers chooses attention in a way that mmlu_fast does not know")
+    return model._can_set_attn_implementation()
+
+
+def supports_sdpa(model: Any) -> bool:
+    return getattr(model, "_supports_sdpa", False)
+
+
+def is_stateful(model: Any) -> bool:
+    return getattr(model, "_is_stateful", False)
+
+
+def only_records_outputs(hook: Any) -> bool:
+    """transformers leaves such hooks on a model that has once been asked for its hidden states."""
+    return "output_capturing" in getattr(hook, "__module__", "")
+
+
+def loaded_commit(config: Any) -> str | None:
+    return getattr(config, "_commit_hash", None)
+
+
+def mark_uninitialised(module: nn.Module) -> None:
+    vars(module).pop("_is_hf_initialized", None)
+
+
+def kept_in_float32(model: Any) -> Callable[[str], bool]:
+    """Whether a parameter, by name, stays wide when the model is loaded in its dtype."""
+    globs = model._get_dtype_plan(model.dtype) if hasattr(model, "_get_dtype_plan") else ()
+    return lambda name: any(re.search(glob.replace("*", ".*"), name) for glob in globs)
+
+
+def known_to_be_spare(model: Any, key: str) -> bool:
+    return any(re.search(pattern, key) for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
+def optional_file(source: str, name: str, revision: str | None) -> Path | None:
+    try:
+        path = cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    except OSError as error:
+        if "does not appear to have a file named" not in str(error):
+            raise
+        return None
+    return path and Path(path)
+
+
+class Conversion(NamedTuple):
+    """What becomes of a checkpoint's tensor as transformers loads it."""
+
+    name: str  # of the parameter
+    converter: Any  # None where it is only renamed
+    pattern: str | None  # its role in the conversion
+
+
+def conversions(model: Any, keys: list[str]) -> dict[str, Conversion]:
+    """By key, in the order in which experts are stacked."""
+    expected, found = model.state_dict(), {}
+    try:
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        mapping = get_model_conversion_mapping(model)
+        renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
+        converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        for key in sorted(keys, key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
+            plain, _ = loading.rename_source_key(key, [], [], model.base_model_prefix, expected)
+            if name not in expected and plain in expected:
+                name, pattern = plain, None
+            found[key] = Conversion(name, by_pattern.get(pattern), pattern)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise Failure(
+            f"this version of transformers converts weights in a way that mmlu_fast does not know ({error})"
+        ) from error
+    return found
+
+
+def convert(
+    converter: Any, name: str, model: Any, parts: list[tuple[str, str | None, Callable[[], Any]]]
+) -> dict[str, Any]:
+    """The parameters that a converter makes of its parts: each a key, a pattern, and a way to load it."""
+    converter = copy.deepcopy(converter)
+    for key, pattern, load in parts:
+        converter.add_tensor(name, key, pattern, load)
+    made = converter.convert(name, model=model, config=model.config)
+    return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}

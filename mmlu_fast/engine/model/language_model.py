@@ -1,0 +1,206 @@
+"""A caller's model: what is inside its wrappers, and how to borrow it without leaving a trace."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from mmlu_fast.engine.runtime.devices import dtype_name, without_cudnn_attention
+from mmlu_fast.errors import ModelError
+from mmlu_fast.process_settings import process_wide
+
+_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+class LanguageModel:
+    def __init__(self, model: Any, device: torch.device | None = None) -> None:
+        if not isinstance(model, nn.Module):
+            raise ModelError(
+                f"the model must be a transformers model, a hub name or a folder, not {type(model).__name__}"
+            )
+        if any(_is_sharded(module) for module in model.modules()):
+            raise ModelError("the model's weights are sharded across processes; save a checkpoint and evaluate that")
+        self.outermost = model
+        self.module: Any = _unwrapped(model)  # it keeps a PEFT wrapper
+        self._called = _unwrapped(model, keep_hooked=True)
+        self.base: Any = (
+            _unwrapped(self.module.get_base_model()) if hasattr(self.module, "get_base_model") else self.module
+        )
+        if not hasattr(self.base, "can_generate") or not self.base.can_generate():
+            raise ModelError(
+                f"{type(self.base).__name__} does not predict the next token. Load the model with "
+                "AutoModelForCausalLM or AutoModelForSeq2SeqLM"
+            )
+        self.config = self.base.config
+        self.text_config = self.config.get_text_config(decoder=True)
+        self.embedding = self.base.get_input_embeddings()
+        self.device = device or _device_of(self.embedding)
+        self.dtype: torch.dtype = next(
+            p.dtype for p in (*self.embedding.parameters(), *self.base.parameters()) if p.is_floating_point()
+        )
+
+    @property
+    def encoder_decoder(self) -> bool:
+        return bool(getattr(self.config, "is_encoder_decoder", False))
+
+    @cached_property
+    def arguments(self) -> set[str]:
+        """The names that its `forward` lists."""
+        return set(inspect.signature(type(self.base).forward).parameters)
+
+    @cached_property
+    def layers(self) -> nn.ModuleList | None:
+        """The text decoder's list of layers."""
+        depth = getattr(self.text_config, "num_hidden_layers", None)
+        owners = [m for m in self.base.modules() if any(child is self.embedding for child in m.children())]
+        for root in (*owners, self.base):
+            if lists := [m for m in root.modules() if isinstance(m, nn.ModuleList) and len(m) == depth]:
+                return max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()))
+        return None
+
+    @cached_property
+    def routed(self) -> bool:
+        """Whether it is a mixture of experts."""
+        return any("expert" in name or "moe" in name for name, _ in self.base.named_modules())
+
+    @cached_property
+    def adapter_reads_prompt(self) -> bool:
+        """Whether an adapter adds tokens, or acts on what it finds in the whole prompt."""
+        adapters = getattr(self.module, "peft_config", {}).values()
+        return any(
+            adapter.is_prompt_learning
+            or getattr(adapter, "alora_invocation_tokens", None)
+            or adapter.peft_type == "XLORA"
+            for adapter in adapters
+        )
+
+    @cached_property
+    def rope_threshold(self) -> int | None:
+        """The length past which the rotary frequencies depend on the longest sequence in a batch."""
+        rope = (
+            getattr(self.text_config, "rope_parameters", None) or getattr(self.text_config, "rope_scaling", None) or {}
+        )
+        context = getattr(self.text_config, "max_position_embeddings", 0)
+        limits = []
+        for kind in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+            name = str(kind.get("rope_type", kind.get("type")))
+            if "dynamic" in name:
+                limits.append(context)
+            elif name in ("longrope", "su") or "long_mscale" in kind:
+                original = getattr(self.text_config, "original_max_position_embeddings", context)
+                limits.append(kind.get("original_max_position_embeddings", original))
+        return min(limits, default=None)
+
+    def forward(self, **inputs: Any) -> Any:
+        return self._called(**{"use_cache": False, "return_dict": True, **inputs})
+
+    def wake(self, tokens: Tensor) -> None:
+        """Some models finish loading in a hook on their first call, which must find the model whole."""
+        if not self.encoder_decoder and any(module._forward_pre_hooks for module in self.module.modules()):
+            self.forward(input_ids=tokens, attention_mask=torch.ones_like(tokens))
+
+    def not_finite(self, label: str) -> str:
+        remedy = "Try bfloat16 or float32" if self.dtype == torch.float16 else "Its weights may be damaged"
+        return f"the model gives NaN or infinite logits for {label} in {dtype_name(self.dtype)}. {remedy}"
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Evaluation mode, with no gradients, autocast or compilation; everything is put back afterwards."""
+        with ExitStack() as stack:
+            copies: dict[int, Any] = {}
+            for module in self.outermost.modules():
+                # The tree switches a config's attention, and another thread's model may share that config.
+                if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+                    stack.callback(vars(module).update, config=config)
+                    vars(module)["config"] = copy.deepcopy(config, copies)
+                stack.callback(setattr, module, "training", module.training)
+                module.training = False
+                if "_original_forward" in vars(module):  # accelerate's mixed precision wraps it in autocast
+                    stack.enter_context(replaced_forward(module, vars(module)["_original_forward"]))
+            stack.enter_context(self.positions_forgotten())
+            stack.enter_context(torch.no_grad())
+            if torch.amp.is_autocast_available(self.device.type):
+                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            stack.enter_context(_without_compilation())
+            stack.enter_context(without_cudnn_attention())
+            yield
+
+    @contextmanager
+    def positions_forgotten(self) -> Iterator[None]:
+        """Rotary modules remember the longest input that they have seen; what they see in here, they forget."""
+        with ExitStack() as stack:
+            for module in self._rotary_modules:
+                stack.enter_context(_position_state_kept(module))
+            yield
+
+    @cached_property
+    def _rotary_modules(self) -> list[nn.Module]:
+        return [m for m in self.base.modules() if "rope_type" in vars(m) or "rope_deltas" in vars(m)]
+
+
+@process_wide
+def _without_compilation() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """The module's hooks still run, around the replacement."""
+    own = vars(module).get("forward")
+    try:
+        vars(module)["forward"] = forward
+        yield
+    finally:
+        if own is None:
+            vars(module).pop("forward", None)
+        else:
+            vars(module)["forward"] = own
+
+
+def first_tensor(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
+
+
+@contextmanager
+def _position_state_kept(module: nn.Module) -> Iterator[None]:
+    attributes, buffers = copy.copy(vars(module)), dict(module._buffers)
+    values = {name: buffer.clone() for name, buffer in buffers.items() if buffer is not None}
+    try:
+        if hasattr(module, "rope_deltas"):
+            vars(module)["rope_deltas"] = None
+        module._buffers.update(values)  # the run works on copies
+        yield
+    finally:
+        vars(module).clear()
+        vars(module).update(attributes)
+        module._buffers.clear()
+        module._buffers.update(buffers)
+
+
+def _unwrapped(module: Any, *, keep_hooked: bool = False) -> Any:
+    while isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules:
+        if keep_hooked and (module._forward_hooks or module._forward_pre_hooks):
+            break
+        module = module.module if isinstance(module, _WRAPPERS) else module._orig_mod
+    return module
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    own = module.parameters(recurse=False)
+    flat = type(module).__name__ == "FullyShardedDataParallel"
+    return flat or any(type(p).__name__ == "DTensor" or hasattr(p, "ds_id") for p in own)
+
+
+def _device_of(embedding: nn.Module) -> torch.device:
+    if (device := next(embedding.parameters()).device).type != "meta":
+        return device
+    if (hook := getattr(embedding, "_hf_hook", None)) is None:
+        raise ModelError("the model is on the meta device and has no weights; pass its name or folder instead")
+    return torch.device(hook.execution_device)  # accelerate has offloaded it

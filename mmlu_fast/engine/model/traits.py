@@ -1,0 +1,58 @@
+"""What a model's structure says about the ways in which it can be run."""
+
+from typing import Any
+
+from torch import nn
+
+from mmlu_fast.engine.model import internals
+from mmlu_fast.engine.model.language_model import LanguageModel
+
+
+def why_unshared(model: LanguageModel, longest: int) -> str | None:
+    """Why no part of a prompt can be computed apart from the rest."""
+    if model.encoder_decoder:
+        return "it is an encoder-decoder"
+    if model.adapter_reads_prompt:
+        return "its adapter works on the whole prompt"
+    if model.rope_threshold is not None and longest > model.rope_threshold:
+        return f"its rotary frequencies depend on a prompt's length beyond {model.rope_threshold} tokens"
+    return None
+
+
+def why_no_tree(model: LanguageModel) -> str | None:
+    if model.layers is None:
+        return "it has no single list of layers"
+    stated = internals.is_stateful(model.base) or "linear_attention" in (
+        getattr(model.text_config, "layer_types", None) or ()
+    )
+    if stated or any(isinstance(module, nn.Conv1d) for module in model.layers.modules()):
+        return "its layers carry recurrent or convolution state from token to token"
+    if getattr(model.text_config, "attn_temperature_tuning", False):
+        return "its attention temperature follows a token's row, not its position"
+    if not internals.attention_is_replaceable(model.base):
+        return "its attention cannot be replaced"
+    return None
+
+
+def batch_dependence(model: nn.Module) -> str | None:
+    """A warning, if quantisation makes a prompt's score depend on the prompts beside it."""
+    for module in model.modules():
+        if cause := _cause(module):
+            return (
+                f"this model's quantisation ({cause}) scales activations by the whole batch, so a score "
+                "depends slightly on the prompts that run beside it, here and in any other tool"
+            )
+    return None
+
+
+def _cause(module: Any) -> str | None:
+    if type(module).__name__ == "Linear8bitLt" and module.state.threshold > 0:
+        return "LLM.int8"
+    torchao = getattr(getattr(module._parameters.get("weight"), "act_quant_kwargs", None), "granularity", None)
+    compressed = getattr(vars(module).get("quantization_scheme"), "input_activations", None)
+    per_tensor = (
+        type(torchao).__name__ == "PerTensor"
+        or (getattr(compressed, "dynamic", False) and getattr(compressed, "strategy", None) == "tensor")
+        or (vars(module).get("activation_scheme") == "dynamic" and vars(module).get("block_size", ()) is None)
+    )
+    return "dynamic, per tensor" if per_tensor else None

@@ -1,0 +1,93 @@
+"""The token tree, cut into waves and packs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmlu_fast.engine.packing.requests import Requests
+from mmlu_fast.kernels.backends import native, upload
+from mmlu_fast.kernels.tree_layout import TreeLayout
+
+
+class PackOnDevice(NamedTuple):
+    tokens: Tensor  # int64 [1, tokens]
+    position_ids: Tensor  # int64 [1, tokens]
+    scored: Tensor  # int64: the rows that are read
+    carried: Tensor  # int64: the keys that are the next pack's prefix
+    layout: TreeLayout
+    scored_layout: TreeLayout  # with only the scored rows as queries
+
+
+@dataclass(frozen=True)
+class Pack:
+    """A stretch of the tree. Its keys are the path from the root to its first token, then its own tokens."""
+
+    tokens: np.ndarray
+    positions: np.ndarray  # by key
+    subtree_end: np.ndarray  # by key
+    carried: np.ndarray
+    scored: np.ndarray  # ascending; a row stands once for each read of it
+    reads: np.ndarray
+    _placed: dict[torch.device, PackOnDevice] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def prefix(self) -> int:
+        return len(self.positions) - len(self.tokens)
+
+    def on(self, device: torch.device) -> PackOnDevice:
+        if device not in self._placed:
+            rows = np.arange(self.prefix, len(self.positions))
+            wide = self.tokens, self.positions[rows], self.scored, self.carried
+            tokens, position_ids, scored, carried = (upload(x.astype(np.int64), device) for x in wide)
+            keys = self.positions, self.subtree_end, device
+            layouts = TreeLayout.from_arrays(rows, *keys), TreeLayout.from_arrays(rows[self.scored], *keys)
+            self._placed[device] = PackOnDevice(tokens[None], position_ids[None], scored, carried, *layouts)
+        return self._placed[device]
+
+
+class Tree:
+    def __init__(self, requests: Requests, order: np.ndarray) -> None:
+        self._tree = native.TokenTree(requests.tokens, requests.spans, order, requests.read_counts)
+        rows = self._tree.scored_rows()
+        by_row = rows.argsort(kind="stable")
+        self._rows, self._reads = rows[by_row], requests.reads(order)[by_row]
+
+    def __len__(self) -> int:
+        return len(self._tree)
+
+    def packs(self, pack_tokens: int, first_tokens: int | None = None) -> Iterator[Pack]:
+        """The first pack may be given fewer tokens than the others."""
+        cuts = range(min(first_tokens or pack_tokens, pack_tokens), len(self), pack_tokens)
+        for start, stop in pairwise([0, *cuts, len(self)]):
+            inside = slice(*self._rows.searchsorted([start, stop]))
+            tokens, positions, subtree_end, carried = self._tree.pack(start, stop)
+            yield Pack(tokens, positions, subtree_end, carried, self._rows[inside] - start, self._reads[inside])
+
+
+def split_tree(requests: Requests, sequences: np.ndarray, most_tokens: int) -> list[np.ndarray]:
+    """Runs of sorted sequences whose own trees have at most `most_tokens`, or else a single sequence."""
+    order, shared = requests.sorted(sequences)
+    ends = (requests.lengths[order] - shared).cumsum()
+    # Parts of like size, since a small last one would cost a whole pass over the weights for little.
+    target = min(most_tokens, ends[-1] / -(-ends[-1] // most_tokens) * 1.1 + requests.longest)
+    parts, first = [], 0
+    while first < len(order):
+        before = ends[first] - requests.lengths[order[first]]  # a part computes its root path again
+        end = max(first + 1, int(ends.searchsorted(before + target, side="right")))
+        parts.append(order[first:end])
+        first = end
+    return parts
+
+
+def share_of(requests: Requests, sequences: np.ndarray, rank: int, ranks: int) -> list[int]:
+    """The queries (by position) in one of `ranks` stretches of the tree with equal numbers of tokens."""
+    order, shared = requests.sorted(sequences)
+    work = requests.input_lengths[order] - (0 if requests.encoder_decoder else shared)
+    owner = np.full(len(requests.lengths), -1)
+    owner[order] = (work.cumsum() - work / 2) * ranks // (work.sum() + 1)
+    return np.flatnonzero(owner[requests.first_sequence[:-1]] == rank).tolist()

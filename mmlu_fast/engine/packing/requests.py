@@ -1,0 +1,127 @@
+"""Queries as flat arrays: the sequences that a model is fed, and the positions that are read."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from mmlu_fast.kernels.backends import native
+from mmlu_fast.queries import Query, Wanted, share_a_sequence
+
+_NOTHING = np.empty(0, np.int32)
+
+
+@dataclass(frozen=True)
+class Requests:
+    """A read is one position of a sequence, with the tokens to score there; a sequence's reads end it.
+
+    Continuations that differ only in their last token share one sequence, and each has a column of its
+    targets. Others have a sequence each, and use the first column.
+    """
+
+    queries: Sequence[Query]
+    wanted: Wanted
+    encoder_decoder: bool  # then a sequence is the decoder's input, and its query's context the encoder's
+    tokens: np.ndarray  # int32; a beginning that sequences share stands once
+    spans: np.ndarray  # [sequences, 4]: where in `tokens` its beginning starts and stops, then its ending
+    first_sequence: np.ndarray  # [queries + 1]
+    first_read: np.ndarray  # [sequences + 1]
+    targets: np.ndarray  # int64 [reads, columns]; -1 where there is none
+
+    @classmethod
+    def build(cls, queries: Sequence[Query], wanted: Wanted, decoder_start: int | None = None) -> Self:
+        shares = {own: share_a_sequence(own) for own in {query.continuations for query in queries}}
+        if not all(shares.values()):  # comparing whole continuations takes their log-probabilities
+            wanted = replace(wanted, logprobs=True)
+        columns = max([2, *(len(own) for own, shared in shares.items() if shared)])
+        start = None if decoder_start is None else np.array([decoder_start], np.int32)
+        pieces: list[np.ndarray] = []
+        places: dict[int, int] = {}  # by the id of a beginning: which of the pieces it is
+        parts, targets, first_sequence, first_read = [], [], [0], [0]
+        for query in queries:
+            beginning, ending = (query.beginning, query.ending) if start is None else (start, _NOTHING)
+            if places.setdefault(id(beginning), len(pieces)) == len(pieces):
+                pieces.append(beginning)
+            for alike in [query.continuations] if shares[query.continuations] else zip(query.continuations):
+                lead, absent = alike[0][:-1], [-1] * (columns - len(alike))
+                parts.append((places[id(beginning)], len(pieces)))
+                pieces.append(np.append(ending, np.array(lead, np.int32)) if lead else ending)
+                if wanted.logprobs:
+                    targets += [[token] * len(alike) + absent for token in lead]
+                targets.append([ids[-1] for ids in alike] + absent)
+                first_read.append(len(targets))
+            first_sequence.append(len(parts))
+
+        offsets, index = np.cumsum([0, *map(len, pieces)]), np.array(parts)
+        starts, stops = offsets[index], offsets[index + 1]
+        starts[:, 1] = np.maximum(starts[:, 1], stops[:, 1] - wanted.max_length)  # a long input loses its first tokens
+        starts[:, 0] = np.maximum(starts[:, 0], stops[:, 0] - wanted.max_length + stops[:, 1] - starts[:, 1])
+        spans = np.stack([starts, stops], axis=2).reshape(-1, 4)
+        arrays = np.array(first_sequence), np.array(first_read), np.array(targets, np.int64)
+        return cls(queries, wanted, start is not None, np.concatenate(pieces), spans, *arrays)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.spans)[:, ::2].sum(1)
+
+    @cached_property
+    def read_counts(self) -> np.ndarray:
+        return np.diff(self.first_read)
+
+    @cached_property
+    def query_of(self) -> np.ndarray:
+        """By sequence: the position of its query."""
+        return np.repeat(np.arange(len(self.queries)), np.diff(self.first_sequence))
+
+    @cached_property
+    def input_lengths(self) -> np.ndarray:
+        """By sequence: its length, or that of its encoder's input."""
+        if not self.encoder_decoder:
+            return self.lengths
+        return np.minimum([query.fed_tokens(True) for query in self.queries], self.wanted.max_length)[self.query_of]
+
+    @property
+    def longest(self) -> int:
+        return int(self.input_lengths.max())
+
+    def sequence(self, number: int) -> np.ndarray:
+        return np.concatenate([self.tokens[start:stop] for start, stop in self.spans[number].reshape(2, 2).tolist()])
+
+    def source(self, number: int) -> np.ndarray:
+        """What a sequence's encoder is given; with no encoder, the sequence."""
+        if not self.encoder_decoder:
+            return self.sequence(number)
+        return self.queries[self.query_of[number]].context[-self.wanted.max_length :]
+
+    def reads(self, sequences: np.ndarray) -> np.ndarray:
+        """The reads of the sequences, in their order."""
+        ends, counts = self.first_read[sequences + 1], self.read_counts[sequences]
+        return np.repeat(ends - counts.cumsum(), counts) + np.arange(counts.sum())
+
+    def sorted(self, sequences: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The sequences in the tree's order, and how many tokens each shares with the one before."""
+        chosen = np.arange(len(self.spans)) if sequences is None else sequences
+        return native.sort_sequences(self.tokens, self.spans, chosen)
+
+    def sorted_from(self, sequences: np.ndarray, first: int) -> np.ndarray:
+        """Another order of the same tree, with no more tokens in it: the branch of `first` leads at every fork."""
+        order, shared = self.sorted(sequences)
+        at = int(np.flatnonzero(order == first)[0])
+        before, after = np.minimum.accumulate(shared[at:0:-1])[::-1], np.minimum.accumulate(shared[at + 1 :])
+        return order[np.argsort(-np.r_[before, self.lengths[first] + 1, after], kind="stable")]
+
+    def fingerprint(self) -> str:
+        """Of every sequence in full, the targets, and the encoder's inputs. Journals hold it, so it must not change."""
+        digest = hashlib.sha256()
+        for start, stop in self.spans.reshape(-1, 2).tolist():
+            digest.update(self.tokens[start:stop].data)
+        digest.update(self.targets.data)
+        for number in range(len(self.spans) if self.encoder_decoder else 0):
+            digest.update(self.source(number).data)
+        return digest.hexdigest()
+
+    def tree_tokens(self) -> int:
+        return int(self.lengths.sum() - self.sorted()[1].sum())

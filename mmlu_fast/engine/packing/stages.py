@@ -1,0 +1,66 @@
+"""A stream of queries in stages, each of which becomes one token tree.
+
+The first is small, so that work starts early, and they double, so that little is lost at their joints. Their
+bounds follow from the queries alone, never from timing: repeated runs give the same scores, and ranks agree.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mmlu_fast.engine.packing.packs import share_of
+from mmlu_fast.engine.packing.requests import Requests
+from mmlu_fast.engine.packing.scores import ScoreAccumulator
+from mmlu_fast.engine.packing.stream import QueryStream
+from mmlu_fast.queries import Query, Share
+
+_FIRST_TOKENS = 2**16
+_MOST_TOKENS = 2**20  # the tree takes about 30 bytes of host memory for each
+
+
+class _Size(NamedTuple):
+    shared: int  # about the tokens of its tree
+    whole: int  # of its prompts
+
+
+class Stages:
+    def __init__(self, stream: QueryStream, decoder_start: int | None, share: Share, wave_tokens: int) -> None:
+        self._stream, self._decoder_start, self._share = stream, decoder_start, share
+        self._wave_tokens = wave_tokens if share.ranks == 1 else 0  # ranks may have planned other waves
+        self._sizes: list[_Size] = []  # by group, without what is done
+        self._taken = 0
+
+    def __iter__(self) -> Iterator[ScoreAccumulator]:
+        most, tokens = max(_FIRST_TOKENS, self._wave_tokens), 0
+        queries: list[Query] = []
+        for position, group in enumerate(self._stream):
+            size = self._measured()[position].shared // self._share.ranks
+            if queries and tokens + size > most:
+                yield self._stage(queries)
+                queries, tokens, most = [], 0, min(2 * most, max(_MOST_TOKENS, 4 * self._wave_tokens))
+            queries += self._left(group)
+            tokens, self._taken = tokens + size, position + 1
+        if queries:
+            yield self._stage(queries)
+
+    def later_tokens(self, *, shared: bool) -> int:
+        """An estimate for the queries that are made but not yet in a stage."""
+        return (
+            sum(size.shared if shared else size.whole for size in self._measured()[self._taken :]) // self._share.ranks
+        )
+
+    def _stage(self, queries: Sequence[Query]) -> ScoreAccumulator:
+        requests, (_, rank, ranks) = Requests.build(queries, self._stream.wanted, self._decoder_start), self._share
+        own = None if ranks == 1 else share_of(requests, np.arange(len(requests.spans)), rank, ranks)
+        return ScoreAccumulator(requests, own)
+
+    def _left(self, group: Sequence[Query]) -> list[Query]:
+        return [query for query in group if query.number not in self._share.done]
+
+    def _measured(self) -> list[_Size]:
+        for queries in map(self._left, self._stream.made[len(self._sizes) :]):
+            beginnings = [len(query.beginning) for query in queries]
+            own = sum(len(query.ending) + sum(len(ids) - 1 for ids in query.continuations) for query in queries)
+            self._sizes.append(_Size(own + max(beginnings, default=0), own + sum(beginnings)))
+        return self._sizes

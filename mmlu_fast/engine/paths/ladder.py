@@ -1,0 +1,105 @@
+"""Which path runs a model: the fastest that neither its structure nor a check rules out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mmlu_fast.engine.layers.llama_shape import LlamaShape
+from mmlu_fast.engine.loop import ExecutionPath
+from mmlu_fast.engine.memory.plan import TREE_PATHS
+from mmlu_fast.engine.memory.weights import Weights
+from mmlu_fast.engine.model.foreign_code import ForeignCode
+from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.model.traits import why_no_tree, why_unshared
+from mmlu_fast.engine.paths.cached import CachedPath
+from mmlu_fast.engine.paths.plain import PlainPath
+from mmlu_fast.engine.paths.tree import TreePath
+from mmlu_fast.engine.runtime.failures import Disagreement, Unsupported, trial
+from mmlu_fast.errors import ModelError, warn
+
+PATHS = ("fused", "tree", "cached", "plain")  # fastest first
+_RUNGS = (*PATHS, "own")  # the last is `plain` as the caller's own code would run the model
+
+
+class Ladder:
+    def __init__(self, structure: LanguageModel, fastest: str, foreign: Sequence[ForeignCode], trusted: bool) -> None:
+        self.rung, self._structure, self._foreign, self._trusted = fastest, structure, foreign, trusted
+        self._reasons: list[str] = []  # why each faster path was given up
+        self._unfused: dict[int, Unsupported] = {}
+
+    @property
+    def name(self) -> str:
+        return "plain" if self.rung == "own" else "tree" if self.rung == "fused" and self._unfused else self.rung
+
+    @property
+    def reason(self) -> str:
+        reasons, depth = list(dict.fromkeys(self._reasons)), len(self._structure.layers or ())
+        if self._unfused:
+            index, why = next(iter(self._unfused.items()))
+            fused = depth - len(self._unfused)
+            reasons.append(f"{fused} of {depth} layers are fused, but not layer {index}: {why}" if fused else str(why))
+        return "; ".join(reasons)
+
+    def rule_out(self, longest: int) -> None:
+        """Step down as far as can be told without running the model."""
+        for code in self._foreign:
+            if not self._trusted:
+                self._go_to("own", Unsupported(f"it has {code.description}"))
+            elif code.module is None:
+                self._go_to("cached" if code.replaces_attention else "tree", Unsupported(f"it has {code.description}"))
+        if reason := why_unshared(self._structure, longest):
+            self._go_to("plain", Unsupported(reason))
+        try:
+            if self.rung in TREE_PATHS and (reason := why_no_tree(self._structure)):
+                raise Unsupported(reason)
+        except Unsupported as unsupported:
+            self._go_to("cached", unsupported)
+
+    def foresee_fusing(self) -> None:
+        """From the layers' structure alone. Their check, which needs weights, may still find against it."""
+        shape = LlamaShape(self._structure.device)
+        for index, layer in enumerate((self._structure.layers or ()) if self.rung == "fused" else ()):
+            try:
+                with trial("reading a layer as Llama's"):
+                    shape.read(layer)
+            except Unsupported as reason:
+                self._unfused[index] = reason
+
+    def announce(self) -> None:
+        if self._foreign and not self._trusted:
+            more = f" and {len(self._foreign) - 1} more" if len(self._foreign) > 1 else ""
+            warn(
+                f"the model has {self._foreign[0].description}{more}. Such code may depend on a token's row, so "
+                "prompts run whole and one at a time, as in your own forward, which is many times slower. If it "
+                "treats every token alike, pass trust_hooks=True"
+            )
+
+    def start(self, weights: Weights, probe: np.ndarray, longest: int) -> ExecutionPath:
+        """The current rung's path, checked on the probe."""
+        if self.rung in TREE_PATHS:
+            path = TreePath(weights, probe, longest, fuse=self.rung == "fused")
+            self._unfused = path.why_unfused
+            return path
+        if self.rung == "cached":
+            return CachedPath(weights, probe)
+        return PlainPath(weights, probe, alone=self.rung == "own")
+
+    def step_down(self, reason: Unsupported, *, may_be_the_fusing: bool = False) -> None:
+        if self.rung == "own":
+            raise ModelError(f"the model cannot be scored: {reason}") from reason
+        if self.rung not in TREE_PATHS:
+            lower = _RUNGS[_RUNGS.index(self.rung) + 1]
+        elif may_be_the_fusing and self.rung == "fused" and len(self._unfused) < len(self._structure.layers or ()):
+            lower = "tree"
+        else:  # after a disagreement, whatever joins its tokens is unknown, so no cache is trusted to hold it
+            lower = "plain" if isinstance(reason, Disagreement) else "cached"
+        self._go_to(lower, reason)
+
+    def _go_to(self, rung: str, reason: Unsupported) -> None:
+        if _RUNGS.index(rung) > _RUNGS.index(self.rung):
+            given_up = {"tree": "fused", "own": "batched plain"}.get(
+                rung, "tree" if self.rung == "fused" else self.rung
+            )
+            reason.announce(f"the {given_up} path")
+            self.rung, self._unfused = rung, {}
+            self._reasons.append(str(reason))

@@ -1,0 +1,129 @@
+"""The `tree` and `fused` paths: packs of the token tree, through layers that the engine calls itself."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from mmlu_fast.engine.layers.attention import PackAttention, PrefixCache
+from mmlu_fast.engine.layers.fused import FusedLayer
+from mmlu_fast.engine.layers.head import HeadInput, OwnHead, find_head
+from mmlu_fast.engine.layers.llama_shape import LlamaShape
+from mmlu_fast.engine.layers.stack import LayerCall, LayerStack
+from mmlu_fast.engine.loop import ExecutionPath, Job, Unit
+from mmlu_fast.engine.memory.activations import ActivationStore
+from mmlu_fast.engine.memory.weights import Weights
+from mmlu_fast.engine.packing.packs import Pack, Tree, split_tree
+from mmlu_fast.engine.paths.self_check import TreeCheck
+from mmlu_fast.engine.runtime.failures import Unsupported, trial
+from mmlu_fast.kernels.backends import upload
+
+
+class TreePath(ExecutionPath):
+    def __init__(self, weights: Weights, probe: np.ndarray, longest: int, *, fuse: bool) -> None:
+        super().__init__(weights)
+        self.stack = stack = LayerStack(self.model, longest)
+        self.fused: dict[int, FusedLayer] = {}  # by layer; the others run through their own modules
+        self.why_unfused: dict[int, Unsupported] = {}
+        self._shape = LlamaShape(self.model.device) if fuse else None
+        tokens = upload(probe[:3].astype(np.int64), self.model.device)[None]
+        with weights.embedding_of(probe):
+            self._check: TreeCheck | None = TreeCheck(stack, probe)
+            states = stack.begin(tokens, None).states
+        self.head = find_head(self.model, partial(stack.finish, tokens, None, states), weights.head)
+        if isinstance(self.head, OwnHead) and (weights.streamed or self.head.module is None):
+            raise Unsupported(self.head.reason)
+        weights.require_light(self._check.inputs[1])
+        if not weights.streamed:  # streamed layers are checked during the first wave, which loads them anyway
+            for _ in self.layers():
+                pass
+
+    def waves(self, job: Job) -> Iterator[Sequence[Unit]]:
+        requests, first_tokens = job.requests, None
+        if self.weights.streamed:
+            orders = split_tree(requests, job.sequences, self.weights.plan.wave_tokens)
+        elif job.audited:  # cut in two, so that the audit also sees a prefix carried from pack to pack
+            orders = [requests.sorted_from(job.sequences, job.audited[0])]
+            first_tokens = int(requests.lengths[job.audited[0]]) // 2
+        else:
+            orders = [requests.sorted(job.sequences)[0]]
+        trees = [Tree(requests, order) for order in orders]
+        job.usage.expect(sum(map(len, trees)))
+        for tree in trees:
+            caches: list[PrefixCache] = [{} for _ in self.stack.layers]
+            units = (PackState(self, pack, caches, job.isolate) for pack in tree.packs(job.pack_tokens, first_tokens))
+            yield from [list(units)] if self.weights.streamed else ([unit] for unit in units)
+
+    def layers(self) -> Generator[int, None, None]:
+        """The first time round, each is checked, and fused if it can be."""
+        check = self._check
+        with closing(self.weights.layers()) as indices:
+            for index in indices:
+                if check:
+                    check.layer(index)
+                    self._fuse(index, check)
+                yield index
+        if check:
+            check.whole(resident=not self.weights.streamed)
+            self._check = None
+
+    def activation_store(self) -> ActivationStore:
+        return self.weights.activation_store()
+
+    def _fuse(self, index: int, check: TreeCheck) -> None:
+        if self._shape:
+            try:
+                with trial("reading a layer as Llama's"):
+                    self.fused[index] = check.fuse(self._shape.read(self.stack.layers[index]))
+            except Unsupported as reason:
+                if type(reason) not in map(type, self.why_unfused.values()):  # once, not for each layer
+                    reason.announce("the fused block")
+                self.why_unfused[index] = type(reason)(str(reason))  # without its traceback, which holds tensors
+
+
+@dataclass
+class PackState:
+    """A pack on its way through the layers."""
+
+    path: TreePath
+    pack: Pack
+    caches: list[PrefixCache]  # by layer, shared with the packs before and after
+    isolate: bool
+    states: Tensor = field(init=False)
+    calls: list[LayerCall] = field(init=False)
+    scored_only: bool = False  # the states are those of the scored rows
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self.pack.tokens
+
+    def begin(self) -> None:
+        placed = self.pack.on(self.path.model.device)
+        inputs = self.path.stack.begin(placed.tokens, placed.position_ids)
+        self.states, self.calls = inputs.states, inputs.calls
+
+    def run_layer(self, index: int) -> None:
+        attention, call = PackAttention(self.pack, self.caches[index], self.isolate), self.calls[index]
+        if fused := self.path.fused.get(index):
+            self.scored_only = index == len(self.calls) - 1 and len(self.pack.scored) < len(self.tokens)
+            self.states = fused(self.states, call, attention, scored_only=self.scored_only)
+        else:
+            self.states = self.path.stack.run(index, self.states, call, attention)
+
+    def finish(self) -> Iterator[HeadInput]:
+        placed, head = self.pack.on(self.path.model.device), self.path.head
+        for start in range(0, len(placed.scored), head.most_reads):
+            part = slice(start, start + head.most_reads)
+            rows = placed.scored[part]
+            if self.scored_only:
+                states = self.states[..., part, :]
+            else:
+                states = self.states.index_select(-2, rows.to(self.states.device))
+            finish = partial(self.path.stack.finish, placed.tokens[:, rows], placed.position_ids[:, rows], states)
+            yield HeadInput(self.pack.reads[part], head.take(finish, lambda last: last[0]))
+
+    def close(self) -> None:
+        vars(self).pop("states", None)

@@ -1,0 +1,1 @@
+"""Devices, transfers, tolerances and failures."""

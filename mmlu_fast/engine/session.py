@@ -1,0 +1,190 @@
+"""One run: stage after stage through the loop, stepping down a path or halving the pack where it must."""
+
+import gc
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+
+import numpy as np
+import torch
+
+from mmlu_fast.engine.loop import ExecutionPath, Job, run_job
+from mmlu_fast.engine.memory.plan import TREE_PATHS, MemoryPlan, capped
+from mmlu_fast.engine.memory.weights import Weights
+from mmlu_fast.engine.model.foreign_code import has_classes_of_its_own
+from mmlu_fast.engine.packing.requests import Requests
+from mmlu_fast.engine.packing.scores import NotFinite, Outcome, ScoreAccumulator
+from mmlu_fast.engine.packing.stages import Stages
+from mmlu_fast.engine.packing.stream import QueryStream
+from mmlu_fast.engine.paths.audit import Audit, AuditFailed
+from mmlu_fast.engine.paths.generation import generate
+from mmlu_fast.engine.placement import Placement
+from mmlu_fast.engine.runtime.failures import Unsupported, is_out_of_memory
+from mmlu_fast.engine.runtime.transfers import Download
+from mmlu_fast.engine.runtime.usage import Usage
+from mmlu_fast.errors import BudgetError, ModelError, warn
+from mmlu_fast.kernels.backends import upload
+from mmlu_fast.queries import ProgressSink, Query, Share
+
+
+class Session:
+    """Making one plans for the first queries, so a budget that is too small is refused before any weight is read."""
+
+    plan: MemoryPlan
+    weights: Weights
+
+    def __init__(self, placement: Placement, queries: QueryStream) -> None:
+        self._placement, self._queries, self.ladder = placement, queries, placement.ladder()
+        self._longest = 0  # that the plan and the path's check hold for
+        self._plan_for(self._longest_of(next(iter(queries))))
+        self._pack_tokens = self.plan.pack_tokens
+        self._borrowed = ExitStack()
+        self._placed = False
+        self._path: ExecutionPath | None = None
+        self._audit: Audit | None = None
+        self._arriving: deque[tuple[ScoreAccumulator, np.ndarray, Download]] = deque()
+        self._held: list[tuple[ScoreAccumulator, np.ndarray, np.ndarray]] = []  # until the audit has passed
+
+    def score(self, share: Share, sink: ProgressSink | None) -> Generator[list[Outcome], None, None]:
+        """Outcomes as they arrive, and often none, so that the caller has its turn. A GPU is not waited for."""
+        with self._borrowed:
+            try:
+                for stage in self._stages(share, sink):
+                    yield from self._score_stage(stage)
+                yield self._receive(wait=True)
+            except NotFinite as first:
+                raise ModelError(self.weights.model.not_finite(self._culprit(first))) from None
+
+    def generate(self, share: Share, sink: ProgressSink | None) -> Generator[list[tuple[int, list[int]]], None, None]:
+        """Each query's number, with the tokens that were generated."""
+        with self._borrowed:
+            for stage in self._stages(share, sink):
+                pending, queries = set(stage.pending().tolist()), stage.requests.queries
+                while pending:
+                    try:
+                        self._place(stage.requests)
+                        job = Job(stage.requests, np.array(sorted(pending)), self._pack_tokens, self.usage)
+                        for sequences, tokens in generate(self.weights.model, job, alone=self.ladder.rung == "own"):
+                            pending -= set(sequences)
+                            yield [(queries[s].number, ids) for s, ids in zip(sequences, tokens, strict=True)]
+                    except (RuntimeError, MemoryError) as error:
+                        self._halve_pack(error)
+
+    def _stages(self, share: Share, sink: ProgressSink | None) -> Stages:
+        self.ladder.announce()
+        self.usage, self._quiet = Usage(self._placement.device, self._placement.weights_held(), sink), sink is None
+        stages = Stages(self._queries, self._placement.handle.decoder_start, share, self.plan.wave_tokens)
+        self.usage.later_tokens = lambda: stages.later_tokens(shared=self.ladder.name != "plain")
+        return stages
+
+    def _score_stage(self, stage: ScoreAccumulator, *, isolate: bool = False) -> Iterator[list[Outcome]]:
+        """Every attempt that fails goes a rung down or halves the pack, and both end in an error."""
+        while len(sequences := stage.pending()):
+            try:
+                if self._path is None or stage.requests.longest > self._longest:
+                    yield self._receive(wait=True)
+                    self._start_path(stage.requests, sequences)
+                assert self._path
+                audited = self._audit.sequences if self._audit else ()
+                job = Job(stage.requests, sequences, self._pack_tokens, self.usage, audited, isolate)
+                with closing(run_job(self._path, job)) as steps:
+                    for scored in steps:
+                        if scored:
+                            self._arriving.append((stage, scored.reads, Download(scored.scores)))
+                        yield self._receive(wait=False)
+                yield self._receive(wait=self._audit is not None)
+                return
+            except Unsupported as reason:
+                self.ladder.step_down(reason, may_be_the_fusing=isinstance(reason, AuditFailed))
+                if self.plan.streamed:  # what a wave holds depends on the path
+                    self._plan_for(self._longest)
+            except (RuntimeError, MemoryError) as error:
+                self._halve_pack(error)
+            if self._audit:  # what it has not cleared is computed again
+                self._arriving.clear()
+                self._held.clear()
+            self._path = self._audit = None
+            yield self._receive(wait=True)
+            gc.collect()
+            if self._placement.device.type == "cuda":
+                torch.cuda.synchronize(self._placement.device)
+                torch.cuda.empty_cache()
+
+    def _start_path(self, requests: Requests, sequences: np.ndarray) -> None:
+        self._path = None
+        self._place(requests)
+        model, checked = self.weights.model, self.ladder.rung != "own"
+        # Checks take real tokens, as many as cost next to nothing: a small part of the run, or two GFLOP.
+        free = 10**9 // max(self.plan.layer_parameters, 1)
+        run = requests.tree_tokens() * self._queries.count // len(requests.queries)
+        length = max(24, min(max(run // 1000, free), 1024, self._pack_tokens // 4))
+        if self._placement.foreign_code or has_classes_of_its_own(model):  # it may act only on late rows
+            length = max(length, self._pack_tokens, self.plan.audit_length)
+        probe = requests.source(int(requests.input_lengths.argmax()))
+        if checked:
+            probe = np.resize(probe, min(length, self._longest))
+        if checked and not self.weights.streamed:
+            model.wake(upload(probe[None, :2].astype(np.int64), model.device))
+        self._path = self.ladder.start(self.weights, probe, self._longest)
+        if checked and not self.weights.streamed:
+            audit = Audit(self._path, requests, sequences, max(run // 150, free))
+            self._audit = audit if audit.sequences else None
+
+    def _place(self, requests: Requests) -> None:
+        """Have the weights where the plan says, planning again for a prompt longer than any before."""
+        if requests.longest > self._longest:
+            self._plan_for(requests.longest)
+        if not self._placed:
+            self._borrowed.close()
+            vars(self).pop("weights", None)
+            self.weights = self._placement.load(self.plan, self._longest, self.ladder.rung, quiet=self._quiet)
+            self.plan, self._placed = self.weights.plan, True
+            self._pack_tokens = min(self._pack_tokens, self.plan.pack_tokens)
+            self._borrowed.enter_context(self.weights.model.borrowed())
+            self._borrowed.enter_context(capped(self.plan))
+
+    def _plan_for(self, longest: int) -> None:
+        self._longest, self._placed = max(longest, 4), False
+        self.ladder.rule_out(longest)
+        try:
+            self.plan = self._placement.plan(longest, self.ladder.rung)
+        except BudgetError:  # the least budget that it names has to do for every query
+            if (of_all := max(map(self._longest_of, self._queries))) > longest:
+                self._plan_for(of_all)
+            raise
+
+    def _longest_of(self, queries: Sequence[Query]) -> int:
+        encoder_decoder = self._placement.handle.encoder_decoder
+        return min(max(query.fed_tokens(encoder_decoder) for query in queries), self._queries.wanted.max_length)
+
+    def _halve_pack(self, error: Exception) -> None:
+        if not is_out_of_memory(error):
+            raise error
+        if self._pack_tokens <= 16:
+            raise BudgetError(f"out of memory even with packs of {self._pack_tokens} tokens: {error}") from None
+        self._pack_tokens //= 2
+        warn(f"ran out of memory; going on with packs of {self._pack_tokens} tokens")
+
+    def _receive(self, *, wait: bool) -> list[Outcome]:
+        while self._arriving and (wait or self._arriving[0][2].ready()):
+            stage, reads, download = self._arriving.popleft()
+            self._held.append((stage, reads, download.result()))
+            if self._audit and self._audit.passes(*self._held[-1][1:]):
+                self._audit = None
+        if self._audit or not self._held:
+            return []
+        self._placement.require_same_weights()
+        held, self._held = self._held, []
+        return [outcome for stage, reads, scores in held for outcome in stage.add(reads, scores)]
+
+    def _culprit(self, first: NotFinite) -> str:
+        """In a pack, a NaN spreads to neighbouring queries. Running again with branches isolated finds its own."""
+        self._arriving.clear()
+        if self.ladder.rung in TREE_PATHS:
+            try:
+                with suppress(BudgetError):
+                    deque(self._score_stage(first.stage, isolate=True), maxlen=0)
+                    self._receive(wait=True)
+            except NotFinite as isolated:
+                return isolated.label
+        return first.label

@@ -1,0 +1,83 @@
+"""Text to the tokens that are scored, by lm-eval's rules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mmlu_fast.errors import ModelError, warn
+from mmlu_fast.prompts.prefix_tokenizer import Context, Endings, Ids, PrefixTokenizer, Text
+from mmlu_fast.queries import Prompt, Query
+
+
+class QueryEncoder:
+    def __init__(self, tokenizer: Any, *, encoder_decoder: bool) -> None:
+        self.encoder_decoder = encoder_decoder
+        self.tokens = PrefixTokenizer(tokenizer, keep_closing_tokens=encoder_decoder)
+
+    def announce(self) -> None:
+        if self.tokens.closing_ids and not self.encoder_decoder:
+            closing = self.tokens.tokenizer.decode(self.tokens.closing_ids)
+            warn(f"the tokenizer ends every text with {closing!r}; it is left off, since the answer follows the prompt")
+
+    def fitted(self, prompts: Sequence[Prompt], max_length: int) -> list[tuple[Prompt, Query]]:
+        """Each prompt in its longest form that fits, or else in its shortest."""
+        found = list(zip(prompts, self.encode(prompts), strict=True))
+        shorter = {
+            i: prompt.shorter()
+            for i, (prompt, query) in enumerate(found)
+            if prompt.shorter and query.fed_tokens(self.encoder_decoder) > max_length
+        }
+        refitted = self.fitted(list(shorter.values()), max_length) if shorter else ()
+        for i, (prompt, query) in zip(shorter, refitted, strict=True):
+            found[i] = prompt, query._replace(shortened=True)
+        return found
+
+    def encode(self, prompts: Sequence[Prompt]) -> list[Query]:
+        if not prompts[0].continuations:  # nothing is scored, so any token will do as the continuation
+            contexts = self._contexts([(prompt.beginning, prompt.ending) for prompt in prompts])
+            firsts = [tuple(np.concatenate(context)[:1].tolist()) for context in contexts]
+            return [Query(p.number, p.label, *c, (ids,)) for p, c, ids in zip(prompts, contexts, firsts, strict=True)]
+        stripped: dict[str, str] = {}
+        texts, endings = zip(*(_moving_white_space(prompt, stripped) for prompt in prompts), strict=True)
+        contexts = self._contexts(texts)
+        if self.encoder_decoder:
+            alone = {ending: self._alone(ending) for ending in set().union(*endings)}
+            continuations = [tuple(alone[ending] for ending in own) for own in endings]
+        else:
+            continuations = self.tokens.continuations(texts, contexts, endings)
+        queries = []
+        for prompt, context, own, ids in zip(prompts, contexts, endings, continuations, strict=True):
+            if not (prompt.beginning or prompt.ending) or not any(map(len, context)):
+                context, ids = self._unprompted(prompt.label, own)
+            queries.append(Query(prompt.number, prompt.label, *context, ids))
+        return queries
+
+    def _contexts(self, texts: Sequence[Text]) -> list[Context]:
+        """Each distinct text is tokenised once, and with the others that begin like it."""
+        found: dict[str, dict[str, Any]] = {}
+        for beginning, ending in texts:
+            found.setdefault(beginning, {})[ending] = None
+        for beginning, own in found.items():
+            own.update(zip(list(own), self.tokens.contexts(beginning, list(own)), strict=True))
+        return [found[beginning][ending] for beginning, ending in texts]
+
+    def _alone(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokens.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _unprompted(self, label: str, endings: Endings) -> tuple[Context, Ids]:
+        """With no context, the BOS (or else the EOS) stands in, unless the continuation starts with it."""
+        if (start := self.tokens.start_id) is None:
+            raise ModelError(f"{label} has an empty context, and the tokenizer has no BOS or EOS to stand in")
+        context = np.array([start], np.int32)
+        return (context, context[:0]), tuple(ids[ids[:1] == (start,) :] for ids in map(self._alone, endings))
+
+
+def _moving_white_space(prompt: Prompt, stripped: dict[str, str]) -> tuple[Text, Endings]:
+    """What ends a context goes to its continuations. `stripped` keeps one copy of each beginning that loses some."""
+    beginning, ending = prompt.beginning, prompt.ending.rstrip()
+    moved = prompt.ending[len(ending) :]
+    if not ending:
+        beginning = stripped.setdefault(beginning, beginning.rstrip())
+        moved = prompt.beginning[len(beginning) :] + moved
+    return (beginning, ending), tuple(moved + own for own in prompt.continuations) if moved else prompt.continuations

@@ -1,0 +1,102 @@
+"""What is asked of a model and what comes back: as text (Prompt), as tokens (Query), and as an Answer."""
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from mmlu_fast.errors import UsageError
+
+
+class Prompt(NamedTuple):
+    """A context, and the alternatives that may follow it. Prompts that begin alike hold the same `beginning`."""
+
+    number: int
+    label: str  # how an error names it
+    beginning: str
+    ending: str
+    continuations: tuple[str, ...]  # none where the answer is generated
+    shorter: Callable[[], "Prompt"] | None = None  # what to ask if this is too long, before any token is cut
+
+    @property
+    def text(self) -> str:
+        return self.beginning + self.ending
+
+
+class Query(NamedTuple):
+    """A Prompt in tokens. Queries that begin alike hold the same int32 array as their `beginning`."""
+
+    number: int
+    label: str
+    beginning: np.ndarray
+    ending: np.ndarray
+    continuations: tuple[tuple[int, ...], ...]
+    shortened: bool = False  # it stands for a longer prompt
+
+    @property
+    def context(self) -> np.ndarray:
+        return np.concatenate([self.beginning, self.ending])
+
+    def fed_tokens(self, encoder_decoder: bool) -> int:
+        """The longest input that scoring it gives to the model, before any cut."""
+        beyond = 0 if encoder_decoder else max(map(len, self.continuations)) - 1
+        return len(self.beginning) + len(self.ending) + beyond
+
+    def input_tokens(self, encoder_decoder: bool, max_length: int) -> int:
+        """What scoring it by itself takes: one input if its continuations share a sequence, or else one for each."""
+        continuations = self.continuations[:1] if share_a_sequence(self.continuations) else self.continuations
+        context = len(self.beginning) + len(self.ending)
+        return sum(min(context + (0 if encoder_decoder else len(ids) - 1), max_length) for ids in continuations)
+
+    def check_lengths(self, max_length: int) -> None:
+        for number, ids in enumerate(self.continuations):
+            if not 0 < len(ids) <= max_length:
+                which = f"choice {number}" if len(self.continuations) > 1 else "the continuation"
+                raise UsageError(
+                    f"{self.label}: {which} has {len(ids)} tokens of its own; it needs 1 to {max_length} (max_length)"
+                )
+
+
+@lru_cache(64)
+def share_a_sequence(continuations: tuple[tuple[int, ...], ...]) -> bool:
+    """Whether they differ only in their last token, so that one input scores them all."""
+    return all(ids[:-1] == continuations[0][:-1] for ids in continuations)
+
+
+class Answer(NamedTuple):
+    """What a model made of one prompt, with an entry for each continuation. As a JSON list, it is a journal's."""
+
+    number: int
+    probs: Sequence[float] | None
+    logprobs: Sequence[float] | None
+    generation: str | None = None
+
+
+@dataclass(frozen=True)
+class Wanted:
+    max_length: int  # a longer input loses its first tokens
+    probs: bool = True  # among a prompt's continuations
+    logprobs: bool = True  # over the vocabulary
+    greedy: bool = False  # whether each token is the model's own first choice
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    groups: Callable[[], Iterator[list[Prompt]]]  # made as they are asked for, those with the longest first
+    count: int
+    wanted: Wanted
+    first_token_only: bool = False  # of each continuation
+
+
+class Share(NamedTuple):
+    """The prompts that one process is to answer: its part of those that are not `done`."""
+
+    done: Container[int] = ()
+    rank: int = 0
+    ranks: int = 1
+
+
+class ProgressSink(Protocol):
+    def show(self, tokens: int, total: int) -> None: ...

@@ -1,0 +1,54 @@
+"""What an evaluation needs of whatever answers its prompts."""
+
+from collections.abc import Generator
+from typing import Any, NamedTuple, Protocol
+
+from mmlu_fast.queries import Answer, ProgressSink, PromptSet, Share
+from mmlu_fast.results.record import ModelInfo, Stats
+
+Answers = Generator[list[Answer], None, None]  # as they come, and often none, so that the caller has its turn
+
+
+class PromptFacts(NamedTuple):
+    tokens: int  # what running each by itself would take
+    shortened: int  # labels whose prompts lost shots or tokens
+    fingerprint: str | None  # of the tokens, if it was asked for
+
+
+class Submission(Protocol):
+    """Prompts that a scorer has been given. It may work on them in the background, and can answer them repeatedly."""
+
+    @property
+    def ready(self) -> bool:
+        """Whether `facts` is known. A fault that has been found in the prompts is raised here."""
+
+    def facts(self) -> PromptFacts:
+        """Waits until they are known."""
+
+    def close(self) -> None: ...
+
+
+class Scorer(Protocol):
+    name: str
+    context_length: int
+    encoder_decoder: bool
+    tokenizer: Any  # for its chat template
+
+    def identity(self) -> ModelInfo: ...
+
+    def fingerprint(self, *, portable: bool = False) -> str:
+        """A `portable` one is the same for copies of the model on other machines."""
+
+    def submit(self, prompts: PromptSet, *, fingerprint: bool = False) -> Submission: ...
+
+    def admit(self, submission: Any) -> None:
+        """Get ready to answer it, refusing at once what is known not to work."""
+
+    def score(self, share: Share, progress: ProgressSink | None) -> Answers:
+        """The probabilities of the continuations of the prompts last admitted."""
+
+    def generate(self, share: Share, progress: ProgressSink | None) -> Answers:
+        """The text that the model writes after each of them."""
+
+    def stats(self) -> Stats:
+        """This process's part in that; the figures of the prompts, and the time, are left at 0."""

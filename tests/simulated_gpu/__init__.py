@@ -1,0 +1,112 @@
+"""A simulated CUDA device, on which the CUDA branches run where there is no GPU.
+
+Tensors stay plain CPU tensors, whose storage is marked with the device that it is taken to be on. Work is done
+at once, while a record of what a real device would only have queued shows what could have gone wrong there.
+It has one device, no clock and none of CUDA's own kernels, so it says nothing of speed or of cuBLAS's rounding.
+"""
+
+import contextlib
+import os
+import threading
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+
+from tests.simulated_gpu.allocator import Allocator
+from tests.simulated_gpu.launches import launching
+from tests.simulated_gpu.streams import Event, Stream, Timeline
+from tests.simulated_gpu.tensors import Operations, Placement, apparent_device
+
+NAME = "simulated GPU"
+
+
+class SimulatedGPU:
+    def __init__(self, capability, memory, interpret):
+        self.capability, self.interpret = capability, interpret
+        self.timeline, self.allocator = Timeline(), Allocator(memory)
+
+    @property
+    def races(self):
+        return sorted(self.timeline.races)
+
+    @property
+    def waits(self):
+        """How often the host has had to wait for the device, by place."""
+        return self.timeline.waits
+
+    @property
+    def launches(self):
+        return self.timeline.launches
+
+
+@contextlib.contextmanager
+def simulated_gpu(capability=(9, 0), memory=80 * 2**30, interpret=False):
+    """Triton kernels run in the interpreter if `interpret`; otherwise much quicker CPU code stands in for them."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    # These look at torch.cuda as they are imported, and keep what they find.
+    import torch._dynamo
+    import transformers.modeling_utils  # noqa: F401
+
+    from mmlu_fast.kernels import dispatch, tuning
+
+    gpu, run = SimulatedGPU(capability, memory, interpret), threading.Thread.run
+
+    def run_with_modes(thread):  # torch keeps modes for each thread
+        with Placement(gpu), Operations(gpu):
+            run(thread)
+
+    def forget():
+        tuning.generation.cache_clear()
+        tuning.tiles.cache_clear()
+        dispatch.forget_checks()
+
+    attributes = {
+        "device": property(apparent_device),
+        "is_cuda": property(lambda tensor: tensor.device.type == "cuda"),
+        "is_cpu": property(lambda tensor: tensor.device.type == "cpu"),
+    }
+    with contextlib.ExitStack() as stack:
+        stack.callback(forget)
+        stack.enter_context(patch.multiple(torch.Tensor, **attributes))
+        stack.enter_context(patch.multiple(torch.cuda, **_cuda_functions(gpu)))
+        stack.enter_context(patch.object(threading.Thread, "run", run_with_modes))
+        stack.enter_context(launching(gpu))
+        stack.enter_context(Placement(gpu))
+        stack.enter_context(Operations(gpu))
+        forget()
+        yield gpu
+
+
+def _cuda_functions(gpu):
+    timeline, allocator, (major, minor) = gpu.timeline, gpu.allocator, gpu.capability
+    card = SimpleNamespace(name=NAME, major=major, minor=minor, total_memory=allocator.total, multi_processor_count=132)
+    vars(card).update(memory_clock_rate=2_619_000, memory_bus_width=5120)  # transformers reads these
+    constants = {
+        **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
+        **dict.fromkeys(("init", "set_device", "manual_seed_all", "set_rng_state")),
+        "is_current_stream_capturing": False,
+        "device_count": 1,
+        "current_device": 0,
+        "device": contextlib.nullcontext(),
+        "get_rng_state": torch.zeros(16, dtype=torch.uint8),
+        "get_device_capability": gpu.capability,
+        "get_device_name": NAME,
+        "get_device_properties": card,
+    }
+    return {name: lambda *_, value=value, **__: value for name, value in constants.items()} | {
+        "Stream": lambda *_, **__: Stream(timeline),
+        "Event": lambda **_: Event(timeline),
+        "stream": timeline.on_stream,
+        "current_stream": lambda *_: timeline.current,
+        "synchronize": lambda *_: timeline.wait_for_all(),
+        "empty_cache": allocator.release,
+        "mem_get_info": lambda *_: (allocator.total - allocator.reserved, allocator.total),
+        "memory_allocated": lambda *_: allocator.allocated,
+        "memory_reserved": lambda *_: allocator.reserved,
+        "max_memory_allocated": lambda *_: allocator.peak_allocated,
+        "max_memory_reserved": lambda *_: allocator.peak_reserved,
+        "reset_peak_memory_stats": lambda *_: allocator.reset_peaks(),
+        "get_per_process_memory_fraction": lambda *_: allocator.fraction,
+        "set_per_process_memory_fraction": lambda fraction, *_: setattr(allocator, "fraction", fraction),
+    }

@@ -1,0 +1,66 @@
+"""Triton's launches on the simulated device: interpreted, or by much quicker CPU code that stands in for a kernel."""
+
+from unittest.mock import patch
+
+import torch
+
+from tests.simulated_gpu.tensors import on_device, tensors_in, undisguised, uses_of
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_WRITES = {
+    "_rms_norm_kernel": ["out"],
+    "_rotary_kernel": ["states"],
+    "_gated_activation_kernel": ["gate"],
+    "_tree_attention_kernel": ["output"],
+    "_choice_softmax_kernel": ["probs"],
+    "_scan_kernel": ["row_maxes", "sum_exps", "top_ids"],
+    "_finish_kernel": ["logprobs", "normalisers", "top_logits", "best_ids"],
+}
+
+
+def launching(gpu):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    interpreted = InterpretedFunction.__getitem__
+
+    def launcher(kernel, grid):
+        def launch(*args, **constants):
+            name, named = kernel.__name__, dict(zip(kernel.arg_names, args, strict=False)) | constants
+            if not all(map(on_device, tensors_in(args))):
+                raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+            if any(count > limit for count, limit in zip(grid, _GRID_LIMITS, strict=False)):
+                raise RuntimeError("Triton Error [CUDA]: invalid argument")
+            written = [named[argument] for argument in _WRITES[name]]
+            gpu.timeline.enqueue(name, uses_of(tensors_in(args)), uses_of(tensors_in(written)))
+            with undisguised(), torch.no_grad():
+                if gpu.interpret:
+                    return interpreted(kernel, grid)(*args, **constants)
+                for target, values in zip(written, _stand_in(name, named), strict=False):
+                    if target is not None:
+                        target.copy_(values)
+
+        return launch
+
+    return patch.object(InterpretedFunction, "__getitem__", launcher)
+
+
+def _stand_in(name, a):
+    """What the kernel writes, given its arguments by name."""
+    from mmlu_fast.kernels import choice_softmax, gated_activation, rms_norm, rotary, token_logprobs, tree_attention
+
+    if name == "_rms_norm_kernel":
+        return [rms_norm.rms_norm_reference(a["states"], a["weight"], a["eps"], a["OFFSET"], a["residual"])]
+    if name == "_rotary_kernel":
+        return [rotary.rotary_reference(a["states"], a["cos"], a["sin"])]
+    if name == "_gated_activation_kernel":
+        return [gated_activation.gated_activation_reference(a["gate"], a["up"], "gelu_tanh" if a["GELU"] else "silu")]
+    if name == "_tree_attention_kernel":
+        layout = tree_attention.TreeLayout(a["query_rows"], a["positions"], a["subtree_end"])
+        options = {option: a[option] for option in ("scale", "window", "softcap", "sinks")}
+        return [tree_attention.tree_attention(a["query"], a["key"], a["value"], layout, backend="native", **options)]
+    head, transform = (a["hidden"], a["weight"]), (a["bias"], a["scale"], a["softcap"])
+    if name == "_choice_softmax_kernel":
+        return [choice_softmax.choice_softmax_reference(*head, a["choice_ids"], *transform)]
+    if name == "_finish_kernel":
+        return token_logprobs.scan_vocabulary_reference(*head, a["token_ids"], *transform, a["best_ids"] is not None)
+    return []  # the scan's partial sums are not needed for that
