@@ -11,13 +11,13 @@ from mmlu_fast import evaluate
 from mmlu_fast.benchmark.measure import measure
 from mmlu_fast.engine.layers import fused
 from mmlu_fast.engine.layers.head import FusedHead
-from mmlu_fast.engine.layers.linear import DenseLinear
+from mmlu_fast.engine.layers.linear import DenseLinear, OneDnnLinear
 from mmlu_fast.engine.paths.audit import Audit
 from mmlu_fast.engine.paths.tree import TreePath
 from mmlu_fast.kernels.tree_attention import tree_attention
 
 PARTS = {
-    "matrix products": [DenseLinear.__call__, DenseLinear.add_into],
+    "matrix products": [DenseLinear.__call__, OneDnnLinear.__call__, DenseLinear.add_into],
     "tree attention": [tree_attention],
     "norms, rotary and activation": [fused.rms_norm, fused.rotary_, fused.gated_activation_],
     "the head": [FusedHead.score],
@@ -49,6 +49,9 @@ def test_the_audit_of_the_whole_test(benchmark, once, data, tokenizer):
         if len(found) == len(self.sequences):
             raise KeyboardInterrupt
 
-    with patch.object(Audit, "_compare", timed):
-        once(lambda: pytest.raises(KeyboardInterrupt, evaluate, model, tokenizer, progress=False, **data))
+    def run():
+        with patch.object(Audit, "_compare", timed), pytest.raises(KeyboardInterrupt):
+            evaluate(model, tokenizer, progress=False, **data)
+
+    once(run)
     benchmark.extra_info.update(tokens=[tokens for tokens, _ in found], seconds=sum(seconds for _, seconds in found))

@@ -8,13 +8,15 @@ import subprocess
 import pytest
 import torch
 
-from bench.setting import DTYPE, ON_GPU, RUN_MODULE, TINY, cpu_only, gpu_only, model_of
+from bench.setting import DEVICE, DTYPE, ON_GPU, RUN_MODULE, TINY, cpu_only, gpu_only, model_of
+from mmlu_fast import evaluate
 from mmlu_fast.benchmark.comparison import require_agreement
 from mmlu_fast.benchmark.shapes import SHAPES
+from mmlu_fast.errors import BudgetError
 
 
 def write(shape, layers, tokenizer, folder):
-    model_of(shape, layers, torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")
+    model_of(shape, layers, torch.bfloat16, streamed=shape != "tiny").save_pretrained(folder, max_shard_size="2GB")
     tokenizer.save_pretrained(folder)
     torch.cuda.empty_cache()
     return folder
@@ -45,7 +47,9 @@ def test_streaming(benchmark, once, choose, tokenizer, tmp_path, shape, layers, 
     """The file cache is emptied before the streamed run; later waves may find it warm."""
     data, folder = choose(subjects), write(shape, layers, tokenizer, tmp_path / "model")
     if TINY:
-        cap = "161MiB" if ON_GPU else "1500KiB"
+        with pytest.raises(BudgetError) as refusal:
+            evaluate(folder, device=DEVICE, dtype=DTYPE, max_memory=1, **data)
+        cap = str(refusal.value).split()[-1]  # the least that works
     size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     try:
         resident = run("resident", folder, cap, data)

@@ -46,14 +46,15 @@ def _run(backend: str, gate: Tensor, up: Tensor, activation: Activation) -> Tens
     else:
         tile = tuning.tile("gated_activation", gate)
         launch(
-            _gated_activation_kernel, (rows, ceil_div(width, tile.columns)), gate, up,
+            _gated_activation_kernel, (ceil_div(rows * width, tile.columns),), gate, up, rows,
             WIDTH=width, GELU=gelu, BLOCK=tile.columns, num_warps=tile.warps,
         )  # fmt: skip
     return gate
 
 
 def _examples(noise: Noise, width: int, activation: Activation) -> Iterator[tuple[Any, ...]]:
-    yield 3 * noise(3, width), noise(3, width), activation
+    shape = (3 + 8192 // max(width, 1), width)
+    yield 3 * noise(*shape), noise(*shape), activation
 
 
 _KERNEL = Kernel("gated_activation_", _run, _examples)
@@ -64,13 +65,13 @@ def gated_activation_reference(gate: Tensor, up: Tensor, activation: Activation)
     return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
 
-@jit()
+@jit("rows")
 def _gated_activation_kernel(
-    gate: tl.tensor, up: tl.tensor, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr
+    gate: tl.tensor, up: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     dtype: tl.constexpr = gate.dtype.element_ty
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    cell, mask = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    cell = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = cell < tl.cast(rows, tl.int64) * WIDTH
     x = tl.load(gate + cell, mask).to(tl.float32)
     inner = x
     if GELU:  # (1 + tanh(u)) / 2 is sigmoid(2u)

@@ -11,6 +11,7 @@ from torch import Tensor
 from mmlu_fast.kernels import tuning
 from mmlu_fast.kernels.backends import (
     Backend,
+    ceil_div,
     check_tensor,
     jit,
     launch,
@@ -48,17 +49,20 @@ def _run(backend: str, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         threads = torch.get_num_threads()
         native.rotary(native_heads(states), cos.data_ptr(), sin.data_ptr(), tokens, heads, rotated, threads)
     else:
+        tile, head_block, half_block = tuning.tile("rotary", states), power_of_two(heads), power_of_two(rotated // 2)
+        together = max(1, tile.columns // (head_block * half_block))  # tokens: a few key heads would not fill a block
         launch(
-            _rotary_kernel, (tokens,), states, cos, sin, HEADS=heads, SIZE=size, HALF=rotated // 2,
-            HEAD_BLOCK=power_of_two(heads), HALF_BLOCK=power_of_two(rotated // 2),
-            num_warps=tuning.tile("rotary", states).warps,
+            _rotary_kernel, (ceil_div(tokens, together),), states, cos, sin, tokens,
+            HEADS=heads, SIZE=size, HALF=rotated // 2, TOKENS=together, HEAD_BLOCK=head_block, HALF_BLOCK=half_block,
+            num_warps=tile.warps,
             enable_fp_fusion=False,  # a fused multiply-add would skip a rounding that the model makes
         )  # fmt: skip
     return states
 
 
 def _examples(noise: Noise, heads: int, size: int, rotated: int) -> Iterator[tuple[Any, ...]]:
-    yield noise(3, heads, size), noise(3, rotated).cos(), noise(3, rotated).sin()
+    tokens = 3 + 8192 // max(heads * rotated, 1)  # more than one block, and a ragged last one
+    yield noise(tokens, heads, size), noise(tokens, rotated).cos(), noise(tokens, rotated).sin()
 
 
 _KERNEL = Kernel("rotary_", _run, _examples)
@@ -76,14 +80,15 @@ def _scaled(x: tl.tensor, table: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return narrow(x.to(tl.float32) * tl.load(table, mask).to(tl.float32), x.dtype).to(tl.float32)
 
 
-@jit()
+@jit("tokens")
 def _rotary_kernel(
-    states: tl.tensor, cos: tl.tensor, sin: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+    states: tl.tensor, cos: tl.tensor, sin: tl.tensor, tokens: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
+    TOKENS: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    head, d = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
-    cells, inside = states + (token * HEADS + head) * SIZE + d, d < HALF
+    token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None, None]
+    head, d = tl.arange(0, HEAD_BLOCK)[None, :, None], tl.arange(0, HALF_BLOCK)[None, None, :]
+    cells, inside = states + (token * HEADS + head) * SIZE + d, (token < tokens) & (d < HALF)
     mask = (head < HEADS) & inside
     low, high = tl.load(cells, mask), tl.load(cells + HALF, mask)
     cosines, sines = cos + token * 2 * HALF + d, sin + token * 2 * HALF + d

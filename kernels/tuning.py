@@ -22,7 +22,7 @@ Generation = Literal["hopper", "ampere", "small", "least"]
 
 class Tile(NamedTuple):
     rows: int = 0
-    columns: int = 0  # vocabulary entries, keys, or values of a row
+    columns: int = 0  # vocabulary entries, keys, or a block's values
     warps: int = 4
     stages: int = 3
     block_k: int = 0  # along the hidden width
@@ -34,7 +34,7 @@ _ANY_CARD = {
     # Bound by reading the weights: narrow tiles make enough blocks for every core.
     "vocabulary, few rows": Tile(64, 128, 4, 4, block_k=64),
     "rms_norm": Tile(columns=2048),
-    "rotary": Tile(),
+    "rotary": Tile(columns=2048),
     "gated_activation": Tile(columns=2048),
 }
 # Attention's go by the largest head size that each serves.

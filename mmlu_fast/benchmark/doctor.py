@@ -32,7 +32,7 @@ _CANDIDATES = {
     "vocabulary, few rows": [Tile(64, 64, 4, 4, 64), Tile(64, 64, 4, 3, 128), Tile(64, 128, 8, 3, 64)],
     "choice_softmax": [Tile(block_k=128), Tile(block_k=512, stages=2)],
     "rms_norm": [Tile(columns=4096), Tile(columns=8192, warps=8)],
-    "rotary": [Tile(warps=2), Tile(warps=8)],
+    "rotary": [Tile(columns=1024, warps=2), Tile(columns=4096, warps=8)],
     "gated_activation": [Tile(columns=1024), Tile(columns=4096, warps=8)],
 }
 

@@ -3,7 +3,7 @@
 import gc
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 
 import numpy as np
 import torch
@@ -125,7 +125,9 @@ class Session:
             probe = np.resize(probe, min(length, self._longest))
         if checked and not self.weights.streamed:
             model.wake(upload(probe[None, :2].astype(np.int64), model.device))
-        self._path = self.ladder.start(self.weights, probe, self._longest)
+        # On a CPU the check's many small products would each wait for a core that the tokeniser has.
+        with self._queries.held_back() if model.device.type == "cpu" else nullcontext():
+            self._path = self.ladder.start(self.weights, probe, self._longest)
         if checked and not self.weights.streamed:
             audit = Audit(self._path, requests, sequences, max(run // 150, free))
             self._audit = audit if audit.sequences else None

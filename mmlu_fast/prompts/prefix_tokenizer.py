@@ -14,6 +14,7 @@ import numpy as np
 _OVERLAP = 2  # identical tokens that a join must have
 _TAILS = (8, 24, 96)  # characters, tried in turn
 _SAMPLE_EVERY = 512
+_BATCH = 1024  # texts at once: the tokenizer's own record of one is many times the size of its ids
 
 Text = tuple[str, str]  # a beginning that others share, and an ending
 Context = tuple[np.ndarray, np.ndarray]  # the same in tokens
@@ -54,9 +55,10 @@ class PrefixTokenizer:
 
     def bare(self, texts: Sequence[str]) -> list[list[int]]:
         """Without special tokens."""
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        backend: Any = getattr(self.tokenizer, "backend_tokenizer", None)
         if self.uses_seams and hasattr(backend, "encode_batch_fast"):
-            return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]  # type: ignore[union-attr]
+            batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
+            return [found.ids for own in batches for found in backend.encode_batch_fast(own, add_special_tokens=False)]
         return [self._encode(text, False) for text in texts]
 
     def contexts(self, beginning: str, endings: Sequence[str]) -> list[Context]:

@@ -14,6 +14,7 @@ from mmlu_fast.engine.layers.fused import FusedLayer
 from mmlu_fast.engine.paths.ladder import PATHS
 from mmlu_fast.engine.runtime.sizes import parse_size
 from mmlu_fast.errors import BudgetError
+from mmlu_fast.kernels import tuning
 from tests.engine.families import FAMILIES
 from tests.tiny import QUICK, assert_scores, logprobs_of, make_model, own_logprob, own_logprobs, saved
 
@@ -129,7 +130,8 @@ def test_the_whole_test_has_the_cpus_answers(shared, real_tokens, tmp_path, gpu)
 
 
 @pytest.mark.slow
-def test_a_whole_subject_through_the_interpreted_kernels(shared, tokenizer, tmp_path, simulate):
+def test_a_whole_subject_through_the_interpreted_kernels(shared, tokenizer, tmp_path, simulate, monkeypatch):
+    monkeypatch.setitem(tuning.DEFAULTS, "least", tuning.DEFAULTS["hopper"])  # float32 in the tiles that 16 bits take
     gpu, folder = (
         simulate(interpret=True),
         saved(make_model("qwen3", num_attention_heads=2, num_key_value_heads=1), tokenizer, tmp_path / "model"),

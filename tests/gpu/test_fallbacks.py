@@ -172,7 +172,7 @@ def test_tuning_keeps_the_fastest_tile_that_is_right_for_that_card(simulate, mon
     monkeypatch.setattr(doctor, "seconds_a_call", fewer_warps_are_faster)
     spoil(monkeypatch, lambda name, args, right: [-right[0]] if args["num_warps"] == 2 else right)
     assert run_doctor("--tune")[0] == 0
-    assert tuning.tiles(device) == tuning.DEFAULTS["hopper"] | {"rotary": tuning.Tile(warps=8)}
+    assert tuning.tiles(device) == tuning.DEFAULTS["hopper"] | {"rotary": tuning.Tile(columns=4096, warps=8)}
 
     tuning.tiles.cache_clear()
     with patch("torch.cuda.get_device_name", lambda _: "another card"):

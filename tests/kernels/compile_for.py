@@ -85,6 +85,7 @@ def describe(binary, constants):
         "registers": registers,
         "spilled": spilled,
         "matrix_instructions": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", binary.asm["ptx"])),
+        "wide_loads": bool(re.search(r"ld\.global\.v4|cp\.async\.cg", binary.asm["ptx"])),
         "in_flight": [copies_in_flight(loop) for loop in innermost_loops(binary.asm["ttgir"])],
         "asserts": "__assertfail" in binary.asm["ptx"],
     }

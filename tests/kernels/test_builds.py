@@ -48,6 +48,7 @@ def test_the_compiled_kernels(capability, dtype, shared_kib):
 
     for binary in binaries:
         assert binary["spilled"] <= (0 if binary["stage"] == "llama" else SPILLED_BYTES), binary
+        assert binary["wide_loads"] or binary["stage"] != "llama", binary
     for binary in products:
         assert binary["matrix_instructions"], binary
         if binary["kernel"] == ATTENTION or binary["stage"] == "llama":  # the other scan has unaligned rows

@@ -70,12 +70,24 @@ def simulated_gpu(capability=(9, 0), memory=80 * 2**30, interpret=False):
         stack.callback(forget)
         stack.enter_context(patch.multiple(torch.Tensor, **attributes))
         stack.enter_context(patch.multiple(torch.cuda, **_cuda_functions(gpu)))
+        stack.enter_context(patch.multiple(torch.accelerator, **_accelerator_functions()))
         stack.enter_context(patch.object(threading.Thread, "run", run_with_modes))
         stack.enter_context(launching(gpu))
         stack.enter_context(Placement(gpu))
         stack.enter_context(Operations(gpu))
         forget()
         yield gpu
+
+
+def _accelerator_functions():
+    """accelerate asks through these."""
+    same = ("is_available", "device_count", "empty_cache", "memory_allocated", "memory_reserved", "synchronize")
+    names = dict(zip(same, same, strict=True)) | {
+        "current_device_index": "current_device",
+        "get_memory_info": "mem_get_info",
+    }
+    functions = {name: getattr(torch.cuda, own) for name, own in names.items()}
+    return functions | {"current_accelerator": lambda *_, **__: torch.device("cuda")}
 
 
 def _cuda_functions(gpu):
@@ -95,8 +107,8 @@ def _cuda_functions(gpu):
         "get_device_properties": card,
     }
     return {name: lambda *_, value=value, **__: value for name, value in constants.items()} | {
-        "Stream": lambda *_, **__: Stream(timeline),
-        "Event": lambda **_: Event(timeline),
+        "Stream": type("Stream", (Stream,), {"__init__": lambda self, *_, **__: Stream.__init__(self, timeline)}),
+        "Event": type("Event", (Event,), {"__init__": lambda self, **_: Event.__init__(self, timeline)}),
         "stream": timeline.on_stream,
         "current_stream": lambda *_: timeline.current,
         "synchronize": lambda *_: timeline.wait_for_all(),

@@ -101,6 +101,8 @@ class Placement(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        if function is torch.device and type(args[0]) is int:
+            return CUDA
         if function is Base.to:
             return self._to(*args, **kwargs)
         if function in (Base.cuda, Base.cpu):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mmlu_fast.engine.runtime.failures import Unsupported
-from mmlu_fast.kernels.backends import DTYPES
+from mmlu_fast.kernels.backends import DTYPES, native
 
 
 class Linear(Protocol):
@@ -36,8 +36,25 @@ class DenseLinear(NamedTuple):
         return torch.addmm(residual, states, self.module.weight[self.rows].T, out=residual)
 
 
+class OneDnnLinear(DenseLinear):
+    """float32 on x86. Where a product widens its input, oneDNN was measured ahead of the BLAS behind `F.linear`."""
+
+    def __call__(self, states: Tensor) -> Tensor:
+        weight, bias = self.module.weight[self.rows], self.module.bias
+        return torch.ops.mkldnn._linear_pointwise(
+            states, weight, None if bias is None else bias[self.rows], "none", [], ""
+        )
+
+
 def linear_of(module: Any, start: int | None = None, stop: int | None = None) -> Linear:
     """For a module's outputs from `start` to `stop`."""
     if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter or module.weight.dtype not in DTYPES:
         raise Unsupported(f"its projections are quantised or adapted ({type(module).__name__})")
-    return DenseLinear(module, slice(start, stop))
+    rows = slice(start, stop)
+    return OneDnnLinear(module, rows) if _suits_onednn(module.weight[rows]) else DenseLinear(module, rows)
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    available = torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    plain = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
+    return available and plain and native.instruction_set() != "portable" and weight.shape[0] >= weight.shape[1]

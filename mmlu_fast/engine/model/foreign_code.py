@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.modules import module as torch_modules
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils, modeling_utils
 
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
@@ -23,10 +22,6 @@ _VOUCHED_FOR = (sys.stdlib_module_names - {"unittest"}) | {
     *("kernels", "liger_kernel", "flash_attn", "xformers", "fla", "mamba_ssm", "causal_conv1d", "triton"),
     *("numpy", "einops", "packaging", "typing_extensions"),
 }
-_ATTENTION_TABLES: list[AttentionInterface | AttentionMaskInterface] = [
-    modeling_utils.ALL_ATTENTION_FUNCTIONS,
-    masking_utils.ALL_MASK_ATTENTION_FUNCTIONS,
-]
 
 
 class ForeignCode(NamedTuple):
@@ -46,10 +41,9 @@ def foreign_code(model: LanguageModel) -> list[ForeignCode]:
     for kind in dict.fromkeys(base for module in model.base.modules() for base in type(module).__mro__):
         if "forward" in vars(kind) and _package(kind.__module__) in _VOUCHED_FOR:
             found += _patches(f"{kind.__name__}.forward", vars(kind)["forward"], kind, seen)
-    for table in _ATTENTION_TABLES:
-        if (name := internals.attention_name(model.text_config)) in table:
-            patches = _patches(f"{name} attention", table[name], None, seen)
-            found += [patch._replace(replaces_attention=True) for patch in patches]
+    for function in internals.attention_functions(model.text_config):
+        patches = _patches("its attention function", function, None, seen)
+        found += [patch._replace(replaces_attention=True) for patch in patches]
     for name, function in vars(nn.functional).items():
         if callable(function) and not inspect.isclass(function) and is_foreign(function):
             found += _patches(f"torch.nn.functional.{name}", function, None, seen)

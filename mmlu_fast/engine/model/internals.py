@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,13 @@ _ATTENTION = "_attn_implementation_internal"
 
 def attention_name(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
+
+
+def attention_functions(config: Any) -> list[Any]:
+    """The attention and mask functions that a config's choice stands for."""
+    places = {"modeling_utils": "ALL_ATTENTION_FUNCTIONS", "masking_utils": "ALL_MASK_ATTENTION_FUNCTIONS"}
+    tables = [getattr(sys.modules.get(f"transformers.{module}"), name, {}) for module, name in places.items()]
+    return [table[name] for table in tables if (name := attention_name(config)) in table]
 
 
 def chooses_attention(config: Any) -> bool:

@@ -5,6 +5,7 @@ bounds follow from the queries alone, never from timing: repeated runs give the 
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from mmlu_fast.engine.packing.scores import ScoreAccumulator
 from mmlu_fast.engine.packing.stream import QueryStream
 from mmlu_fast.queries import Query, Share
 
-_FIRST_TOKENS = 2**16
+_FIRST_TOKENS = 2**15
 _MOST_TOKENS = 2**20  # the tree takes about 30 bytes of host memory for each
 
 
@@ -32,17 +33,22 @@ class Stages:
         self._taken = 0
 
     def __iter__(self) -> Iterator[ScoreAccumulator]:
-        most, tokens = max(_FIRST_TOKENS, self._wave_tokens), 0
+        """A stage ends as soon as it has enough. One that is streamed ends before it would need another wave."""
+        enough, tokens = max(_FIRST_TOKENS, self._wave_tokens), 0
         queries: list[Query] = []
         for position, group in enumerate(self._stream):
-            size = self._measured()[position].shared // self._share.ranks
-            if queries and tokens + size > most:
-                yield self._stage(queries)
-                queries, tokens, most = [], 0, min(2 * most, max(_MOST_TOKENS, 4 * self._wave_tokens))
             queries += self._left(group)
-            tokens, self._taken = tokens + size, position + 1
+            tokens += self._measured()[position].shared // self._share.ranks
+            self._taken = position + 1
+            if tokens + (self._next_size() if self._wave_tokens else 0) > enough and queries:
+                yield self._stage(queries)
+                queries, tokens, enough = [], 0, min(2 * enough, max(_MOST_TOKENS, 4 * self._wave_tokens))
         if queries:
             yield self._stage(queries)
+
+    def _next_size(self) -> int:
+        following = next(islice(self._stream, self._taken, None), None)
+        return 0 if following is None else self._measured()[self._taken].shared
 
     def later_tokens(self, *, shared: bool) -> int:
         """An estimate for the queries that are made but not yet in a stage."""

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import copy_context
 from itertools import count
 
@@ -29,6 +30,8 @@ class QueryStream:
         self.made: list[Sequence[Query]] = []
         self._changed, self._ended, self._closed = threading.Condition(), False, False
         self._error: BaseException | None = None
+        self._may_go_on = threading.Event()
+        self._may_go_on.set()
         self._thread = threading.Thread(
             target=copy_context().run, args=(self._make, groups), name="mmlu_fast-tokeniser", daemon=True
         )
@@ -50,6 +53,15 @@ class QueryStream:
                 return
             yield self.made[position]
 
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        """No further group is begun while this lasts."""
+        self._may_go_on.clear()
+        try:
+            yield
+        finally:
+            self._may_go_on.set()
+
     def close(self) -> None:
         self._closed = True
         self._thread.join()
@@ -64,6 +76,7 @@ class QueryStream:
                     with self._changed:
                         self.made.append(group)
                         self._changed.notify_all()
+                    self._may_go_on.wait()
         except BaseException as raised:  # the thread's only way to report
             error = raised
         with self._changed:
