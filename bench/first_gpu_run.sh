@@ -6,11 +6,12 @@
 #   bench/first_gpu_run.sh --fetch      beforehand, if that machine has no network: fills .carry/ with what it may lack
 set -uo pipefail
 cd "$(dirname "$0")/.."
+export SMALL_PACKAGES="charset-normalizer greenlet pydantic tabulate" # dependencies that a GPU image may lack
 
 if [ "${1:-}" = --fetch ]; then
   python -m pip download --quiet --no-deps --dest .carry/wheels lm-eval==0.4.13 more-itertools || exit
   python -m pip download --quiet --only-binary :all: --python-version "${GPU_PYTHON:-3.12}" --dest .carry/wheels \
-    pydantic greenlet || exit
+    $SMALL_PACKAGES || exit
   python -c 'import transformers as t
 t.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(".carry/tokenizer")'
   exit
@@ -43,7 +44,7 @@ benchmark() { # a name, its most seconds, and what pytest is to select
 
 install() {
   if [ -d .carry/wheels ]; then
-    python -m pip install --quiet --no-index --find-links .carry/wheels pydantic greenlet &&
+    python -m pip install --quiet --no-index --find-links .carry/wheels $SMALL_PACKAGES &&
       python -m pip install --quiet --no-index --find-links .carry/wheels --no-deps lm-eval more-itertools &&
       python -m pip install --quiet --no-build-isolation --no-deps -e .
   else

@@ -179,7 +179,9 @@ class Placement:
 
     def _skeleton(self) -> LanguageModel:
         assert self.handle.checkpoint
-        return LanguageModel(self.handle.checkpoint.skeleton(self.dtype), self.device)
+        return LanguageModel(
+            self.handle.checkpoint.skeleton(self.dtype), self.device, self.handle.checkpoint.adapter_config
+        )
 
     def _for_streaming(self) -> tuple[LanguageModel, dict[str, WeightSpec]]:
         if checkpoint := self.handle.checkpoint:
@@ -202,9 +204,9 @@ class Placement:
             return "it has no single list of layers"
         if model.adapter_reads_prompt:
             return "its adapter works on the whole prompt"
-        inner = {None, *model.base.modules()}
+        inner = {None, *model.base.modules()} - {model.base, model.base.get_output_embeddings()}
         if outer := [code for code in self.foreign_code if code.module not in inner]:
-            return f"it has {outer[0].description}, outside the transformers model"
+            return f"it has {outer[0].description}, and a streamed head has no logits to give that"
         if checkpoint is None:
             if not all(p.is_cpu and is_plain(p) for p in model.base.parameters()):
                 return "a loaded model streams only from plain float weights on the CPU"

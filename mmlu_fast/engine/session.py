@@ -96,8 +96,7 @@ class Session:
                 return
             except Unsupported as reason:
                 self.ladder.step_down(reason, may_be_the_fusing=isinstance(reason, AuditFailed))
-                if self.plan.streamed:  # what a wave holds depends on the path
-                    self._plan_for(self._longest)
+                self._plan_for(self._longest)  # each path has its own needs
             except (RuntimeError, MemoryError) as error:
                 self._halve_pack(error)
             if self._audit:  # what it has not cleared is computed again
@@ -131,6 +130,8 @@ class Session:
         if checked and not self.weights.streamed:
             audit = Audit(self._path, requests, sequences, max(run // 150, free))
             self._audit = audit if audit.sequences else None
+            if not audit.sequences:
+                warn("the scores were not audited, since no whole prompt fits in the memory beside the weights")
 
     def _place(self, requests: Requests) -> None:
         """Have the weights where the plan says, planning again for a prompt longer than any before."""

@@ -146,6 +146,7 @@ def test_so_it_is_in_a_pickled_checkpoint_and_in_an_adapter(llama, llama_folder,
 def test_tensors_that_cannot_matter_are_passed_over(llama, tokenizer, tmp_path, run):
     spare = ["v_head.summary.weight", "model.layers.0.self_attn.rotary_emb.inv_freq", "model.layers.2.eh_proj.weight"]
     edit_tensors(saved(llama, tokenizer, tmp_path), lambda tensors: tensors | {name: torch.ones(4) for name in spare})
+    edit_tensors(tmp_path, lambda tensors: tensors | {"model.layers.0.mlp.up_proj.bias": torch.zeros(48)})
     edit_config(tmp_path, num_nextn_predict_layers=1)
     assert_scores(run(tmp_path), own_logprobs(llama, tokenizer))
 

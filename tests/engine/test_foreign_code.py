@@ -11,7 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama as llama_code
 
 from mmlu_fast import evaluate, score
-from mmlu_fast.errors import ResultError
+from mmlu_fast.errors import BudgetError, ResultError, recorded_warnings
 from tests.engine.test_streaming import streamed
 from tests.tiny import QUICK, assert_scores, own_logprob, own_logprobs
 
@@ -186,6 +186,38 @@ def test_a_saved_run_is_not_given_for_a_model_that_behaves_otherwise(llama, toke
     }[change]()
     with pytest.raises(ResultError, match=r"differs in code \(hooks"):
         evaluate(llama, tokenizer, output=tmp_path, **QUICK)
+
+
+class Settings:
+    strength = 1.0
+
+
+class Wrapped(llama_code.LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) + self.vector * self.switched_on
+
+
+@pytest.mark.parametrize("kept", ["on the module", "in a class", "in a wrapper", "as a switch"])
+def test_wherever_the_steering_is_kept(llama, tokenizer, tmp_path, monkeypatch, kept):
+    mlp = llama.model.layers[0].mlp
+    mlp.vector, mlp.switched_on = torch.ones(32), True
+    if kept in ("in a wrapper", "as a switch"):
+        mlp.__class__ = Wrapped
+    else:
+        mlp.register_forward_hook(lambda module, args, output: output + Settings.strength * module.vector)
+    with recorded_warnings(silent=True):
+        evaluate(llama, tokenizer, output=tmp_path, **QUICK)
+        assert evaluate(llama.train(), tokenizer, output=tmp_path, **QUICK).stats.computed_tokens == 0
+    change = {"in a class": (Settings, "strength", 2.0), "as a switch": (mlp, "switched_on", False)}
+    monkeypatch.setattr(*change.get(kept, (mlp, "vector", -torch.ones(32))))
+    with pytest.raises(ResultError, match="differs in code"):
+        evaluate(llama, tokenizer, output=tmp_path, **QUICK)
+
+
+def test_a_hook_on_the_head_is_not_dropped_by_streaming(llama, tokenizer, never_resident):
+    llama.lm_head.register_forward_hook(steering(slice(30, None), torch.arange(700.0)))
+    with pytest.raises(BudgetError, match="cannot be streamed: it has the hook steer on lm_head"):
+        evaluate(llama, tokenizer, max_memory="1GiB", device="cpu", **QUICK)
 
 
 @pytest.mark.slow

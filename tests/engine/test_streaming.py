@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 from mmlu_fast import evaluate, score
 from mmlu_fast.engine.layers.fused import FusedLayer
 from mmlu_fast.engine.memory.activations import HostOffload
-from mmlu_fast.engine.memory.plan import TooSmall
 from mmlu_fast.engine.memory.streaming import StreamedWeights
 from mmlu_fast.engine.runtime.sizes import parse_size
 from mmlu_fast.errors import BudgetError, ModelError, UsageError
@@ -45,16 +44,6 @@ def test_streamed_scores_are_the_models_own(name, tokenizer, tmp_path):
     result = streamed(saved(model, tokenizer, tmp_path, max_shard_size="40KB"))
     assert result.stats.path == BY_NAME[name].path
     assert_scores(result, own_logprobs(model, tokenizer))
-
-
-@pytest.fixture
-def never_resident(monkeypatch):
-    """A tiny model's whole prompts take more memory than its weights, so no budget makes those paths stream it."""
-
-    def refuse(*_):
-        raise TooSmall(2**40)
-
-    monkeypatch.setattr("mmlu_fast.engine.placement.plan_resident", refuse)
 
 
 @pytest.mark.filterwarnings("error:self-check", "error:.*please report")

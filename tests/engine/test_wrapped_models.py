@@ -43,6 +43,20 @@ def test_adapters_that_add_tokens(llama, tokenizer, kind):
     assert_scores(result, own_logprobs(model, tokenizer))
 
 
+@pytest.mark.filterwarnings("error:self-check", "error:.*please report")
+@pytest.mark.parametrize("kind", ["prompt tuning", "aLoRA"])
+def test_so_do_such_adapters_by_folder(llama_folder, tokenizer, tmp_path, kind):
+    base = transformers.AutoModelForCausalLM.from_pretrained(llama_folder)
+    if kind == "aLoRA":
+        model = lora(base, "v_proj", alora_invocation_tokens=tokenizer.encode("Answer:", add_special_tokens=False))
+    else:
+        model = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+    model.save_pretrained(tmp_path)
+    result = evaluate(tmp_path, device="cpu", **QUICK)
+    assert (result.stats.path, result.stats.path_reason) == ("plain", "its adapter works on the whole prompt")
+    assert_scores(result, own_logprobs(model, tokenizer))
+
+
 def test_compiled_and_distributed_wrappers(llama, tokenizer, tmp_path):
     expected = own_logprobs(llama, tokenizer)
     torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)

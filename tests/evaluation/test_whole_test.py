@@ -12,7 +12,10 @@ TINY = {"vocab_size": 49152, "max_position_embeddings": 8192, "num_hidden_layers
 ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 8}
 
 
-@pytest.mark.parametrize(("name", "every"), [(SMOLLM2, 1), ("openai-community/gpt2", 10), ("google/flan-t5-small", 10)])
+@pytest.mark.parametrize(
+    ("name", "every"),
+    [pytest.param(SMOLLM2, 1, marks=pytest.mark.slow), ("openai-community/gpt2", 10), ("google/flan-t5-small", 10)],
+)
 def test_tokens_are_those_of_whole_prompts(shared, pretrained, name, every):
     _, asked, requests = tokenised_task({"data": shared / "mmlu"}, pretrained(name))
     tokenizer, queries = transformers.AutoTokenizer.from_pretrained(name), requests.queries[::every]

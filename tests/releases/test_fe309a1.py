@@ -13,6 +13,7 @@ import transformers
 
 from mmlu_fast import compare, evaluate, load_result
 from mmlu_fast.cli import build_parser
+from mmlu_fast.errors import ResultError
 from tests.tiny import QUICK, probs_of
 
 RELEASE = Path(__file__).with_name("fe309a1")
@@ -69,6 +70,13 @@ def test_a_finished_run_is_not_computed_again(stored):
     model, folder = stored("finished")
     result = evaluate(model, output=folder, **SETTINGS)
     assert (result.questions, result.stats.computed_tokens) == (load_result(RELEASE / "finished").questions, 0)
+
+
+def test_its_journal_is_not_resumed_with_a_hook(stored):
+    model, folder = stored("loaded")
+    model.model.norm.register_forward_hook(lambda module, args, output: 2 * output)
+    with pytest.raises(ResultError, match="differs in code"):
+        evaluate(model, output=folder, **SETTINGS)
 
 
 @pytest.mark.filterwarnings("ignore:.*shortened")

@@ -123,7 +123,7 @@ def _with_transformers(checkpoint: Checkpoint, skeleton: LanguageModel, quiet: b
         raise ModelError(f"{name} has no tensor for {missing[0]} ({len(missing)} are missing in all)")
     for key, found, wanted in sorted(report["mismatched_keys"]):
         raise ModelError(f"{key} in {name} has shape {list(found)}, but the config calls for {list(wanted)}")
-    require_none_matters(skeleton, report["unexpected_keys"])
+    require_none_matters(skeleton, {key: checkpoint.tensors.get(key) for key in report["unexpected_keys"]})
     return model
 
 
@@ -150,7 +150,8 @@ def _with_adapter(model: Any, checkpoint: Checkpoint) -> Any:
         adapted = peft.PeftModel.from_pretrained(model, name, revision=revision)
         # By their sizes, since peft renames and joins tensors as it loads them.
         if weights and weights.suffix == ".safetensors":
-            taken = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+            state = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+            taken = {key: tensor for key, tensor in state.items() if "lora_" in key}
             stored = {key: tensor for key, tensor in read_header(weights).items() if "lora_" in key}
             if sum(math.prod(t.shape) for t in stored.values()) > sum(t.numel() for t in taken.values()):
                 raise ModelError(

@@ -5,7 +5,7 @@ transformers renames keys and stacks experts as it loads, so its own conversions
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -76,14 +76,14 @@ def checkpoint_specs(
     scales = {key: scale_of(tensors, key) for key, tensor in tensors.items() if tensor.dtype in FP8}
     weights = tensors.keys() - {scale.name for scale in scales.values() if scale}
     found: dict[str, WeightSpec] = {}
-    unused = []
+    unused = {}
     for key, (name, converter, pattern) in internals.conversions(model, list(weights)).items():
         if name in expected:
             spec = WeightSpec(name, torch.float32 if is_wide(name) else expected[name].dtype, converter)
             part = _scaled(tensors[key], scales[key], quantisation) if key in scales else WeightPart(tensors[key])
             found.setdefault(name, spec).sources.append(replace(part, pattern=pattern))
         elif not internals.known_to_be_spare(model, key):
-            unused.append(name)
+            unused[name] = tensors[key]
     require_none_matters(language_model, unused)
 
     specs = {}
@@ -107,7 +107,7 @@ def scale_of(tensors: Mapping[str, FileTensor], key: str) -> FileTensor | None:
     return next((tensors[name] for name in names if name in tensors), None)
 
 
-def require_none_matters(model: LanguageModel, unused: Iterable[str]) -> None:
+def require_none_matters(model: LanguageModel, unused: Mapping[str, FileTensor | None]) -> None:
     """A tensor that nothing takes matters if it is in a layer, or beside the weights of a module that runs.
 
     A branch that the model lacks altogether does not: a vision tower, a value head, layers that predict further ahead.
@@ -117,6 +117,8 @@ def require_none_matters(model: LanguageModel, unused: Iterable[str]) -> None:
     ahead = getattr(model.text_config, "num_nextn_predict_layers", None)
 
     def matters(name: str) -> bool:
+        if name.endswith(".bias") and (stored := unused[name]) and _is_zero(stored):
+            return False  # GPTQ's tools store such a bias for a layer that has none
         if stack and (layer := re.match(rf"{re.escape(stack)}(\d+)\.", name)):
             return not ahead or int(layer[1]) < len(model.layers or ())
         owner = modules.get(name.rpartition(".")[0])
@@ -128,6 +130,10 @@ def require_none_matters(model: LanguageModel, unused: Iterable[str]) -> None:
             "all), so the scores would be another model's. The config may not be the checkpoint's own, or may lack "
             "its quantization_config"
         )
+
+
+def _is_zero(stored: FileTensor) -> bool:
+    return not Reader(torch.device("cpu"), 8).read(stored, stored.dtype).any()
 
 
 def _scaled(tensor: FileTensor, scale: FileTensor | None, quantisation: Mapping[str, Any]) -> WeightPart:

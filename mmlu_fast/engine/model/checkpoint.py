@@ -49,11 +49,12 @@ class Checkpoint:
         self.name = str(Path(name).expanduser()) if name.startswith("~") else name
         self.revision, self.trust_remote_code = revision, trust_remote_code
         self.adapter: tuple[str, str | None] | None = None  # a PEFT adapter's name and revision
+        self.adapter_config: dict[str, Any] | None = None
         self._stamps = _stamps(self.name)
         with explained(f"read the config of {name}"):
             if adapter_config := self.file("adapter_config.json"):
                 settings = json.loads(adapter_config.read_text(encoding="utf-8"))
-                self.adapter = self.name, revision
+                self.adapter, self.adapter_config = (self.name, revision), settings
                 self.adapter_files = [
                     adapter_config,
                     self.file("adapter_model.safetensors") or self.file("adapter_model.bin"),

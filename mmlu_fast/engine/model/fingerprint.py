@@ -1,9 +1,9 @@
 """Telling one model from another, so that a run is never resumed with other weights or other hooks."""
 
 import hashlib
-import inspect
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,12 +14,14 @@ import numpy as np
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from mmlu_fast.engine.model.foreign_code import ForeignCode, is_foreign
 from mmlu_fast.engine.model.handle import ModelHandle
 
 _HASHED_WHOLE = 2**31  # bytes; a larger checkpoint is known by samples and its files' times
 _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "architectures"}
+_TORCHS_OWN = {*vars(nn.Module()), "max_seq_len_cached"}
 _ADAPTER_STATE = ("scaling", "_active_adapter", "_disable_adapters")
 
 
@@ -34,7 +36,11 @@ def model_fingerprint(handle: ModelHandle, foreign: Sequence[ForeignCode], *, po
         return fingerprint
     modules = list(handle.loaded.outermost.modules()) if handle.loaded else []
     seen = {id(module): module for module in modules}
-    parts = chain(*map(_settings, modules), *(_state((code.description, code.code), seen) for code in foreign))
+    own_classes = [module for module in modules if is_foreign(type(module).forward)]
+    code = [(found.description, found.code) for found in foreign] + [type(module).forward for module in own_classes]
+    # Such code may keep its settings on any module: a steering vector as a plain attribute, say.
+    attributes = [_attributes(module) for module in (modules if foreign else own_classes)]
+    parts = chain(*map(_settings, modules), _state(code, seen), _state(attributes, seen))
     return f"{fingerprint}+{'hooked-' if foreign else ''}{_digest(parts)[:16]}"
 
 
@@ -54,14 +60,21 @@ def _settings(module: nn.Module) -> Iterator[bytes]:
     numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float) and name[0] != "_"}
     numbers.pop("max_seq_len_cached", None)
     tables = [module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)]
-    sums = [f"{table.double().sum():.4g}" for table in tables if table is not None and not table.is_meta]
-    if is_foreign(type(module).forward):
-        yield from _state(type(module).forward, {})
+    sums = [f"{table.cpu().double().sum():.4g}" for table in tables if table is not None and not table.is_meta]
     if numbers or sums:  # so that a wrapper makes no difference
         yield repr((type(module).__name__, sorted(numbers.items()), sums)).encode()
 
 
-def _state(value: Any, seen: dict[int, Any], depth: int = 8) -> Iterator[bytes]:
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """Those of simple kinds that neither torch nor transformers put there."""
+    kinds = (Tensor, np.ndarray, int, float, str, list, tuple, dict)
+    own = {name: value for name, value in vars(module).items() if isinstance(value, kinds) and name not in _TORCHS_OWN}
+    if isinstance(module, PreTrainedModel):
+        return {name: value for name, value in own.items() if isinstance(value, Tensor | np.ndarray)}
+    return {name: value for name, value in own.items() if not name.startswith("_is_hf")}
+
+
+def _state(value: Any, seen: dict[int, Any], depth: int = 12) -> Iterator[bytes]:
     """Code, and the values that it can reach: a steering vector is as much part of a hook as its text."""
     inner: Iterable[Any] = ()
     if value is None or isinstance(value, int | float | str | bytes | np.generic):
@@ -75,14 +88,8 @@ def _state(value: Any, seen: dict[int, Any], depth: int = 8) -> Iterator[bytes]:
     elif isinstance(value, CodeType):
         inner = value.co_code, value.co_names, value.co_consts
     elif isinstance(value, FunctionType):
-        reached = inspect.getclosurevars(value) if is_foreign(value) else None
-        inner = [
-            *(reached[:2] if reached else ()),
-            value.__code__,
-            value.__defaults__,
-            value.__kwdefaults__,
-            vars(value),
-        ]
+        reached = _reached_by(value) if is_foreign(value) else None
+        inner = reached, value.__code__, value.__defaults__, value.__kwdefaults__, vars(value)
     elif isinstance(value, MethodType):
         inner = value.__func__, value.__self__
     elif isinstance(value, partial):
@@ -96,6 +103,21 @@ def _state(value: Any, seen: dict[int, Any], depth: int = 8) -> Iterator[bytes]:
     seen[id(value)] = value  # kept alive, so that its id is not another's
     for part in inner:
         yield from _state(part, seen, depth - 1)
+
+
+def _reached_by(function: FunctionType) -> list[Any]:
+    """Its closure and the globals that it names, and the plain values that it names in such classes and modules."""
+    names: list[str] = []
+    codes = [function.__code__]
+    while codes:  # its comprehensions and inner functions too
+        names += codes[0].co_names
+        codes = codes[1:] + [inner for inner in codes[0].co_consts if isinstance(inner, CodeType)]
+    values = [function.__globals__.get(name) for name in names]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # an empty cell
+            values.append(cell.cell_contents)
+    holders = [vars(value) for value in values if isinstance(value, type | ModuleType)]
+    return values + [own[name] for own in holders for name in names if name in own and not callable(own[name])]
 
 
 def _stored_parts(handle: ModelHandle, portable: bool) -> Iterator[bytes]:

@@ -40,8 +40,7 @@ class ModelHandle:
             self.config, source = self.loaded.config, self.loaded.config.name_or_path
             self.name = source or type(self.loaded.base).__name__
             commits = possible_commits(self.loaded) if source and not os.path.isdir(source) else None
-            self.revision = commits[0] if commits and len(commits) == 1 else revision
-            revision = revision or self.revision
+            self.revision = revision = revision or (commits[0] if commits and len(commits) == 1 else None)
             if tokenizer is None and commits is not None and not revision:
                 warn(
                     f"it is not known which revision of {source} was loaded, so the tokenizer is that of its main "

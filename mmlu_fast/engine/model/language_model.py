@@ -19,14 +19,15 @@ _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 class LanguageModel:
-    def __init__(self, model: Any, device: torch.device | None = None) -> None:
+    def __init__(self, model: Any, device: torch.device | None = None, adapter: dict[str, Any] | None = None) -> None:
+        """`adapter` is the config of one that a skeleton will be given once it is loaded."""
         if not isinstance(model, nn.Module):
             raise ModelError(
                 f"the model must be a transformers model, a hub name or a folder, not {type(model).__name__}"
             )
         if any(_is_sharded(module) for module in model.modules()):
             raise ModelError("the model's weights are sharded across processes; save a checkpoint and evaluate that")
-        self.outermost = model
+        self.outermost, self._coming_adapters = model, [adapter] if adapter else []
         self.module: Any = _unwrapped(model)  # it keeps a PEFT wrapper
         self._called = _unwrapped(model, keep_hooked=True)
         self.base: Any = (
@@ -72,11 +73,11 @@ class LanguageModel:
     @cached_property
     def adapter_reads_prompt(self) -> bool:
         """Whether an adapter adds tokens, or acts on what it finds in the whole prompt."""
-        adapters = getattr(self.module, "peft_config", {}).values()
+        adapters = [*self._coming_adapters, *map(vars, getattr(self.module, "peft_config", {}).values())]
         return any(
-            adapter.is_prompt_learning
-            or getattr(adapter, "alora_invocation_tokens", None)
-            or adapter.peft_type == "XLORA"
+            "num_virtual_tokens" in adapter
+            or adapter.get("alora_invocation_tokens")
+            or adapter.get("peft_type") == "XLORA"
             for adapter in adapters
         )
 

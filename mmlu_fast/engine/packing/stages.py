@@ -35,6 +35,7 @@ class Stages:
     def __iter__(self) -> Iterator[ScoreAccumulator]:
         """A stage ends as soon as it has enough. One that is streamed ends before it would need another wave."""
         enough, tokens = max(_FIRST_TOKENS, self._wave_tokens), 0
+        growth = 2 if self._share.ranks == 1 else 8  # ranks may be streaming, and each stage then reads every weight
         queries: list[Query] = []
         for position, group in enumerate(self._stream):
             queries += self._left(group)
@@ -42,7 +43,7 @@ class Stages:
             self._taken = position + 1
             if tokens + (self._next_size() if self._wave_tokens else 0) > enough and queries:
                 yield self._stage(queries)
-                queries, tokens, enough = [], 0, min(2 * enough, max(_MOST_TOKENS, 4 * self._wave_tokens))
+                queries, tokens, enough = [], 0, min(growth * enough, max(_MOST_TOKENS, 4 * self._wave_tokens))
         if queries:
             yield self._stage(queries)
 

@@ -66,4 +66,6 @@ def usual_dtype(config: Any, device: torch.device) -> torch.dtype:
     if device.type == "cpu" or stated not in DTYPES:
         return torch.float32
     emulated = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
-    return torch.float16 if stated == torch.bfloat16 and emulated else stated
+    quantisation = getattr(config, "quantization_config", None)
+    awq = isinstance(quantisation, dict) and quantisation.get("quant_method") == "awq"  # its kernels lack bfloat16
+    return torch.float16 if stated == torch.bfloat16 and (emulated or awq) else stated
