@@ -19,7 +19,8 @@ def python(*args, **environment):
 
 
 ATTENTION, SCAN = "_tree_attention_kernel", "_scan_kernel"
-SPILLED_BYTES = 64  # for each thread, in the kernels with every option; what a Llama launches spills nothing
+# For each thread. Held to 128 registers on sm_90, attention spills two of them under Triton 3.6, and gains a block.
+SPILLED_BYTES = {"llama": 8, "every option": 64}
 
 
 @needs_triton
@@ -47,7 +48,7 @@ def test_the_compiled_kernels(capability, dtype, shared_kib):
         return
 
     for binary in binaries:
-        assert binary["spilled"] <= (0 if binary["stage"] == "llama" else SPILLED_BYTES), binary
+        assert binary["spilled"] <= SPILLED_BYTES[binary["stage"]], binary
         assert binary["wide_loads"] or binary["stage"] != "llama", binary
     for binary in products:
         assert binary["matrix_instructions"], binary

@@ -71,7 +71,7 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     own = {name: value for name, value in vars(module).items() if isinstance(value, kinds) and name not in _TORCHS_OWN}
     if isinstance(module, PreTrainedModel):
         return {name: value for name, value in own.items() if isinstance(value, Tensor | np.ndarray)}
-    return {name: value for name, value in own.items() if not name.startswith("_is_hf")}
+    return own
 
 
 def _state(value: Any, seen: dict[int, Any], depth: int = 12) -> Iterator[bytes]:
