@@ -1,6 +1,7 @@
 """Where a model runs, and whether its weights are loaded whole or streamed."""
 
 import copy
+import gc
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -146,7 +147,9 @@ class Placement:
     def load(self, plan: MemoryPlan, longest: int, path: str, *, quiet: bool) -> Weights:
         checkpoint = self.handle.checkpoint
         if plan.streamed:
-            self._resident = self.handle.loaded
+            if checkpoint and self._resident:  # it was loaded for shorter prompts
+                self._resident = None
+                gc.collect()
             return StreamedWeights(*self._for_streaming(), plan)
         if self._resident is None and checkpoint:
             model = load_whole(checkpoint, self.device, self.dtype, asked=self._options.dtype != "auto", quiet=quiet)

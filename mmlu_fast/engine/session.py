@@ -71,6 +71,7 @@ class Session:
                         self._halve_pack(error)
 
     def _stages(self, share: Share, sink: ProgressSink | None) -> Stages:
+        self._placement.handle.announce()
         self.ladder.announce()
         self.usage, self._quiet = Usage(self._placement.device, self._placement.weights_held(), sink), sink is None
         stages = Stages(self._queries, self._placement.handle.decoder_start, share, self.plan.wave_tokens)

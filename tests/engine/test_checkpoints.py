@@ -161,7 +161,8 @@ def test_a_loaded_models_revision_is_found_for_its_tokenizer(tokenizer, tmp_path
     assert [ModelHandle(model.bfloat16()).revision for model in models.values()] == asked == list(models)
     shutil.copytree(snapshots / ("a" * 40), snapshots / ("c" * 40))
     with pytest.warns(UserWarning, match="not known which revision of us/tiny was loaded"):
-        assert ModelHandle(models["a" * 40]).revision is None
+        result = evaluate(models["a" * 40], **CPU)
+    assert result.model.revision is None and "which revision" in result.warnings[0]
     assert ModelHandle(models["a" * 40], revision="v1").revision == asked[-1] == "v1"
 
 

@@ -41,25 +41,19 @@ class StreamedWeights(Weights):
         assert model.layers is not None
         self.model, self.plan, self._device, self._specs = model, plan, model.device, specs
         self.swapped_layers, self.head = list(model.layers), self
-        loader = SkeletonLoader(model, specs, plan.chunk_bytes)
-        self._make, self._install, self._blanks, self._reader = (
-            loader.make,
-            loader.install,
-            loader.blanks,
-            loader.reader,
-        )
+        self._loader = loader = SkeletonLoader(model, specs, plan.chunk_bytes)
         self._stream = new_stream(model.device)
         names = {module: name for name, module in model.base.named_modules()}
         self._head = f"{names[model.base.get_output_embeddings()]}."
         embedding, stack = f"{names[model.embedding]}.weight", f"{names[model.layers]}."
         self._by_layer = [[n for n in loader.needed if n.startswith(f"{stack}{i}.")] for i in range(len(model.layers))]
-        self._install(
-            self._make([n for n in loader.needed if not n.startswith((stack, self._head)) and n != embedding])
+        loader.install(
+            loader.make([n for n in loader.needed if not n.startswith((stack, self._head)) and n != embedding])
         )
 
         self._head_weight, self._head_bias = self._plain(f"{self._head}weight"), None
         if f"{self._head}bias" in loader.needed:
-            self._head_bias = self._make([f"{self._head}bias"])[f"{self._head}bias"]
+            self._head_bias = self._loader.make([f"{self._head}bias"])[f"{self._head}bias"]
         self._embedding, self._embedding_weight = embedding, self._plain(embedding)
         self._embedded: tuple[Tensor, Tensor] | None = None  # some token ids, ascending, and their rows
         model.embedding.padding_idx = None
@@ -68,7 +62,7 @@ class StreamedWeights(Weights):
     @contextmanager
     def embedding_of(self, tokens: np.ndarray) -> Iterator[None]:
         rows = np.unique(tokens).astype(np.int64)
-        weight = self._reader.gather(self._embedding_weight, self._dtype_of(self._embedding), rows)
+        weight = self._loader.reader.gather(self._embedding_weight, self._dtype_of(self._embedding), rows)
         self._embedded = upload(rows, self._device), weight
         try:
             yield
@@ -116,14 +110,14 @@ class StreamedWeights(Weights):
         with closing(self._in_turn(loads)) as loaded:
             for index, tensors in enumerate(loaded):
                 try:
-                    self._install(tensors)
+                    self._loader.install(tensors)
                     yield index
                 finally:
-                    self._install({name: self._blanks[name] for name in self._by_layer[index]})
+                    self._loader.install({name: self._loader.blanks[name] for name in self._by_layer[index]})
 
     def head_rows(self, ids: np.ndarray) -> tuple[Tensor, Tensor | None, np.ndarray]:
         rows, renumbered = np.unique(ids.clip(min=0), return_inverse=True)
-        weight = self._reader.gather(self._head_weight, self._dtype_of(f"{self._head}weight"), rows)
+        weight = self._loader.reader.gather(self._head_weight, self._dtype_of(f"{self._head}weight"), rows)
         bias = None if self._head_bias is None else self._head_bias[upload(rows, self._device)]
         return weight, bias, np.where(ids < 0, -1, renumbered.reshape(ids.shape))
 
@@ -131,7 +125,7 @@ class StreamedWeights(Weights):
         stored, dtype = self._head_weight, self._dtype_of(f"{self._head}weight")
         step = max(1, self.plan.layer_bytes // (stored.shape[1] * dtype.itemsize))
         ranges = [range(first, min(first + step, stored.shape[0])) for first in range(0, stored.shape[0], step)]
-        loads = [partial(lambda rows: {"": self._reader.read(stored, dtype, rows)}, rows) for rows in ranges]
+        loads = [partial(lambda rows: {"": self._loader.reader.read(stored, dtype, rows)}, rows) for rows in ranges]
         with closing(self._in_turn(loads)) as loaded:
             for tensors, rows in zip(loaded, ranges, strict=True):
                 yield (
@@ -164,7 +158,7 @@ class StreamedWeights(Weights):
                     return_freed_memory()
 
     def _load_layer(self, index: int) -> Tensors:
-        tensors = self._make(self._by_layer[index])
+        tensors = self._loader.make(self._by_layer[index])
         for name in self._by_layer[(index + 1) % len(self._by_layer)]:
             for source in self._specs[name].sources:
                 source.tensor.announce()
@@ -181,9 +175,9 @@ class StreamedWeights(Weights):
 
     def _embed(self, own_forward: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
         """Outside `embedding_of` there is one row of NaN: what follows the layers has no use for embeddings."""
-        rows, weight = self._embedded or (tokens.new_zeros(1), self._blanks[self._embedding][:1].contiguous())
+        rows, weight = self._embedded or (tokens.new_zeros(1), self._loader.blanks[self._embedding][:1].contiguous())
         try:
-            self._install({self._embedding: weight})
+            self._loader.install({self._embedding: weight})
             return own_forward(torch.searchsorted(rows, tokens.contiguous()).clamp_(max=len(rows) - 1))
         finally:
-            self._install({self._embedding: self._blanks[self._embedding]})
+            self._loader.install({self._embedding: self._loader.blanks[self._embedding]})

@@ -66,7 +66,7 @@ def _settings(module: nn.Module) -> Iterator[bytes]:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    """Those of simple kinds that neither torch nor transformers put there."""
+    """Those of simple kinds, apart from the bookkeeping of torch and of a transformers model as a whole."""
     kinds = (Tensor, np.ndarray, int, float, str, list, tuple, dict)
     own = {name: value for name, value in vars(module).items() if isinstance(value, kinds) and name not in _TORCHS_OWN}
     if isinstance(module, PreTrainedModel):

@@ -29,6 +29,7 @@ class ModelHandle:
     ) -> None:
         self.checkpoint: Checkpoint | None = None
         self.loaded: LanguageModel | None = None
+        self._tokenizer_is_a_guess = False
         if isinstance(model, str | os.PathLike):
             self.name = os.fspath(model)
             self.checkpoint = checkpoint = Checkpoint(self.name, revision, trust_remote_code)
@@ -41,11 +42,7 @@ class ModelHandle:
             self.name = source or type(self.loaded.base).__name__
             commits = possible_commits(self.loaded) if source and not os.path.isdir(source) else None
             self.revision = revision = revision or (commits[0] if commits and len(commits) == 1 else None)
-            if tokenizer is None and commits is not None and not revision:
-                warn(
-                    f"it is not known which revision of {source} was loaded, so the tokenizer is that of its main "
-                    "branch. Pass revision, or the tokenizer"
-                )
+            self._tokenizer_is_a_guess = tokenizer is None and commits is not None and not revision
         if isinstance(tokenizer, str | os.PathLike):
             source, revision, tokenizer = os.fspath(tokenizer), None, None
         self.tokenizer = _load_tokenizer(source, revision, trust_remote_code) if tokenizer is None else tokenizer
@@ -55,6 +52,13 @@ class ModelHandle:
                 raise ModelError(
                     f"the tokenizer must be a transformers tokenizer or a name, not {type(tokenizer).__name__}"
                 )
+
+    def announce(self) -> None:
+        if self._tokenizer_is_a_guess:
+            warn(
+                f"it is not known which revision of {self.name} was loaded, so the tokenizer is that of its main "
+                "branch. Pass revision, or the tokenizer"
+            )
 
     @property
     def encoder_decoder(self) -> bool:
