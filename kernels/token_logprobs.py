@@ -158,7 +158,10 @@ def scan_vocabulary_reference(
                 products = torch.mm(hidden[rows], weights.T, out_dtype=torch.float32)
             logits = transform_logits(products, biases, scale, softcap)
             row_max = torch.maximum(top_logit[rows], logits.amax(1))
-            if argmax:
+            if argmax and hidden.is_cpu:  # where it is slow, and choosing the few rows that need it costs no wait
+                better = row_max > top_logit[rows]
+                top_id[rows][better] = logits[better].argmax(1) + first
+            elif argmax:
                 top_id[rows] = torch.where(row_max > top_logit[rows], logits.argmax(1) + first, top_id[rows])
             sum_exp[rows] = sum_exp[rows] * (top_logit[rows] - row_max).exp() + logits.sub_(
                 row_max[:, None]

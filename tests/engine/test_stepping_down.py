@@ -47,7 +47,7 @@ def test_the_audit_catches_what_the_probe_cannot_and_nothing_wrong_is_saved(
     monkeypatch.setattr(Tree, "packs", lambda *args: (replace(pack, carried=pack.carried * 0) for pack in packs(*args)))
     monkeypatch.setattr(Journal, "append", lambda self, batch: entries.extend(batch) or append(self, batch))
     with pytest.warns(UserWarning, match=r"self-check: .*on \w+ row \d it is .* away from the model's own forward"):
-        result = evaluate(llama.to(dtype), tokenizer, output=tmp_path, **QUICK)
+        result = evaluate(llama.to(dtype), tokenizer, output=tmp_path, pack_tokens=500, **QUICK)
     assert result.stats.path == "plain" and sorted(entry[0] for entry in entries) == list(range(8))
     assert_scores(result, own_logprobs(llama, tokenizer), 1e-4 if dtype == torch.float32 else 0.05)
 

@@ -42,17 +42,19 @@ class TreePath(ExecutionPath):
                 pass
 
     def waves(self, job: Job) -> Iterator[Sequence[Unit]]:
-        requests, first_tokens = job.requests, None
+        requests = job.requests
         if self.weights.streamed:
             orders = split_tree(requests, job.sequences, self.weights.plan.wave_tokens)
-        elif job.audited:  # cut in two, so that the audit also sees a prefix carried from pack to pack
+        elif job.audited:
             orders = [requests.sorted_from(job.sequences, job.audited[0])]
-            first_tokens = int(requests.lengths[job.audited[0]]) // 2
         else:
             orders = [requests.sorted(job.sequences)[0]]
         trees = [Tree(requests, order) for order in orders]
         job.usage.expect(sum(map(len, trees)))
         for tree in trees:
+            # Where a prefix is carried from pack to pack, the audited sequence is cut in two, so that it sees that.
+            carries = job.audited and len(tree) > job.pack_tokens
+            first_tokens = int(requests.lengths[job.audited[0]]) // 2 if carries else None
             caches: list[PrefixCache] = [{} for _ in self.stack.layers]
             units = (PackState(self, pack, caches, job.isolate) for pack in tree.packs(job.pack_tokens, first_tokens))
             yield from [list(units)] if self.weights.streamed else ([unit] for unit in units)
