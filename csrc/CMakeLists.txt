@@ -9,7 +9,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE module.cpp token_tree.cpp cpu_ops.cpp)
+nanobind_add_module(_native NOSTRIP NOMINSIZE module.cpp token_tree.cpp cpu_ops.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The vector loops are compiled once for each instruction set; cpu_ops.cpp picks one at run time.
@@ -28,6 +28,12 @@ else()
     add_vector_loops(avx2 8 -O3 -ffp-contract=fast -mavx2 -mfma)
     add_vector_loops(avx512 16 -O3 -ffp-contract=fast -mavx512f -mfma)
     target_compile_definitions(_native PRIVATE X86_DISPATCH)
+    include(CheckCXXSourceCompiles)
+    check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avx512bf16\"); }" KNOWS_BFLOAT16)
+    if(KNOWS_BFLOAT16)
+      add_vector_loops(avx512_bf16 16 -O3 -ffp-contract=fast -mavx512f -mfma -mavx512bw -mavx512bf16)
+      target_compile_definitions(_native PRIVATE BFLOAT16_DISPATCH)
+    endif()
   endif()
 endif()
 

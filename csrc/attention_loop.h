@@ -1,91 +1,155 @@
-// Tree attention with an online softmax, for one tile of (query, head) pairs that share a key head.
-// The pairs lie across the vector lanes. So the softmax needs no sum across lanes, and keys and values
-// are read where they lie, one visible key at a time, with no gathered copy.
+// Tree attention with an online softmax, for one tile of (query, head) rows that share a key head.
+// The rows lie across the vector lanes. So the softmax needs no sum across lanes, and keys and values
+// are read one visible key at a time. Scores are kept in base 2.
 #pragma once
 
-#include "cpu_ops.h"
-#include "vector.h"
+#include "panel.h"
 
 namespace {
 
-// 3 vectors by 4 keys (or value columns) is 12 sums, which with their operands fill AVX2's 16 registers.
-constexpr int tile_vectors = 3, tile_rows = tile_vectors * LANES, unrolled = 4;
+// 3 vectors by 4 keys (or value columns) are 12 sums, which with their operands fill AVX2's 16 registers.
+constexpr int tile_vectors = 3, tile_rows = tile_vectors * LANES, unrolled = LANES == 16 ? 8 : 4;
 
-struct TileRow {
-    Floats part[tile_vectors];
+using TileRow = Floats[tile_vectors];
+
+// In pairs, a key's word holds two of its values, and a value's word holds one column of two neighbouring keys.
+inline bool in_pairs(const TreeAttention& a) { return has_pair_products && a.dtype == Dtype::bfloat16; }
+inline int64_t key_words(const TreeAttention& a) { return in_pairs(a) ? ceil_div(a.key_size, 2) : a.key_size; }
+inline int64_t couple_words(const TreeAttention& a) { return 2 * key_words(a) + (in_pairs(a) ? 1 : 2) * a.value_size; }
+inline int64_t attention_words(const TreeAttention& a) { return a.kv_heads * ceil_div(a.keys, 2) * couple_words(a); }
+
+struct Arranged {
+    float *keys, *values;
 };
 
-// scores[k] = keys[k] . queries, for `unrolled` keys
-inline void score_keys(const TileRow* queries, const float* const* keys, int64_t size, TileRow* scores) {
+inline Arranged arranged(const TreeAttention& a, int64_t kv_head) {
+    float* keys = a.arranged + kv_head * ceil_div(a.keys, 2) * couple_words(a);
+    return {keys, keys + ceil_div(a.keys, 2) * 2 * key_words(a)};
+}
+
+template <typename T>
+inline T* head_at(const Heads& heads, int64_t token, int64_t head) {
+    return static_cast<T*>(heads.data) + token * heads.token_stride + head * heads.head_stride;
+}
+
+// Words of two bfloat16 values, from the upper halves of two float32 ones.
+inline Floats paired(Bits first, Bits second) { return bit_cast<Floats>(first >> 16 | (second & 0xffff0000u)); }
+
+// Each head's keys and values are read many times over, so they are first put side by side, as words.
+inline void arrange_keys(const TreeAttention& a, int64_t first_couple, int64_t last_couple) {
+    with_type(a.dtype, [&](auto stored) {
+        using T = decltype(stored);
+        const auto widen = [](float* to, const T* from, int64_t size) {
+            by_vectors(size, [&](int64_t i, int64_t count) { store(to + i, load(from + i, count), count); });
+        };
+        for (int64_t key = 2 * first_couple; key < 2 * last_couple; ++key)
+            for (int64_t head = 0; head < a.kv_heads; ++head) {
+                const Arranged to = arranged(a, head);
+                const int64_t source = least(key, a.keys - 1);
+                float* words = to.keys + key * key_words(a);
+                const T* value = head_at<T>(a.value, source, head);
+                if (!in_pairs(a)) {
+                    widen(words, head_at<T>(a.key, source, head), a.key_size);
+                    widen(to.values + key * a.value_size, value, a.value_size);
+                    continue;
+                }
+                words[key_words(a) - 1] = 0;
+                memcpy(words, head_at<T>(a.key, source, head), a.key_size * sizeof(T));
+                if (key % 2 == 0) continue;
+                const T* before = head_at<T>(a.value, key - 1, head);
+                by_vectors(a.value_size, [&](int64_t i, int64_t count) {
+                    const Floats both = paired(bit_cast<Bits>(load(before + i, count)), bit_cast<Bits>(load(value + i, count)));
+                    store(to.values + key / 2 * a.value_size + i, both, count);
+                });
+            }
+    });
+}
+
+// scores[k] = keys[k] . queries * scale, for `unrolled` keys
+template <bool pairs>
+inline void score_keys(const TileRow* queries, const float* const* keys, int64_t words, float scale, TileRow* scores) {
     Floats sums[unrolled][tile_vectors] = {};
-    for (int64_t d = 0; d < size; ++d)
-        for (int k = 0; k < unrolled; ++k) {
-            const Floats key = splat(keys[k][d]);
-            for (int v = 0; v < tile_vectors; ++v) sums[k][v] += key * queries[d].part[v];
-        }
-    for (int k = 0; k < unrolled; ++k)
-        for (int v = 0; v < tile_vectors; ++v) scores[k].part[v] = sums[k][v];
+    multiply<pairs>(sums, *queries, words, [&](int k, int64_t d) { return keys[k] + d; });
+    UNROLLED for (int k = 0; k < unrolled; ++k) {
+        UNROLLED for (int v = 0; v < tile_vectors; ++v) scores[k][v] = sums[k][v] * scale;
+    }
 }
 
 // totals[column + c] = totals[column + c] * decay + sum over k of weights[k] * values[k][column + c]
-template <int columns>
+template <bool pairs, int columns>
 inline void add_values(const TileRow* weights, const float* const* values, int count, int64_t column,
                        const TileRow& decay, TileRow* totals) {
     Floats sums[columns][tile_vectors];
-    for (int c = 0; c < columns; ++c)
-        for (int v = 0; v < tile_vectors; ++v) sums[c][v] = totals[column + c].part[v] * decay.part[v];
-    for (int k = 0; k < count; ++k)
-        for (int c = 0; c < columns; ++c) {
-            const Floats value = splat(values[k][column + c]);
-            for (int v = 0; v < tile_vectors; ++v) sums[c][v] += value * weights[k].part[v];
-        }
-    for (int c = 0; c < columns; ++c)
-        for (int v = 0; v < tile_vectors; ++v) totals[column + c].part[v] = sums[c][v];
-}
-
-// Turns scores into weights relative to the new maximum, and returns what earlier sums must shrink by.
-inline TileRow weigh(TileRow* scores, int count, TileRow& top, TileRow& mass) {
-    TileRow highest = top, decay;
-    for (int k = 0; k < count; ++k)
-        for (int v = 0; v < tile_vectors; ++v)
-            highest.part[v] = scores[k].part[v] > highest.part[v] ? scores[k].part[v] : highest.part[v];
-    for (int v = 0; v < tile_vectors; ++v) {
-        Floats added{};
-        for (int k = 0; k < count; ++k) added += scores[k].part[v] = exp_negative(scores[k].part[v] - highest.part[v]);
-        decay.part[v] = exp_negative(top.part[v] - highest.part[v]);
-        mass.part[v] = mass.part[v] * decay.part[v] + added;
+    UNROLLED for (int c = 0; c < columns; ++c) {
+        UNROLLED for (int v = 0; v < tile_vectors; ++v) sums[c][v] = totals[column + c][v] * decay[v];
     }
-    top = highest;
-    return decay;
+    multiply<pairs>(sums, *weights, count, [&](int c, int64_t k) { return values[k] + column + c; });
+    UNROLLED for (int c = 0; c < columns; ++c) {
+        UNROLLED for (int v = 0; v < tile_vectors; ++v) totals[column + c][v] = sums[c][v];
+    }
 }
 
-inline float* head_at(const Heads& heads, int64_t token, int64_t head) {
-    return heads.data + token * heads.token_stride + head * heads.head_stride;
+// Turns scores into words of weights relative to the new maximum. `decay` gets what earlier sums must shrink by.
+template <bool pairs>
+inline void weigh(TileRow* scores, int count, TileRow& row_max, TileRow& sum_exp, TileRow& decay) {
+    TileRow highest, added = {};
+    UNROLLED for (int v = 0; v < tile_vectors; ++v) highest[v] = row_max[v];
+    for (int k = 0; k < count; ++k) {
+        UNROLLED for (int v = 0; v < tile_vectors; ++v) highest[v] = scores[k][v] > highest[v] ? scores[k][v] : highest[v];
+    }
+    for (int k = 0; k < count; k += pairs ? 2 : 1) {
+        UNROLLED for (int v = 0; v < tile_vectors; ++v) {
+            const Floats weight = exp2_negative<pairs>(scores[k][v] - highest[v]);
+            if constexpr (pairs) {
+                const Floats next = exp2_negative<pairs>(scores[k + 1][v] - highest[v]);
+                added[v] += weight + next;
+                scores[k / 2][v] = paired(bit_cast<Bits>(weight) + 0x8000u, bit_cast<Bits>(next) + 0x8000u);
+            } else {
+                added[v] += scores[k][v] = weight;
+            }
+        }
+    }
+    UNROLLED for (int v = 0; v < tile_vectors; ++v) {
+        decay[v] = exp2_negative<false>(row_max[v] - highest[v]);
+        sum_exp[v] = sum_exp[v] * decay[v] + added[v];
+        row_max[v] = highest[v];
+    }
 }
 
-inline void attend(const TreeAttention& a, int64_t kv_head, int64_t first, int64_t last, float* scratch) {
-    TileRow* queries = reinterpret_cast<TileRow*>(scratch);  // [key_size]
-    TileRow* totals = queries + a.key_size;                  // [value_size]
+template <bool pairs, typename T>
+void attend_as(const TreeAttention& a, int64_t kv_head, int64_t first, int64_t last, float* scratch) {
+    constexpr int together = pairs ? 2 : 1;  // keys that share a word of values, and so are visited together
+    const int64_t words = key_words(a);
+    TileRow* queries = reinterpret_cast<TileRow*>(scratch);  // [words]
+    TileRow* totals = queries + words;                       // [value_size]
     TileRow* scores = totals + a.value_size;                 // [attention_key_block]
+    const T* own_queries[tile_rows];
+    T* outputs[tile_rows];
     int32_t rows[tile_rows], positions[tile_rows], lowest = INT32_MAX, deepest = 0;
-    float tops[tile_rows], masses[tile_rows];
+    TileRow row_max, sum_exp, decay;
+    float sinks[tile_rows];
     for (int lane = 0; lane < tile_rows; ++lane) {
-        const int64_t pair = first + lane < last ? first + lane : last - 1;
-        const int64_t query = pair / a.group, head = kv_head * a.group + pair % a.group;
-        const float* from = head_at(a.query, query, head);
-        for (int64_t d = 0; d < a.key_size; ++d) scratch[d * tile_rows + lane] = from[d] * a.scale;
+        const int64_t row = least(first + lane, last - 1), query = row / a.group, head = kv_head * a.group + row % a.group;
+        own_queries[lane] = head_at<T>(a.query, query, head);
+        outputs[lane] = head_at<T>(a.output, query, head);
         rows[lane] = a.query_rows[query];
         positions[lane] = a.positions[rows[lane]];
         if (positions[lane] < lowest) lowest = positions[lane];
         if (positions[lane] > deepest) deepest = positions[lane];
-        const bool sink = a.sinks && a.sinks[head] != -INFINITY;
-        tops[lane] = sink ? a.sinks[head] : -1e30f;
-        masses[lane] = sink;
+        sinks[lane] = a.sinks ? a.sinks[head] * log2_e : -INFINITY;
     }
-    TileRow top = bit_cast<TileRow>(tops), mass = bit_cast<TileRow>(masses);
+    for (int v = 0; v < tile_vectors; ++v) {
+        to_panel<pairs>(own_queries + v * LANES, a.key_size, *queries + v, tile_vectors);
+        const Floats sink = load(sinks + v * LANES);
+        row_max[v] = sink == -INFINITY ? splat(-1e30f) : sink;
+        sum_exp[v] = sink == -INFINITY ? Floats{} : splat(1);
+    }
     memset(totals, 0, a.value_size * sizeof(TileRow));
 
+    const Arranged head = arranged(a, kv_head);
     const int32_t first_row = rows[0], last_row = rows[tile_rows - 1];
+    const int32_t window = least(a.window, 1 << 30), window_less_one = window - 1;
+    const float scale = a.softcap > 0 ? a.scale / a.softcap : a.scale * log2_e;
     for (int32_t next = 0; next <= last_row;) {
         int32_t chosen[attention_key_block];
         const float *keys[attention_key_block + unrolled], *values[attention_key_block];
@@ -94,43 +158,48 @@ inline void attend(const TreeAttention& a, int64_t kv_head, int64_t first, int64
             const int32_t key = next++, end = a.subtree_end[key];
             if (end <= first_row) {
                 if (end > next) next = end;  // a finished branch, skipped whole
-            } else if (lowest - a.positions[key] < a.window) {
-                keys[count] = head_at(a.key, key, kv_head);
-                values[count] = head_at(a.value, key, kv_head);
-                chosen[count++] = key;
+            } else if (lowest - a.positions[key] < window) {
+                values[count / together] = head.values + key / together * a.value_size;
+                next = key / together * together;
+                for (int k = 0; k < together; ++k, ++next) keys[count] = head.keys + next * words, chosen[count++] = next;
             }
         }
         if (count == 0) break;
         for (int k = count; k < count + unrolled; ++k) keys[k] = keys[0];
-        for (int k = 0; k < count; k += unrolled) score_keys(queries, keys + k, a.key_size, scores + k);
+        for (int k = 0; k < count; k += unrolled) score_keys<pairs>(queries, keys + k, words, scale, scores + k);
 
         for (int k = 0; k < count; ++k) {
-            const int32_t key = chosen[k], end = a.subtree_end[key], position = a.positions[key];
+            const int32_t key = chosen[k], known = least(key, last_row), end = a.subtree_end[known], position = a.positions[known];
             if (a.softcap > 0)
-                for (Floats& score : scores[k].part) score = tanh_of(score * (1 / a.softcap)) * a.softcap;
-            if (key <= first_row && last_row < end && deepest - position < a.window) continue;
+                for (Floats& score : scores[k]) score = tanh_of(score) * (a.softcap * log2_e);
+            if (key <= first_row && last_row < end && deepest - position < window) continue;
             for (int v = 0; v < tile_vectors; ++v) {
                 Ints row, depth;
                 memcpy(&row, rows + v * LANES, sizeof row);
                 memcpy(&depth, positions + v * LANES, sizeof depth);
-                const auto visible = (row >= key) & (row < end) & (depth - position < a.window);
-                scores[k].part[v] = visible ? scores[k].part[v] : splat(-INFINITY);
+                // Negative where any of the three conditions fails; comparisons would not all stay in vectors.
+                const Ints slack = (row - key) | (end - 1 - row) | (position - depth + window_less_one);
+                scores[k][v] = slack < 0 ? splat(-INFINITY) : scores[k][v];
             }
         }
-        const TileRow decay = weigh(scores, count, top, mass);
+        weigh<pairs>(scores, count, row_max, sum_exp, decay);
         int64_t column = 0;
         for (; column + unrolled <= a.value_size; column += unrolled)
-            add_values<unrolled>(scores, values, count, column, decay, totals);
-        for (; column < a.value_size; ++column) add_values<1>(scores, values, count, column, decay, totals);
+            add_values<pairs, unrolled>(scores, values, count / together, column, decay, totals);
+        for (; column < a.value_size; ++column) add_values<pairs, 1>(scores, values, count / together, column, decay, totals);
     }
 
-    memcpy(masses, &mass, sizeof masses);
-    const float* sums = scratch + a.key_size * tile_rows;
-    for (int64_t pair = first; pair < last; ++pair) {
-        float* to = head_at(a.output, pair / a.group, kv_head * a.group + pair % a.group);
-        const float share = 1 / masses[pair - first];
-        for (int64_t d = 0; d < a.value_size; ++d) to[d] = sums[d * tile_rows + pair - first] * share;
+    for (int v = 0; v < tile_vectors && v * LANES < last - first; ++v) {
+        const Floats share = 1.0f / sum_exp[v];
+        from_panel(
+            last - first - v * LANES, a.value_size, [&](int64_t d) { return totals[d][v] * share; },
+            [&](int lane, int64_t d, int64_t count, Floats x) { store(outputs[v * LANES + lane] + d, x, count); });
     }
+}
+
+inline void attend(const TreeAttention& a, int64_t kv_head, int64_t first, int64_t last, float* scratch) {
+    a.dtype == Dtype::bfloat16 ? attend_as<has_pair_products, Bfloat16>(a, kv_head, first, last, scratch)
+                               : attend_as<false, float>(a, kv_head, first, last, scratch);
 }
 
 }  // namespace

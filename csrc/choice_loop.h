@@ -1,12 +1,9 @@
 // The choice head: gather the choices' weight rows, project, transform, softmax.
 #pragma once
 
-#include "cpu_ops.h"
-#include "vector.h"
+#include "bfloat16.h"
 
 namespace {
-
-inline float from_bfloat16(uint16_t bits) { return bit_cast<float>(uint32_t{bits} << 16); }
 
 // Branch-free, so that it vectorises, and with no subnormal float32 on the way.
 inline float from_float16(uint16_t bits) {
@@ -30,7 +27,7 @@ inline const float* widen_row(const Matrix& matrix, int64_t row, int64_t width, 
 // The row as contiguous float32: where it lies if it can be, else in `scratch`.
 inline const float* float_row(const Matrix& matrix, int64_t row, int64_t width, float* scratch) {
     if (matrix.dtype == Dtype::bfloat16)
-        return widen_row<uint16_t>(matrix, row, width, scratch, [](uint16_t x) { return from_bfloat16(x); });
+        return widen_row<Bfloat16>(matrix, row, width, scratch, [](Bfloat16 x) { return as_float(x); });
     if (matrix.dtype == Dtype::float16)
         return widen_row<uint16_t>(matrix, row, width, scratch, [](uint16_t x) { return from_float16(x); });
     if (matrix.column_stride == 1) return static_cast<const float*>(matrix.data) + row * matrix.row_stride;

@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-extern const VectorLoops portable_loops, avx2_loops, avx512_loops;
+extern const VectorLoops portable_loops, avx2_loops, avx512_loops, avx512_bf16_loops;
 
 namespace {
 
@@ -23,7 +23,12 @@ InstructionSet detect() {
     const char* variable = std::getenv("MMLU_FAST_CPU_ISA");
     const std::string ceiling = variable ? variable : "";
     if (ceiling != "portable" && __builtin_cpu_supports("fma")) {
-        if (ceiling != "avx2" && __builtin_cpu_supports("avx512f")) return {"avx512", &avx512_loops};
+        if (ceiling != "avx2" && __builtin_cpu_supports("avx512f")) {
+#ifdef BFLOAT16_DISPATCH
+            if (ceiling != "avx512" && __builtin_cpu_supports("avx512bf16")) return {"avx512_bf16", &avx512_bf16_loops};
+#endif
+            return {"avx512", &avx512_loops};
+        }
         if (__builtin_cpu_supports("avx2")) return {"avx2", &avx2_loops};
     }
 #endif
@@ -35,18 +40,29 @@ const InstructionSet& chosen() {
     return set;
 }
 
+constexpr int64_t line = 16;  // floats in 64 bytes
+
+int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+class AlignedFloats {
+  public:
+    explicit AlignedFloats(int64_t count) : memory_(new float[count + line]) {}
+    float* data() const { return memory_.get() + (line - reinterpret_cast<uintptr_t>(memory_.get()) / sizeof(float) % line); }
+
+  private:
+    std::unique_ptr<float[]> memory_;
+};
+
 // Calls work(first, last, scratch) over [0, count) in steps that free threads claim one at a time.
 template <typename Work>
 void share_rows(int64_t count, int64_t step, int threads, int64_t scratch_floats, Work work) {
-    threads = static_cast<int>(std::clamp<int64_t>((count + step - 1) / step, 1, std::max(threads, 1)));
-    constexpr int64_t line = 16;  // floats in 64 bytes
-    const int64_t pitch = (scratch_floats + line - 1) / line * line;
-    const std::unique_ptr<float[]> memory(new float[pitch * threads + line]);
-    float* scratch = memory.get() + (line - reinterpret_cast<uintptr_t>(memory.get()) / sizeof(float) % line);
+    threads = static_cast<int>(std::clamp<int64_t>(ceil_div(count, step), 1, std::max(threads, 1)));
+    const int64_t pitch = ceil_div(scratch_floats, line) * line;
+    const AlignedFloats scratch(pitch * threads);
 
     std::atomic<int64_t> next_row{0}, next_thread{0};
     const auto worker = [&] {
-        float* own = scratch + pitch * next_thread++;
+        float* own = scratch.data() + pitch * next_thread++;
         for (int64_t first; (first = next_row.fetch_add(step)) < count;) work(first, std::min(first + step, count), own);
     };
     if (threads == 1) return worker();
@@ -81,16 +97,37 @@ void choice_softmax(const ChoiceHead& head, int threads) {
                [&](int64_t first, int64_t last, float* scratch) { chosen().loops->choose(head, first, last, scratch); });
 }
 
-void tree_attention(const TreeAttention& attention, int threads) {
+void tree_attention(TreeAttention attention, int threads) {
     const VectorLoops& loops = *chosen().loops;
+    const AlignedFloats arranged(loops.attention_words(attention));
+    attention.arranged = arranged.data();
+    by_rows(loops.arrange_keys, attention, ceil_div(attention.keys, 2), 4 * attention.kv_heads * attention.key_size, threads);
     const int64_t tile = loops.attention_rows, rows = attention.queries * attention.group;
-    const int64_t tiles = (rows + tile - 1) / tile;
+    const int64_t tiles = ceil_div(rows, tile);
     const int64_t scratch_floats = (attention.key_size + attention.value_size + attention_key_block) * tile;
     // Head by head, so that a head's keys and values stay in the cache from one tile to the next.
     share_rows(tiles * attention.kv_heads, 1, threads, scratch_floats, [&](int64_t task, int64_t, float* scratch) {
         const int64_t first = task % tiles * tile;
         loops.attend(attention, task / tiles, first, std::min(first + tile, rows), scratch);
     });
+}
+
+void linear(Product product, int threads) {
+    const VectorLoops& loops = *chosen().loops;
+    const AlignedFloats panels(ceil_div(product.tokens, line) * line * loops.product_words(product));
+    product.panels = panels.data();
+    share_rows(product.tokens, 64, threads, 0, [&](int64_t first, int64_t last, float*) { loops.make_panels(product, first, last); });
+    // All tokens meet a block of weights before the next is begun, so each weight comes from memory once.
+    const int64_t blocks = ceil_div(product.tokens, product_tokens);
+    share_rows(blocks * ceil_div(product.outputs, product_outputs), 1, threads, (2 * product_tokens + product_depth) * product_outputs,
+               [&](int64_t task, int64_t, float* scratch) {
+                   loops.multiply_block(product, task % blocks * product_tokens, task / blocks * product_outputs, scratch);
+               });
+}
+
+void gated_delta_rule(const DeltaRule& rule, int threads) {
+    share_rows(rule.heads, 1, threads, 2 * rule.key_size + rule.value_size,
+               [&](int64_t head, int64_t, float* scratch) { chosen().loops->recur(rule, head, scratch); });
 }
 
 void rms_norm(const RmsNorm& norm, int64_t rows, int threads) {

@@ -21,54 +21,103 @@ struct ChoiceHead {
     float* probs;          // [rows, choices]
 };
 
-// float32 [tokens, heads, size] with a contiguous last dimension.
+// The operations from here on take float32 or bfloat16.
+
+// [tokens, heads, size] with a contiguous last dimension.
 struct Heads {
-    float* data;
+    void* data;
     int64_t token_stride, head_stride;
 };
 
 struct TreeAttention {
+    Dtype dtype;
     Heads query, key, value, output;
     const int32_t *query_rows, *positions, *subtree_end;
     const float* sinks;  // by query head; may be null
-    int64_t queries, kv_heads, group, key_size, value_size;
+    int64_t queries, keys, kv_heads, group, key_size, value_size;
     int32_t window;  // INT32_MAX is none
     float scale, softcap;
+    float* arranged = nullptr;  // work space
 };
 
-// Contiguous float32 rows. output = residual + norm(input) * (offset + weight); residual may be null.
+struct Projection {
+    const void* weight;  // [outputs, width], each row contiguous
+    int64_t stride;
+    const void* bias;  // may be null
+};
+
+// output = projection(states), times activation(gate(states)) if the gate has a weight, plus output if it `adds`.
+struct Product {
+    Dtype dtype, output_dtype;
+    const void* states;  // [tokens, width], each row contiguous
+    int64_t states_stride;
+    Projection projection, gate;
+    bool gelu, adds;
+    void* output;  // contiguous [tokens, outputs]
+    int64_t tokens, width, outputs;
+    float* panels = nullptr;  // work space
+};
+
+// All contiguous.
+struct DeltaRule {
+    Dtype dtype;
+    const void* input;              // [tokens, channels]: queries, keys and values, before the convolution
+    const float* filter;            // [taps, channels]
+    const float *log_decay, *beta;  // [tokens, heads]
+    const int32_t *loads, *stores;  // by token: the slot that it starts from, and the one that keeps its state; 0 is none
+    float* states;                  // [slots, heads, a head's state]; slot 0 is the running one
+    void* output;                   // [tokens, heads, value_size]
+    int64_t tokens, key_heads, heads, key_size, value_size, taps;
+};
+
+// Contiguous rows. output = residual + norm(input) * (offset + weight); residual may be null.
 struct RmsNorm {
-    const float *input, *weight, *residual;
-    float* output;
+    Dtype dtype;
+    const void *input, *weight, *residual;
+    void* output;
     int64_t width;
     float eps, offset;
 };
 
 // In place. cos and sin are contiguous [tokens, rotated].
 struct Rotary {
+    Dtype dtype;
     Heads states;
-    const float *cos, *sin;
+    const void *cos, *sin;
     int64_t heads, rotated;
 };
 
 // Contiguous rows, in place: gate = activation(gate) * up.
 struct GatedActivation {
-    float* gate;
-    const float* up;
+    Dtype dtype;
+    void* gate;
+    const void* up;
     int64_t width;
     bool gelu;  // its tanh form; otherwise SiLU
 };
 
 constexpr int max_choices = 26;
 constexpr int attention_key_block = 64;
+constexpr int product_tokens = 128, product_outputs = 96, product_depth = 1024;  // a block, the last in words
 
-// One instruction set's loops. Each does the rows [first, last) of its operation.
+// One instruction set's loops. Most do the rows [first, last) of their operation. Scratch is aligned to 64 bytes.
 struct VectorLoops {
-    int attention_rows;  // the most (query, head) pairs in one call of `attend`
     // scratch: (1 + choices) * width floats
     void (*choose)(const ChoiceHead&, int64_t first, int64_t last, float* scratch);
-    // scratch: (key_size + value_size + attention_key_block) * attention_rows floats, aligned to 64 bytes
+
+    int attention_rows;                                // the most (query, head) rows in one call of `attend`
+    int64_t (*attention_words)(const TreeAttention&);  // of work space
+    void (*arrange_keys)(const TreeAttention&, int64_t first_couple, int64_t last_couple);
+    // scratch: (key_size + value_size + attention_key_block) * attention_rows floats
     void (*attend)(const TreeAttention&, int64_t kv_head, int64_t first, int64_t last, float* scratch);
+
+    int64_t (*product_words)(const Product&);  // of work space for each token
+    void (*make_panels)(const Product&, int64_t first, int64_t last);
+    // scratch: (2 * product_tokens + product_depth) * product_outputs floats
+    void (*multiply_block)(const Product&, int64_t token, int64_t output, float* scratch);
+
+    // scratch: 2 * key_size + value_size floats
+    void (*recur)(const DeltaRule&, int64_t head, float* scratch);
     void (*normalise)(const RmsNorm&, int64_t first, int64_t last);
     void (*rotate)(const Rotary&, int64_t first, int64_t last);
     void (*activate)(const GatedActivation&, int64_t first, int64_t last);
@@ -78,7 +127,9 @@ struct VectorLoops {
 const char* instruction_set();
 
 void choice_softmax(const ChoiceHead& head, int threads);
-void tree_attention(const TreeAttention& attention, int threads);
+void tree_attention(TreeAttention attention, int threads);
+void linear(Product product, int threads);
+void gated_delta_rule(const DeltaRule& rule, int threads);
 void rms_norm(const RmsNorm& norm, int64_t rows, int threads);
 void rotary(const Rotary& rotation, int64_t tokens, int threads);
 void gated_activation(const GatedActivation& activation, int64_t rows, int threads);

@@ -1,55 +1,70 @@
 // What lies between a Llama-shaped layer's matrix products, each in one pass over its rows.
+// In bfloat16 they round where the models do.
 #pragma once
 
-#include "cpu_ops.h"
-#include "vector.h"
+#include "bfloat16.h"
 
 namespace {
 
-inline void normalise(const RmsNorm& norm, int64_t first, int64_t last) {
-    for (int64_t row = first; row < last; ++row) {
-        const int64_t start = row * norm.width;
-        Floats squares{};
-        by_vectors(norm.width, [&](int64_t i, int64_t count) {
-            const Floats x = load(norm.input + start + i, count);
-            squares += x * x;
-        });
-        const float factor = 1 / sqrtf(sum(squares) / norm.width + norm.eps);
-        by_vectors(norm.width, [&](int64_t i, int64_t count) {
-            Floats y = load(norm.input + start + i, count) * factor * (load(norm.weight + i, count) + norm.offset);
-            if (norm.residual) y += load(norm.residual + start + i, count);
-            store(norm.output + start + i, y, count);
-        });
-    }
+template <typename T>
+inline float sum_of_squares(const T* values, int64_t size) {
+    Floats squares{};
+    by_vectors(size, [&](int64_t i, int64_t count) {
+        const Floats x = load(values + i, count);
+        squares += x * x;
+    });
+    return sum(squares);
+}
+
+inline void normalise(const RmsNorm& given, int64_t first, int64_t last) {
+    const RmsNorm norm = given;  // a copy, which the compiler knows that no store changes
+    with_type(norm.dtype, [&](auto stored) {
+        using T = decltype(stored);
+        const T *weight = static_cast<const T*>(norm.weight), *residual = static_cast<const T*>(norm.residual);
+        for (int64_t start = first * norm.width; start < last * norm.width; start += norm.width) {
+            const T* input = static_cast<const T*>(norm.input) + start;
+            const float factor = 1 / sqrtf(sum_of_squares(input, norm.width) / norm.width + norm.eps);
+            by_vectors(norm.width, [&](int64_t i, int64_t count) {
+                const Floats unit = load(input + i, count) * factor;
+                Floats y = (norm.offset == 0 ? rounded<T>(unit) : unit) * (load(weight + i, count) + norm.offset);
+                if (residual) y = rounded<T>(y) + load(residual + start + i, count);
+                store(static_cast<T*>(norm.output) + start + i, y, count);
+            });
+        }
+    });
 }
 
 inline void rotate(const Rotary& rotary, int64_t first, int64_t last) {
-    const int64_t half = rotary.rotated / 2;
-    for (int64_t token = first; token < last; ++token) {
-        const float *cos = rotary.cos + token * rotary.rotated, *sin = rotary.sin + token * rotary.rotated;
-        for (int64_t head = 0; head < rotary.heads; ++head) {
-            float* x = rotary.states.data + token * rotary.states.token_stride + head * rotary.states.head_stride;
+    with_type(rotary.dtype, [&](auto stored) {
+        using T = decltype(stored);
+        const int64_t half = rotary.rotated / 2, heads = rotary.heads, stride = rotary.states.head_stride;
+        for (int64_t token = first; token < last; ++token) {
+            const T *cos = static_cast<const T*>(rotary.cos) + token * 2 * half, *sin = static_cast<const T*>(rotary.sin) + token * 2 * half;
+            T* states = static_cast<T*>(rotary.states.data) + token * rotary.states.token_stride;
             by_vectors(half, [&](int64_t i, int64_t count) {
                 const int64_t j = half + i;
-                const Floats low = load(x + i, count), high = load(x + j, count);
-                store(x + i, low * load(cos + i, count) - high * load(sin + i, count), count);
-                store(x + j, high * load(cos + j, count) + low * load(sin + j, count), count);
+                const Floats low_cos = load(cos + i, count), low_sin = load(sin + i, count);
+                const Floats high_cos = load(cos + j, count), high_sin = load(sin + j, count);
+                for (int64_t head = 0; head < heads; ++head) {
+                    T* x = states + head * stride;
+                    const Floats low = load(x + i, count), high = load(x + j, count);
+                    store(x + i, rounded<T>(low * low_cos) - rounded<T>(high * low_sin), count);
+                    store(x + j, rounded<T>(high * high_cos) + rounded<T>(low * high_sin), count);
+                }
             });
         }
-    }
+    });
 }
 
 inline void activate(const GatedActivation& activation, int64_t first, int64_t last) {
-    for (int64_t row = first; row < last; ++row) {
-        float* gate = activation.gate + row * activation.width;
-        const float* up = activation.up + row * activation.width;
-        by_vectors(activation.width, [&](int64_t i, int64_t count) {
-            const Floats x = load(gate + i, count);
-            // GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
-            const Floats inner = activation.gelu ? (x + x * x * x * 0.044715f) * 1.5957691216f : x;
-            store(gate + i, x * sigmoid(inner) * load(up + i, count), count);
+    with_type(activation.dtype, [&](auto stored) {
+        using T = decltype(stored);
+        T* gate = static_cast<T*>(activation.gate) + first * activation.width;
+        const T* up = static_cast<const T*>(activation.up) + first * activation.width;
+        by_vectors((last - first) * activation.width, [&, gelu = activation.gelu](int64_t i, int64_t count) {
+            store(gate + i, rounded<T>(activated(load(gate + i, count), gelu)) * load(up + i, count), count);
         });
-    }
+    });
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ using Array = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Spans = nb::ndarray<const int64_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
 using MatrixArgument = std::tuple<uintptr_t, int, int64_t, int64_t>;
 using HeadsArgument = std::tuple<uintptr_t, int64_t, int64_t>;
+using ProjectionArgument = std::tuple<uintptr_t, int64_t, uintptr_t>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 template <typename T>
@@ -42,7 +43,11 @@ Matrix to_matrix(const MatrixArgument& m) {
     return {at<void>(std::get<0>(m)), static_cast<Dtype>(std::get<1>(m)), std::get<2>(m), std::get<3>(m)};
 }
 
-Heads to_heads(const HeadsArgument& h) { return {at<float>(std::get<0>(h)), std::get<1>(h), std::get<2>(h)}; }
+Heads to_heads(const HeadsArgument& h) { return {at<void>(std::get<0>(h)), std::get<1>(h), std::get<2>(h)}; }
+
+Projection to_projection(const ProjectionArgument& p) {
+    return {at<void>(std::get<0>(p)), std::get<1>(p), at<void>(std::get<2>(p))};
+}
 
 void bind_token_tree(nb::module_& m) {
     m.def("sort_sequences", [](Array<int32_t> tokens, Spans spans, Array<int64_t> chosen) {
@@ -57,6 +62,7 @@ void bind_token_tree(nb::module_& m) {
              })
         .def("__len__", &TokenTree::size)
         .def("scored_rows", [](const TokenTree& tree) { return to_numpy(tree.scored_rows()); })
+        .def("forks", [](const TokenTree& tree, int64_t start, int64_t stop) { return to_numpy(tree.forks(start, stop)); })
         .def("pack", [](const TokenTree& tree, int64_t start, int64_t stop) {
             Pack pack = tree.pack(start, stop);
             return std::make_tuple(to_numpy(std::move(pack.tokens)), to_numpy(std::move(pack.positions)),
@@ -76,29 +82,50 @@ void bind_cpu_ops(nb::module_& m) {
           },
           Unlocked());
     m.def("tree_attention",
-          [](HeadsArgument query, HeadsArgument key, HeadsArgument value, HeadsArgument output, uintptr_t query_rows,
-             uintptr_t positions, uintptr_t subtree_end, uintptr_t sinks, int64_t queries, int64_t kv_heads, int64_t group,
-             int64_t key_size, int64_t value_size, int32_t window, float scale, float softcap, int threads) {
-              tree_attention({to_heads(query), to_heads(key), to_heads(value), to_heads(output), at<int32_t>(query_rows),
-                              at<int32_t>(positions), at<int32_t>(subtree_end), at<float>(sinks), queries, kv_heads, group,
-                              key_size, value_size, window, scale, softcap},
+          [](int dtype, HeadsArgument query, HeadsArgument key, HeadsArgument value, HeadsArgument output,
+             uintptr_t query_rows, uintptr_t positions, uintptr_t subtree_end, uintptr_t sinks, int64_t queries, int64_t keys,
+             int64_t kv_heads, int64_t group, int64_t key_size, int64_t value_size, int32_t window, float scale, float softcap,
+             int threads) {
+              tree_attention({Dtype(dtype), to_heads(query), to_heads(key), to_heads(value), to_heads(output),
+                              at<int32_t>(query_rows), at<int32_t>(positions), at<int32_t>(subtree_end), at<float>(sinks),
+                              queries, keys, kv_heads, group, key_size, value_size, window, scale, softcap},
                              threads);
           },
           Unlocked());
+    m.def("linear",
+          [](int dtype, int output_dtype, uintptr_t states, int64_t stride, ProjectionArgument projection, ProjectionArgument gate,
+             bool gelu, bool adds, uintptr_t output, int64_t tokens, int64_t width, int64_t outputs, int threads) {
+              linear({Dtype(dtype), Dtype(output_dtype), at<void>(states), stride, to_projection(projection), to_projection(gate),
+                      gelu, adds, at<void>(output), tokens, width, outputs},
+                     threads);
+          },
+          Unlocked());
+    m.def("gated_delta_rule",
+          [](int dtype, uintptr_t input, uintptr_t filter, uintptr_t log_decay, uintptr_t beta, uintptr_t loads, uintptr_t stores,
+             uintptr_t states, uintptr_t output, int64_t tokens, int64_t key_heads, int64_t heads, int64_t key_size,
+             int64_t value_size, int64_t taps, int threads) {
+              gated_delta_rule({Dtype(dtype), at<void>(input), at<float>(filter), at<float>(log_decay), at<float>(beta),
+                                at<int32_t>(loads), at<int32_t>(stores), at<float>(states), at<void>(output), tokens, key_heads,
+                                heads, key_size, value_size, taps},
+                               threads);
+          },
+          Unlocked());
     m.def("rms_norm",
-          [](uintptr_t input, uintptr_t weight, uintptr_t residual, uintptr_t output, int64_t rows, int64_t width, float eps,
-             float offset, int threads) {
-              rms_norm({at<float>(input), at<float>(weight), at<float>(residual), at<float>(output), width, eps, offset}, rows, threads);
+          [](int dtype, uintptr_t input, uintptr_t weight, uintptr_t residual, uintptr_t output, int64_t rows, int64_t width,
+             float eps, float offset, int threads) {
+              rms_norm({Dtype(dtype), at<void>(input), at<void>(weight), at<void>(residual), at<void>(output), width, eps, offset},
+                       rows, threads);
           },
           Unlocked());
     m.def("rotary",
-          [](HeadsArgument states, uintptr_t cos, uintptr_t sin, int64_t tokens, int64_t heads, int64_t rotated, int threads) {
-              rotary({to_heads(states), at<float>(cos), at<float>(sin), heads, rotated}, tokens, threads);
+          [](int dtype, HeadsArgument states, uintptr_t cos, uintptr_t sin, int64_t tokens, int64_t heads, int64_t rotated,
+             int threads) {
+              rotary({Dtype(dtype), to_heads(states), at<void>(cos), at<void>(sin), heads, rotated}, tokens, threads);
           },
           Unlocked());
     m.def("gated_activation",
-          [](uintptr_t gate, uintptr_t up, int64_t rows, int64_t width, bool gelu, int threads) {
-              gated_activation({at<float>(gate), at<float>(up), width, gelu}, rows, threads);
+          [](int dtype, uintptr_t gate, uintptr_t up, int64_t rows, int64_t width, bool gelu, int threads) {
+              gated_activation({Dtype(dtype), at<void>(gate), at<void>(up), width, gelu}, rows, threads);
           },
           Unlocked());
 }

@@ -91,14 +91,26 @@ TokenTree::TokenTree(const Sequences& sequences, const std::vector<int64_t>& ord
     close_below(0);
 }
 
-Pack TokenTree::pack(int64_t start, int64_t stop) const {
+std::vector<int64_t> TokenTree::keys_of(int64_t start, int64_t stop) const {
     if (start < 0 || stop <= start || stop > size()) throw std::invalid_argument("the pack lies outside the tree");
     const int64_t prefix = depth_[start];
     if (prefix + stop - start > INT32_MAX) throw std::invalid_argument("the pack has too many tokens");
     std::vector<int64_t> keys(prefix);
     for (int64_t row = parent_[start]; row >= 0; row = parent_[row]) keys[depth_[row]] = row;
     for (int64_t row = start; row < stop; ++row) keys.push_back(row);
+    return keys;
+}
 
+std::vector<uint8_t> TokenTree::forks(int64_t start, int64_t stop) const {
+    std::vector<uint8_t> forks;
+    for (int64_t row : keys_of(start, stop))
+        forks.push_back(subtree_end_[row] > row + 1 && subtree_end_[row + 1] < subtree_end_[row]);
+    return forks;
+}
+
+Pack TokenTree::pack(int64_t start, int64_t stop) const {
+    const std::vector<int64_t> keys = keys_of(start, stop);
+    const int64_t prefix = depth_[start];
     Pack pack;
     pack.tokens.assign(tokens_.begin() + start, tokens_.begin() + stop);
     for (size_t key = 0; key < keys.size(); ++key) {

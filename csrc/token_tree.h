@@ -38,8 +38,12 @@ class TokenTree {
     // The row of each scored position, sequence by sequence in the order given.
     const std::vector<int64_t>& scored_rows() const { return scored_rows_; }
     Pack pack(int64_t start, int64_t stop) const;
+    // For each key of that pack: whether several tokens follow it, there or anywhere else in the tree.
+    std::vector<uint8_t> forks(int64_t start, int64_t stop) const;
 
   private:
+    std::vector<int64_t> keys_of(int64_t start, int64_t stop) const;
+
     std::vector<int32_t> tokens_, depth_;
     std::vector<int64_t> parent_, subtree_end_, scored_rows_;
 };

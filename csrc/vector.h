@@ -7,6 +7,10 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 namespace {
 
 #if LANES == 1
@@ -27,6 +31,9 @@ inline To bit_cast(const From& from) {
     return to;
 }
 
+inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 inline Floats splat(float x) { return x - Floats{}; }
 
 inline Floats load(const float* from, int64_t count = LANES) {
@@ -38,10 +45,11 @@ inline Floats load(const float* from, int64_t count = LANES) {
 inline void store(float* to, Floats x, int64_t count = LANES) { memcpy(to, &x, count * sizeof(float)); }
 
 inline float sum(Floats x) {
-    float lanes[LANES], total = 0;
+    float lanes[LANES];
     store(lanes, x);
-    for (float lane : lanes) total += lane;
-    return total;
+    for (int half = LANES / 2; half > 0; half /= 2)
+        for (int i = 0; i < half; ++i) lanes[i] += lanes[half + i];
+    return lanes[0];
 }
 
 // Calls step(start, count) over [0, size): whole vectors, then the rest.
@@ -52,11 +60,13 @@ inline void by_vectors(int64_t size, Step step) {
     if (i < size) step(i, size - i);
 }
 
+constexpr float log2_e = 1.44269504f;
+constexpr float rounder = 12582912.0f + 127;  // 1.5 * 2^23 rounds to an integer; 127 is the exponent's bias
+
 // exp(x) for x <= 0, to float32's precision. NaN stays NaN. Below -60 it gives exactly 0, which keeps
 // slow subnormal numbers out of the products that follow.
 inline Floats exp_negative(Floats x) {
-    constexpr float rounder = 12582912.0f + 127;  // 1.5 * 2^23 rounds to an integer; 127 is the exponent's bias
-    const Floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    const Floats shifted = x * log2_e + rounder, n = shifted - rounder;
     const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
     Floats series = r * (1.0f / 720) + 1.0f / 120;
     series = series * r + 1.0f / 24;
@@ -67,9 +77,28 @@ inline Floats exp_negative(Floats x) {
     return x < -60.0f ? Floats{} : series * bit_cast<Floats>(bit_cast<Bits>(shifted) << 23);
 }
 
+// The same for 2^x, by minimax fits: within 1e-7, or 1e-4 if it is `rough`, for values that go on in bfloat16.
+template <bool rough>
+inline Floats exp2_negative(Floats x) {
+    const Floats shifted = x + rounder, whole = shifted - rounder, r = x - whole;
+    const Floats slope =
+        rough ? (r * 0.0550089297f + 0.242210972f) * r + 0.693282929f
+              : (((r * 0.00132647271f + 0.00967151286f) * r + 0.0555073375f) * r + 0.240222421f) * r + 0.693146978f;
+#ifdef __AVX512F__
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-86), _CMP_NLT_UQ), slope * r + 1.0f, whole);
+#else
+    return x < -86.0f ? Floats{} : (slope * r + 1.0f) * bit_cast<Floats>(bit_cast<Bits>(shifted) << 23);
+#endif
+}
+
 inline Floats sigmoid(Floats x) {
     const Floats e = exp_negative(x < 0.0f ? x : -x);
     return (x < 0.0f ? e : splat(1)) / (e + 1.0f);
+}
+
+// SiLU, or GELU in its tanh form, whose (1 + tanh(u)) / 2 is sigmoid(2u).
+inline Floats activated(Floats x, bool gelu) {
+    return x * sigmoid(gelu ? (x + x * x * x * 0.044715f) * 1.5957691216f : x);
 }
 
 // Near 0 the sigmoid's form cancels, and a soft cap multiplies that error by the cap.

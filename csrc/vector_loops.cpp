@@ -1,7 +1,12 @@
 // Compiled once for each instruction set, with LOOPS_NAME and LANES set by the build.
 #include "attention_loop.h"
 #include "choice_loop.h"
+#include "delta_rule_loop.h"
 #include "layer_loops.h"
+#include "product_loop.h"
 
 extern const VectorLoops LOOPS_NAME;
-const VectorLoops LOOPS_NAME = {tile_rows, choose, attend, normalise, rotate, activate};
+const VectorLoops LOOPS_NAME = {
+    choose, tile_rows, attention_words, arrange_keys, attend, product_words, make_panels, multiply_block,
+    recur,  normalise, rotate,          activate,
+};

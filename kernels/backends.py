@@ -26,6 +26,7 @@ __all__ = ["native", "tl", "triton"]
 native: Any = importlib.import_module("mmlu_fast._native")
 Backend = Literal["auto", "triton", "native", "torch"]
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of Dtype in csrc/cpu_ops.h
+NATIVE_DTYPES = (torch.float32, torch.bfloat16)  # what the native loops take, apart from the choice head's
 INTERPRETED = triton is not None and os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -83,6 +84,10 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def native_dtype(tensor: Tensor) -> int:
+    return DTYPES.index(tensor.dtype)
 
 
 def native_heads(tensor: Tensor) -> tuple[int, int, int]:

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from mmlu_fast.kernels import tuning
 from mmlu_fast.kernels.backends import (
+    NATIVE_DTYPES,
     Backend,
     ceil_div,
     check_tensor,
     jit,
     launch,
     native,
+    native_dtype,
     tl,
 )
 from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
@@ -32,7 +34,7 @@ def gated_activation_(gate: Tensor, up: Tensor, activation: Activation, *, backe
     check_tensor("up", up, tuple(gate.shape), like=gate)
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
-    order = backend_order(backend, gate, native_fits=gate.dtype == torch.float32)
+    order = backend_order(backend, gate, native_fits=gate.dtype in NATIVE_DTYPES)
     opened = _KERNEL(order, (gate.shape[1], activation), gate.contiguous(), up.contiguous(), activation)
     return gate if opened is gate else gate.copy_(opened)
 
@@ -42,7 +44,8 @@ def _run(backend: str, gate: Tensor, up: Tensor, activation: Activation) -> Tens
     if backend == "torch" or gate.numel() == 0:
         gate.copy_(gated_activation_reference(gate, up, activation))
     elif backend == "native":
-        native.gated_activation(gate.data_ptr(), up.data_ptr(), rows, width, gelu, torch.get_num_threads())
+        threads = torch.get_num_threads()
+        native.gated_activation(native_dtype(gate), gate.data_ptr(), up.data_ptr(), rows, width, gelu, threads)
     else:
         tile = tuning.tile("gated_activation", gate)
         launch(

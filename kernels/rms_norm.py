@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mmlu_fast.kernels import tuning
 from mmlu_fast.kernels.backends import (
+    NATIVE_DTYPES,
     Backend,
     address,
     ceil_div,
@@ -18,6 +19,7 @@ from mmlu_fast.kernels.backends import (
     jit,
     launch,
     native,
+    native_dtype,
     power_of_two,
     tl,
 )
@@ -50,7 +52,7 @@ def rms_norm(
     check_tensor("out", out, (rows, width), like=states)
     if not out.is_contiguous():
         raise ValueError("out must be contiguous")
-    order = backend_order(backend, states, native_fits=states.dtype == weight.dtype == torch.float32)
+    order = backend_order(backend, states, native_fits=states.dtype == weight.dtype in NATIVE_DTYPES)
     shape = (width, weight.dtype, offset, residual is not None)
     return _KERNEL(order, shape, states.contiguous(), weight.contiguous(), eps, offset, residual, out)
 
@@ -63,7 +65,7 @@ def _run(
         out.copy_(rms_norm_reference(states, weight, eps, offset, residual))
     elif backend == "native":
         tensors = map(address, (states, weight, residual, out))
-        native.rms_norm(*tensors, rows, width, eps, offset, torch.get_num_threads())
+        native.rms_norm(native_dtype(states), *tensors, rows, width, eps, offset, torch.get_num_threads())
     else:
         tile, block = tuning.tile("rms_norm", states), power_of_two(width)
         block_rows = max(1, tile.columns // block)

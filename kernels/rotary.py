@@ -10,12 +10,14 @@ from torch import Tensor
 
 from mmlu_fast.kernels import tuning
 from mmlu_fast.kernels.backends import (
+    NATIVE_DTYPES,
     Backend,
     ceil_div,
     check_tensor,
     jit,
     launch,
     native,
+    native_dtype,
     native_heads,
     power_of_two,
     tl,
@@ -36,7 +38,7 @@ def rotary_(states: Tensor, cos: Tensor, sin: Tensor, *, backend: Backend = "aut
     rotated = cos.shape[1]
     if rotated % 2 or not 0 < rotated <= size:
         raise ValueError(f"cos must have an even width of at most the head size, {size}, not {rotated}")
-    order = backend_order(backend, states, native_fits=states.dtype == torch.float32)
+    order = backend_order(backend, states, native_fits=states.dtype in NATIVE_DTYPES)
     turned = _KERNEL(order, (heads, size, rotated), states.contiguous(), cos.contiguous(), sin.contiguous())
     return states if turned is states else states.copy_(turned)
 
@@ -46,8 +48,8 @@ def _run(backend: str, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if backend == "torch" or states.numel() == 0:
         states.copy_(rotary_reference(states, cos, sin))
     elif backend == "native":
-        threads = torch.get_num_threads()
-        native.rotary(native_heads(states), cos.data_ptr(), sin.data_ptr(), tokens, heads, rotated, threads)
+        places = native_heads(states), cos.data_ptr(), sin.data_ptr()
+        native.rotary(native_dtype(states), *places, tokens, heads, rotated, torch.get_num_threads())
     else:
         tile, head_block, half_block = tuning.tile("rotary", states), power_of_two(heads), power_of_two(rotated // 2)
         together = max(1, tile.columns // (head_block * half_block))  # tokens: a few key heads would not fill a block

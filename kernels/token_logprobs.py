@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,11 +24,18 @@ from mmlu_fast.kernels.head import (
     row_products,
     transform_logits,
 )
+from mmlu_fast.kernels.linear import linear
 from mmlu_fast.kernels.primitives import dot
 
 _PARTIAL_CELLS = 2**20  # rows times vocabulary splits, at 12 bytes each
 _MOST_SPLITS = 512  # enough blocks for any card, and few enough to join in one step
 _REFERENCE_TILE = 1024
+# Apart from Triton's, the back ends differ only in how they make a tile's float32 products.
+_PRODUCTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "torch": lambda hidden, weight: hidden.float() @ weight.float().T,
+    "cublas": lambda hidden, weight: torch.mm(hidden, weight.T, out_dtype=torch.float32),
+    "native": partial(linear, wide=True),
+}
 
 
 class VocabularyScan(NamedTuple):
@@ -67,13 +75,12 @@ def scan_vocabulary(
 ) -> VocabularyScan:
     """`token_logprobs`, with the arg max and with what it takes to join scans of a head's slices."""
     ids = check_head(hidden, weight, token_ids, bias, scale, softcap)
-    # The work is one large matrix product, so on the CPU the BLAS under the reference is the native back end.
     # cuBLAS can sum 16-bit products into float32, though not bfloat16's on a card that only emulates it.
     narrow = hidden.dtype == torch.float16 or (
         hidden.dtype == torch.bfloat16 and not tuning.before_ampere(hidden.device)
     )
     library = "cublas" if hidden.is_cuda and narrow else "torch"
-    order = backend_order(backend, hidden, native_fits=backend == "native", library=library)
+    order = backend_order(backend, hidden, library=library)
     shape = (len(hidden) <= tuning.FEW_ROWS, argmax, *head_shape(hidden, ids, bias, softcap))
     return _KERNEL(order, shape, hidden, weight, ids, bias, scale, softcap, argmax)
 
@@ -83,7 +90,8 @@ def _run(
     scale: float, softcap: float | None, argmax: bool, most_splits: int = _MOST_SPLITS,
 ) -> VocabularyScan:  # fmt: skip
     if backend != "triton" or len(hidden) == 0:
-        return scan_vocabulary_reference(hidden, weight, ids, bias, scale, softcap, argmax, widen=backend != "cublas")
+        product = _PRODUCTS.get(backend, _PRODUCTS["torch"])
+        return scan_vocabulary_reference(hidden, weight, ids, bias, scale, softcap, argmax, product)
 
     (rows, width), vocabulary, choices = hidden.shape, len(weight), ids.shape[-1]
     tile = tuning.vocabulary_tile(hidden)
@@ -140,23 +148,17 @@ def scan_vocabulary_reference(
     scale: float,
     softcap: float | None,
     argmax: bool,
-    *,
-    widen: bool = True,
+    product: Callable[[Tensor, Tensor], Tensor] = _PRODUCTS["torch"],
 ) -> VocabularyScan:
-    """Without `widen`, the products take their 16-bit inputs as they are, which only CUDA can."""
     top_logit = torch.full((len(hidden),), -3e38, dtype=torch.float32, device=hidden.device)
     sum_exp, top_id = torch.zeros_like(top_logit), torch.zeros_like(top_logit, dtype=torch.int64)
-    columns = _REFERENCE_TILE * (4 if not widen or len(hidden) <= _REFERENCE_TILE // 4 else 1)
+    columns = _REFERENCE_TILE * (4 if product is _PRODUCTS["cublas"] or len(hidden) <= _REFERENCE_TILE // 4 else 1)
     for first in range(0, len(weight), columns):
         tokens = slice(first, first + columns)
-        weights, biases = weight[tokens].float() if widen else weight[tokens], None if bias is None else bias[tokens]
+        biases = None if bias is None else bias[tokens]
         for start in range(0, len(hidden), _REFERENCE_TILE):
             rows = slice(start, start + _REFERENCE_TILE)
-            if widen:
-                products = hidden[rows].float() @ weights.T
-            else:
-                products = torch.mm(hidden[rows], weights.T, out_dtype=torch.float32)
-            logits = transform_logits(products, biases, scale, softcap)
+            logits = transform_logits(product(hidden[rows], weight[tokens]), biases, scale, softcap)
             row_max = torch.maximum(top_logit[rows], logits.amax(1))
             if argmax and hidden.is_cpu:  # where it is slow, and choosing the few rows that need it costs no wait
                 better = row_max > top_logit[rows]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mmlu_fast.kernels import tuning
 from mmlu_fast.kernels.backends import (
+    NATIVE_DTYPES,
     Backend,
     address,
     check_device,
@@ -20,6 +21,7 @@ from mmlu_fast.kernels.backends import (
     jit,
     launch,
     native,
+    native_dtype,
     native_heads,
     power_of_two,
     tl,
@@ -84,21 +86,20 @@ def _run(
         return tree_attention_reference(query, key, value, layout, scale, window, softcap, sinks)
     if backend == "sdpa":
         return _with_sdpa(query, key, value, layout, scale, window)
+
+    given = query.dtype
+    dtype = torch.float32 if backend == "native" and given not in NATIVE_DTYPES else given
+    query, key, value = (x.to(dtype) if x.stride(2) == 1 else x.to(dtype).contiguous() for x in (query, key, value))
+    output = query.new_empty((queries, heads, value_size))
     if backend == "native":
-        # The loop reads a head's keys many times over, so it pays to have them side by side.
-        key, value = (x.transpose(0, 1).float().contiguous().transpose(0, 1) for x in (key, value))
-        wide = query.float().contiguous()
-        output = wide.new_empty((queries, heads, value_size))
         native.tree_attention(
-            *map(native_heads, (wide, key, value, output)),
+            native_dtype(query), *map(native_heads, (query, key, value, output)),
             *map(address, (layout.query_rows, layout.positions, layout.subtree_end, sinks)),
-            queries, kv_heads, group, size, value_size, window or _NO_WINDOW, scale, softcap or 0.0,
+            queries, keys, kv_heads, group, size, value_size, window or _NO_WINDOW, scale, softcap or 0.0,
             torch.get_num_threads(),
         )  # fmt: skip
-        return output.to(query.dtype)
+        return output.to(given)
 
-    query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in (query, key, value))
-    output = query.new_empty((queries, heads, value_size))
     tile = tuning.attention_tile(query, max(size, value_size))
     # A tile's rows are (query, head) pairs of one group, so that its heads share each block of keys.
     together = max(n for n in range(1, min(group, tile.rows // 8) + 1) if group % n == 0)

@@ -1,6 +1,6 @@
 """Tile sizes: fixed for each GPU generation, or those that `mmlu-fast doctor --tune` found best on this card.
 
-A run never autotunes. The tests compile each default for its cards, and read the code that comes out.
+A run never autotunes them. The tests compile each default for its cards, and read the code that comes out.
 """
 
 import json
@@ -116,7 +116,10 @@ def tiles(device: torch.device) -> dict[str, Tile]:
     return found
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mmlu_fast")
+
+
 def tuned_file(device: torch.device) -> Path:
     card = "-".join(torch.cuda.get_device_name(device).replace("/", " ").split())
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mmlu_fast")
-    return folder / f"tiles-{card}-triton-{getattr(backends.triton, '__version__', 'none')}.json"
+    return cache_folder() / f"tiles-{card}-triton-{getattr(backends.triton, '__version__', 'none')}.json"

@@ -3,7 +3,8 @@
 from mmlu_fast.engine.engine import Engine
 from mmlu_fast.engine.model.handle import ModelHandle
 from mmlu_fast.engine.packing.stream import QueryStream
+from mmlu_fast.engine.paths.findings import PassedChecks
 from mmlu_fast.engine.placement import EngineOptions
 from mmlu_fast.engine.session import Session
 
-__all__ = ["Engine", "EngineOptions", "ModelHandle", "QueryStream", "Session"]
+__all__ = ["Engine", "EngineOptions", "ModelHandle", "PassedChecks", "QueryStream", "Session"]

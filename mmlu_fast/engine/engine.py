@@ -13,6 +13,7 @@ from mmlu_fast.engine.packing.packs import Tree, split_tree
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.packing.stages import Stages
 from mmlu_fast.engine.packing.stream import QueryStream
+from mmlu_fast.engine.paths.findings import PassedChecks
 from mmlu_fast.engine.placement import EngineOptions, Placement
 from mmlu_fast.engine.runtime.devices import dtype_name
 from mmlu_fast.engine.session import Session
@@ -22,8 +23,11 @@ from mmlu_fast.queries import Query, Share, Wanted
 class Engine:
     """Kept between runs, it loads a model given by name only once."""
 
-    def __init__(self, handle: ModelHandle, options: EngineOptions | None = None) -> None:
-        self.handle, self._placement = handle, Placement(handle, options or EngineOptions())
+    def __init__(
+        self, handle: ModelHandle, options: EngineOptions | None = None, passed: PassedChecks | None = None
+    ) -> None:
+        """Engines that share their `passed` checks make them once for each structure."""
+        self.handle, self._placement = handle, Placement(handle, options or EngineOptions(), passed)
 
     @property
     def device(self) -> torch.device:

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from mmlu_fast.engine.layers.head import is_plain
+from mmlu_fast.engine.layers.linear import is_plain
 from mmlu_fast.engine.memory.loading import load_whole, widens_fp8
 from mmlu_fast.engine.memory.plan import (
     TREE_PATHS,
@@ -29,11 +29,13 @@ from mmlu_fast.engine.model.handle import ModelHandle
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.model.stored import HostTensor
 from mmlu_fast.engine.model.traits import batch_dependence
+from mmlu_fast.engine.paths.findings import PassedChecks, checks_passed_by
 from mmlu_fast.engine.paths.ladder import PATHS, Ladder
 from mmlu_fast.engine.runtime.devices import best_device, parse_device, parse_dtype, usual_dtype
 from mmlu_fast.engine.runtime.failures import Failure
 from mmlu_fast.engine.runtime.sizes import format_size, parse_size
 from mmlu_fast.errors import BudgetError, UsageError, check_count, warn
+from mmlu_fast.kernels.backends import native
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,9 @@ class EngineOptions:
 class Placement:
     """Kept between runs, it loads a model given by name only once."""
 
-    def __init__(self, handle: ModelHandle, options: EngineOptions) -> None:
+    def __init__(self, handle: ModelHandle, options: EngineOptions, passed: PassedChecks | None) -> None:
         self.handle, self._resident, self._options = handle, handle.loaded, options
+        self.passed_checks = passed or (checks_passed_by(handle.loaded) if handle.loaded else PassedChecks())
         if options.path not in ("auto", *PATHS):
             raise UsageError(f"path must be auto, {', '.join(PATHS)}, not {options.path!r}")
         check_count("pack_tokens", options.pack_tokens)
@@ -88,6 +91,14 @@ class Placement:
     def capped(self) -> bool:
         return self._budget.max_memory is not None
 
+    def hint(self) -> str | None:
+        """How a run that was left in float32 could be much faster. A toy is quick in any dtype."""
+        unasked = self._options.dtype == "auto" and self.dtype == torch.float32 and self.device.type == "cpu"
+        if not (unasked and native.instruction_set() == "avx512_bf16" and self.parameters() >= 5 * 10**7):
+            return None
+        how = "load the model in bfloat16" if self.handle.loaded else 'pass dtype="bfloat16" (--dtype bfloat16)'
+        return f"This processor is about twice as fast in bfloat16, at lower precision: {how}"
+
     def parameters(self) -> int:
         """A skeleton misses a head that its config calls tied; a quantised model's count misses packed weights."""
         return max(model.base.num_parameters() for model in (self.structure, self._resident) if model)
@@ -108,7 +119,7 @@ class Placement:
 
     def ladder(self) -> Ladder:
         fastest = PATHS[0] if self._options.path == "auto" else self._options.path
-        return Ladder(self.structure, fastest, self.foreign_code, self._options.trust_hooks)
+        return Ladder(self.structure, self.device, fastest, self.foreign_code, self._options.trust_hooks)
 
     def plan(self, longest: int, path: str, *, from_config: bool = False) -> MemoryPlan:
         """With `from_config`, no weight file is looked at."""

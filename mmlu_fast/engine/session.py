@@ -2,8 +2,10 @@
 
 import gc
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,7 +24,7 @@ from mmlu_fast.engine.placement import Placement
 from mmlu_fast.engine.runtime.failures import Unsupported, is_out_of_memory
 from mmlu_fast.engine.runtime.transfers import Download
 from mmlu_fast.engine.runtime.usage import Usage
-from mmlu_fast.errors import BudgetError, ModelError, warn
+from mmlu_fast.errors import BudgetError, ModelError, recorded_warnings, warn
 from mmlu_fast.kernels.backends import upload
 from mmlu_fast.queries import ProgressSink, Query, Share
 
@@ -42,6 +44,7 @@ class Session:
         self._placed = False
         self._path: ExecutionPath | None = None
         self._audit: Audit | None = None
+        self._keep_findings: Callable[[], None] | None = None  # for when the audit has passed
         self._arriving: deque[tuple[ScoreAccumulator, np.ndarray, Download]] = deque()
         self._held: list[tuple[ScoreAccumulator, np.ndarray, np.ndarray]] = []  # until the audit has passed
 
@@ -73,6 +76,8 @@ class Session:
     def _stages(self, share: Share, sink: ProgressSink | None) -> Stages:
         self._placement.handle.announce()
         self.ladder.announce()
+        if sink and (hint := self._placement.hint()):
+            sink.note(hint)
         self.usage, self._quiet = Usage(self._placement.device, self._placement.weights_held(), sink), sink is None
         stages = Stages(self._queries, self._placement.handle.decoder_start, share, self.plan.wave_tokens)
         self.usage.later_tokens = lambda: stages.later_tokens(shared=self.ladder.name != "plain")
@@ -118,19 +123,26 @@ class Session:
         free = 10**9 // max(self.plan.layer_parameters, 1)
         run = requests.tree_tokens() * self._queries.count // len(requests.queries)
         length = max(24, min(max(run // 1000, free), 1024, self._pack_tokens // 4))
-        if self._placement.foreign_code or has_classes_of_its_own(model):  # it may act only on late rows
+        unvouched = bool(self._placement.foreign_code) or has_classes_of_its_own(model)
+        if unvouched:  # it may act only on late rows
             length = max(length, self._pack_tokens, self.plan.audit_length)
         probe = requests.source(int(requests.input_lengths.argmax()))
         if checked:
             probe = np.resize(probe, min(length, self._longest))
         if checked and not self.weights.streamed:
             model.wake(upload(probe[None, :2].astype(np.int64), model.device))
+        passed, kind = self._placement.passed_checks, (self.ladder.rung, replace(requests.wanted, max_length=0))
+        audited, self._keep_findings = checked and not self.weights.streamed, None
+        known = passed.recall(model, kind, self._longest) if audited and not unvouched else None
         # On a CPU the check's many small products would each wait for a core that the tokeniser has.
-        with self._queries.held_back() if model.device.type == "cpu" else nullcontext():
-            self._path = self.ladder.start(self.weights, probe, self._longest)
-        if checked and not self.weights.streamed:
-            audit = Audit(self._path, requests, sequences, max(run // 150, free))
+        pause = self._queries.held_back() if model.device.type == "cpu" and not known else nullcontext()
+        with pause, recorded_warnings() as doubts:
+            self._path = path = self.ladder.start(self.weights, probe, self._longest, known)
+        if audited and not known:
+            audit = Audit(path, requests, sequences, max(run // 150, free))
             self._audit = audit if audit.sequences else None
+            if not (unvouched or doubts):
+                self._keep_findings = partial(passed.keep, model, kind, audit.longest, path.findings())
             if not audit.sequences:
                 warn("the scores were not audited, since no whole prompt fits in the memory beside the weights")
 
@@ -174,6 +186,8 @@ class Session:
             stage, reads, download = self._arriving.popleft()
             self._held.append((stage, reads, download.result()))
             if self._audit and self._audit.passes(*self._held[-1][1:]):
+                if self._keep_findings and self._audit.compared:
+                    self._keep_findings()
                 self._audit = None
         if self._audit or not self._held:
             return []

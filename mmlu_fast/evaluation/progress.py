@@ -18,6 +18,9 @@ class ProgressBar:
         self._bar.total = total
         self._bar.update(tokens - self._bar.n)
 
+    def note(self, line: str) -> None:
+        tqdm.write(line, file=sys.stderr)
+
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()

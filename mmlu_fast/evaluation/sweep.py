@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
+from mmlu_fast.engine import Engine, EngineOptions, ModelHandle, PassedChecks
 from mmlu_fast.errors import UsageError
 from mmlu_fast.evaluation.ranks import Ranks
 from mmlu_fast.evaluation.run import run_task
@@ -32,7 +32,8 @@ def sweep(
     if len(set(folders)) < len(folders):
         raise UsageError("the same model is named twice, or two names differ only in punctuation")
     data = replace(options, shots=max(shots)).load()
-    scorers = [LocalScorer(Engine(ModelHandle(model, **loading), engine)) for model in models]
+    passed = PassedChecks()
+    scorers = [LocalScorer(Engine(ModelHandle(model, **loading), engine, passed)) for model in models]
     tasks = [[Task(replace(options, shots=count), data, scorer) for count in shots] for scorer in scorers]
     results = []
     for folder in folders:

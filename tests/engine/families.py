@@ -19,7 +19,7 @@ DELTA = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
     "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
+    "linear_num_value_heads": 4,
 }
 MAMBA = {"state_size": 4, "intermediate_size": ..., "num_attention_heads": ..., **NO_GROUPS}
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "eos_token_id": 2}
@@ -78,6 +78,9 @@ class Family:
     settings: dict = field(default_factory=dict)
     # Settings under which the scores must differ, which shows that what is exercised takes effect.
     without: dict | None = None
+
+    def path_on(self, device):
+        return "cached" if device == "cuda" and "delta rule" in self.exercised else self.path
 
     def model(self, **changes):
         return make_model(self.model_type, **self.settings | changes)
@@ -234,11 +237,11 @@ FAMILIES = [
     ),
     Family("GLM", "glm", "tree", "interleaved RoPE"),
     Family("DiffLlama", "diffllama", "tree", "differential attention"),
-    Family("Mixtral", "mixtral", "tree", "experts", LOCAL_EXPERTS),
+    Family("Mixtral", "mixtral", "fused", "experts", LOCAL_EXPERTS),
     Family(
         "Qwen2-MoE",
         "qwen2_moe",
-        "tree",
+        "fused",
         "a window that is only in the mask",
         EXPERTS
         | {
@@ -249,7 +252,7 @@ FAMILIES = [
         },
         {"sliding_window": 999},
     ),
-    Family("Qwen3-MoE", "qwen3_moe", "tree", "experts", EXPERTS),
+    Family("Qwen3-MoE", "qwen3_moe", "fused", "experts", EXPERTS),
     Family(
         "PhiMoE",
         "phimoe",
@@ -295,11 +298,18 @@ FAMILIES = [
     Family(
         "Qwen3-Next",
         "qwen3_next",
-        "cached",
+        "fused",
         "gated delta rule, experts",
         DELTA | EXPERTS | {"shared_expert_intermediate_size": 16},
     ),
-    Family("Qwen3.5", "qwen3_5_text", "cached", "gated delta rule", DELTA),
+    Family("Qwen3.5", "qwen3_5_text", "fused", "gated delta rule", DELTA),
+    Family(
+        "Qwen3.5-MoE",
+        "qwen3_5_moe_text",
+        "fused",
+        "gated delta rule, experts",
+        DELTA | EXPERTS | {"shared_expert_intermediate_size": 16, "intermediate_size": ...},
+    ),
     Family("LFM2", "lfm2", "cached", "convolutions", {"layer_types": ["conv", "full_attention"], **NO_HEAD_SIZE}),
     Family(
         "Mamba2",
@@ -363,7 +373,11 @@ PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 
 
 def with_table(page):
-    rows = [f"| {f.name} | `{f.model_type}` | `{f.path}` | {f.exercised} |\n" for f in FAMILIES]
+    def paths(family):
+        on_gpu = family.path_on("cuda")
+        return f"`{family.path}`" + (f"; on a GPU `{on_gpu}`" if on_gpu != family.path else "")
+
+    rows = [f"| {f.name} | `{f.model_type}` | {paths(f)} | {f.exercised} |\n" for f in FAMILIES]
     table = "| Family | Model type | Path | What the test exercises |\n|---|---|---|---|\n" + "".join(rows)
     return re.sub(r"(?s)(<!-- families -->\n).*(<!-- /families -->)", lambda m: m[1] + table + m[2], page)
 

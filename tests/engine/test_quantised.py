@@ -8,9 +8,10 @@ from safetensors.torch import load_file, save_file
 from mmlu_fast import evaluate
 from mmlu_fast.benchmark.comparison import require_agreement
 from tests.engine.families import LOCAL_EXPERTS
-from tests.tiny import QUICK, assert_scores, edit_config, logprobs_of, make_model, own_logprobs, saved
+from tests.tiny import QUICK, VOCABULARY, assert_scores, edit_config, logprobs_of, make_model, own_logprobs, saved
 
-WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+# With bfloat16 instructions, bitsandbytes takes outputs only in 32s.
+WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "vocab_size": -(-VOCABULARY // 32) * 32}
 
 
 def test_torchao_with_a_quantised_head(tokenizer):

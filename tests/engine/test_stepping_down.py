@@ -79,7 +79,7 @@ def test_a_layer_that_cannot_be_fused_falls_back_alone(tokenizer, monkeypatch, r
 
     def noted(self, states, call, attention, **how):
         if not attention.isolate:  # as it is in the check
-            calls.add(self.down.module)
+            calls.add(self.mlp.down.module)
         return own(self, states, call, attention, **how)
 
     monkeypatch.setattr(fused.FusedLayer, "__call__", noted)

@@ -19,7 +19,9 @@ ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_si
 def test_tokens_are_those_of_whole_prompts(shared, pretrained, name, every):
     _, asked, requests = tokenised_task({"data": shared / "mmlu"}, pretrained(name))
     tokenizer, queries = transformers.AutoTokenizer.from_pretrained(name), requests.queries[::every]
-    assert len(requests.tokens) < requests.input_lengths.sum() / 5 or requests.encoder_decoder
+    cut = sum(tokenizer.model_max_length for q in requests.queries if len(q.context) > tokenizer.model_max_length)
+    # A beginning is held once, but a prompt that has lost its first tokens shares none.
+    assert len(requests.tokens) - cut < (requests.input_lengths.sum() - cut) / 5 or requests.encoder_decoder
     for start in range(0, len(queries), 500):
         prompts = [prompt.text for prompt in asked[::every][start : start + 500]]
         letters = [f" {'ABCD'[i % 4]}" for i in range(len(prompts))]

@@ -18,8 +18,8 @@ TREE_ATTENTION = "mmlu_fast_tree"
 # Arguments that reach attention only because the model passes everything on.
 _BYSTANDERS = {"position_ids", "use_cache", "cache_position", "return_dict", "logits_to_keep"}
 
-# Keys and values on the path to the next pack's first token, by a layer's calls of attention.
-PrefixCache = dict[int, tuple[Tensor, Tensor]]
+# By a layer's calls of attention: the keys and values on the path to the next pack's first token, or recurrent states.
+PrefixCache = dict[int, tuple[Tensor, ...]]
 
 
 class AttentionOptions(NamedTuple):

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mmlu_fast.engine.layers.linear import is_plain
 from mmlu_fast.engine.model.language_model import LanguageModel, replaced_forward
 from mmlu_fast.engine.packing.scores import GREEDY, LOGPROBS, PROBS
 from mmlu_fast.engine.runtime.failures import Unsupported, trial
 from mmlu_fast.engine.runtime.tolerances import rounding
-from mmlu_fast.kernels.backends import DTYPES, upload
+from mmlu_fast.kernels.backends import upload
 from mmlu_fast.kernels.choice_softmax import choice_softmax
 from mmlu_fast.kernels.head import transform_logits
 from mmlu_fast.kernels.token_logprobs import scan_vocabulary
@@ -121,6 +122,16 @@ class OwnHead:
 
 
 Head = FusedHead | OwnHead
+HeadMaker = Callable[[Any], Head]  # of a resident model's output embeddings
+
+
+def maker_of(head: Head) -> HeadMaker:
+    """What makes the same kind of head for a model of the same structure. It holds no weights."""
+    if isinstance(head, FusedHead):
+        transform = head.scale, head.softcap
+        return lambda module: FusedHead(module, ResidentHead(module), *transform)
+    reason, is_called = head.reason, head.module is not None
+    return lambda module: OwnHead(module if is_called else None, reason)
 
 
 class HeadInput(NamedTuple):
@@ -146,10 +157,6 @@ def find_head(model: LanguageModel, forward: Forward, streamed: HeadWeights | No
             if streamed is not None or own.take(forward, lambda states: states[0, -1:].repeat(5, 1)).shape[:-1] == (5,):
                 return own
         return OwnHead(None, str(reason))
-
-
-def is_plain(weight: Tensor) -> bool:
-    return type(weight) in (nn.Parameter, Tensor) and weight.dtype in DTYPES and not weight.is_meta
 
 
 def _learn_transform(module: nn.Linear, forward: Forward) -> tuple[float, float | None]:

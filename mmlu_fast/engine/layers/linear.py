@@ -1,12 +1,15 @@
 """A matrix product with a model's own weights. The fused block knows no more of a projection than this."""
 
+import sys
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from mmlu_fast.engine.runtime.failures import Unsupported
-from mmlu_fast.kernels.backends import DTYPES, native
+from mmlu_fast.kernels.backends import DTYPES
+from mmlu_fast.kernels.gated_activation import Activation, gated_activation_
+from mmlu_fast.kernels.linear import Gate, linear
 
 
 class Linear(Protocol):
@@ -21,40 +24,83 @@ class Linear(Protocol):
 
 
 class DenseLinear(NamedTuple):
-    """Weights are looked up at each call, since streaming swaps them."""
-
     module: nn.Linear
     rows: slice
 
+    def operands(self) -> tuple[Tensor, Tensor | None]:
+        """Looked up at each call, since streaming swaps them."""
+        weight, bias = self.module.weight, self.module.bias
+        return weight[self.rows], None if bias is None else bias[self.rows]
+
     def __call__(self, states: Tensor) -> Tensor:
-        bias = self.module.bias
-        return nn.functional.linear(states, self.module.weight[self.rows], None if bias is None else bias[self.rows])
+        return linear(states, *self.operands())
 
     def add_into(self, residual: Tensor, states: Tensor) -> Tensor:
-        if self.module.bias is not None:
-            return residual.add_(self(states))
-        return torch.addmm(residual, states, self.module.weight[self.rows].T, out=residual)
+        return linear(states, *self.operands(), add_into=residual)
 
 
-class OneDnnLinear(DenseLinear):
-    """float32 on x86. Where a product widens its input, oneDNN was measured ahead of the BLAS behind `F.linear`."""
+class LoraLinear(NamedTuple):
+    """A base weight with peft's adapters beside it, which are computed in the base's dtype."""
+
+    module: Any
+    base: DenseLinear
+    adapters: list[str]
 
     def __call__(self, states: Tensor) -> Tensor:
-        weight, bias = self.module.weight[self.rows], self.module.bias
-        return torch.ops.mkldnn._linear_pointwise(
-            states, weight, None if bias is None else bias[self.rows], "none", [], ""
-        )
+        return self._add_adapters(self.base(states), states)
+
+    def add_into(self, residual: Tensor, states: Tensor) -> Tensor:
+        return self._add_adapters(self.base.add_into(residual, states), states)
+
+    def _add_adapters(self, output: Tensor, states: Tensor) -> Tensor:
+        for name in self.adapters:
+            down, up = self.module.lora_A[name].weight, self.module.lora_B[name].weight[self.base.rows]
+            scaled = (up * self.module.scaling[name]).to(states.dtype)
+            linear(linear(states, down.to(states.dtype)), scaled, add_into=output)
+        return output
+
+
+class OwnLinear(NamedTuple):
+    """Any other projection, through its own `forward`."""
+
+    module: nn.Module
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.module(states[None])[0]
+
+    def add_into(self, residual: Tensor, states: Tensor) -> Tensor:
+        return residual.add_(self(states))
 
 
 def linear_of(module: Any, start: int | None = None, stop: int | None = None) -> Linear:
     """For a module's outputs from `start` to `stop`."""
-    if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter or module.weight.dtype not in DTYPES:
-        raise Unsupported(f"its projections are quantised or adapted ({type(module).__name__})")
-    rows = slice(start, stop)
-    return OneDnnLinear(module, rows) if _suits_onednn(module.weight[rows]) else DenseLinear(module, rows)
+    if _is_dense(module):
+        return DenseLinear(module, slice(start, stop))
+    if type(module) is getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None) and _is_plain_lora(module):
+        active = [] if module.disable_adapters or module.merged else module.active_adapters
+        base = DenseLinear(module.base_layer, slice(start, stop))
+        return LoraLinear(module, base, [name for name in active if name in module.lora_A])
+    raise Unsupported(f"its projections are quantised or adapted ({type(module).__name__})")
 
 
-def _suits_onednn(weight: Tensor) -> bool:
-    available = torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    plain = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
-    return available and plain and native.instruction_set() != "portable" and weight.shape[0] >= weight.shape[1]
+def gated_product(gate: Linear, up: Linear, states: Tensor, activation: Activation) -> Tensor:
+    """activation(gate(states)) * up(states)"""
+    if isinstance(gate, DenseLinear) and isinstance(up, DenseLinear):
+        return linear(states, *up.operands(), gate=Gate(*gate.operands(), activation))
+    return gated_activation_(gate(states), up(states), activation)
+
+
+def is_plain(weight: Tensor) -> bool:
+    return type(weight) in (nn.Parameter, torch.Tensor) and weight.dtype in DTYPES and not weight.is_meta
+
+
+def _is_dense(module: Any) -> bool:
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and module.weight.dtype in DTYPES
+
+
+def _is_plain_lora(module: Any) -> bool:
+    """Not DoRA or another variant, nor merged but switched off, which its own forward would unmerge."""
+    factors = [*module.lora_A.values(), *module.lora_B.values()]
+    if module.lora_variant or (module.merged and module.disable_adapters):
+        return False
+    return _is_dense(module.base_layer) and all(_is_dense(factor) and factor.bias is None for factor in factors)

@@ -5,16 +5,19 @@ given (scaled embeddings, rotary tables, masks) and leaves the loop over layers 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mmlu_fast.engine.layers.attention import TREE_ATTENTION, PackAttention, serving
+from mmlu_fast.engine.layers.delta_net import delta_nets
+from mmlu_fast.engine.layers.own_products import fastest_products
 from mmlu_fast.engine.model import internals
-from mmlu_fast.engine.model.language_model import LanguageModel, first_tensor
+from mmlu_fast.engine.model.language_model import LanguageModel, first_tensor, replaced_forward
 from mmlu_fast.engine.runtime.failures import Unsupported
 
 _UNKNOWN = object()  # a stand-in's further outputs, which no later layer may be given
@@ -55,7 +58,7 @@ class LayerStack:
         if model.layers is None:
             raise Unsupported("it has no single list of layers")
         self.model, self.longest, self.layers = model, longest, list(model.layers)
-        self._list = model.layers
+        self._list, self.delta_nets = model.layers, delta_nets(model, model.device)
         self._stand_ins = [_StandIn(layer, i) for i, layer in enumerate(self.layers)]
         decoder = [m for m in model.base.modules() if any(child is model.layers for child in m.children())]
         configs = [vars(module).get("config") for module in (*decoder, *model.layers.modules())]
@@ -67,12 +70,12 @@ class LayerStack:
         capped = getattr(model.text_config, "attn_logit_softcapping", None)
         nearest = "sdpa" if internals.supports_sdpa(model.base) and not capped else "eager"
         self._reference = own if own in ("sdpa", "eager") else nearest
-        self._extra_outputs = 0
+        self.extra_outputs = 0  # that a layer returns after its states
 
     def learn_outputs(self, tokens: Tensor) -> None:
         """Find out whether a layer returns its states alone or first in a tuple."""
         failures = []
-        for self._extra_outputs in range(4):
+        for self.extra_outputs in range(4):
             try:
                 self.finish(tokens, None, self.begin(tokens, None, own=True).states, own=True, to_head=True)
                 return
@@ -99,7 +102,11 @@ class LayerStack:
 
     def run(self, index: int, states: Tensor, call: LayerCall, attention: PackAttention | None) -> Tensor:
         """One layer, with the model's own attention where `attention` is None."""
-        with self.attending(own=attention is None, attention=attention):
+        with self.attending(own=attention is None, attention=attention), ExitStack() as stack:
+            if attention is not None:
+                stack.enter_context(fastest_products(self.model))
+                if net := self.delta_nets.get(index):
+                    stack.enter_context(replaced_forward(net.module, partial(net.forward, attention)))
             return first_tensor(self.layers[index](states, *call.args, **call.kwargs))
 
     def finish(
@@ -151,7 +158,7 @@ class LayerStack:
                 raise Unsupported("its layers do not simply feed one another")
             output = output_of(index, states, call)
             outputs.append(blanks[index].expand(states.shape) if output is None else output)
-            return (outputs[-1], *[_UNKNOWN] * self._extra_outputs) if self._extra_outputs else outputs[-1]
+            return (outputs[-1], *[_UNKNOWN] * self.extra_outputs) if self.extra_outputs else outputs[-1]
 
         try:
             for i, stand_in in enumerate(self._stand_ins):

@@ -9,10 +9,12 @@ from typing import Self
 import torch
 from torch.utils._pytree import tree_leaves
 
+from mmlu_fast.engine.layers.delta_net import MOST_FORKS, delta_modules, state_shape
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.runtime.sizes import MIB, format_size, free_memory
 from mmlu_fast.errors import BudgetError
+from mmlu_fast.kernels.gated_delta_rule import slots_for
 
 # Large enough that the matrix products run at their full rate. On a CPU, larger packs only leave the cache.
 _PACK_TOKENS = {"cuda": 16384, "cpu": 1024}
@@ -47,6 +49,7 @@ class Footprint:
     state: int  # a token between layers
     arguments: int  # a token's rotary tables and indices
     keys: int  # a token's keys and values in one layer
+    recurrent: int  # a delta-rule block's states at the forks of a path, on the tree
     depth: int
     scores: int  # attention's, for a pair of tokens, where they are all made at once
     holds_scores: bool  # whether the model's own attention does make them all
@@ -72,6 +75,7 @@ class Footprint:
         by_layer = [sum(p.numel() * p.element_size() for p in layer) for layer in layers]
         text_model = model.base.get_decoder() if model.layers else model.base
         in_text_model = sum(p.numel() * p.element_size() for p in text_model.parameters())
+        state = max((math.prod(state_shape(module)) for module in delta_modules(model).values()), default=0)
         vocabulary = model.embedding.weight.numel() * size
         return cls(
             weights=weights,
@@ -83,6 +87,7 @@ class Footprint:
             state=width * size,
             arguments=64 + 2 * head_size * size * len(set(getattr(config, "layer_types", None) or [0])) * 2,
             keys=2 * (_largest(config, "num_key_value_heads") or heads) * head_size * size,
+            recurrent=4 * slots_for(MOST_FORKS) * state,
             depth=len(layers),
             scores=8 * heads,
             holds_scores=internals.attention_name(config) != "sdpa",
@@ -133,6 +138,7 @@ def allowance(budget: Budget, held: int = 0) -> int:
 
 def plan_resident(size: Footprint, budget: Budget, allowed: int, longest: int, path: str) -> MemoryPlan:
     fixed = size.weights + _overhead(size, budget) + (size.depth + 3) * size.keys * longest
+    fixed += (size.depth + 2) * size.recurrent if path in TREE_PATHS else 0
     per_token, room = size.working, allowed - fixed
     if path not in TREE_PATHS:
         fixed += size.whole_prompt(longest) + (longest * size.logits if path == "own" else 0)
@@ -151,6 +157,7 @@ def plan_streamed(size: Footprint, budget: Budget, allowed: int, longest: int, p
     chunk = min(size.layer // 4, (4 if on_host else 32) * MIB)
     fixed = size.small + size.layer + size.conversion + 3 * chunk + _overhead(size, budget) + 4 * size.keys * longest
     if path in TREE_PATHS:
+        fixed += 3 * size.recurrent
         per_token = size.working + (0 if on_host else 4 * size.state)  # states arriving and leaving
         waiting = size.arguments + (size.state if on_host else 0)
         pinned = size.state * (1 if on_host else 2)  # torch rounds pinned blocks up to a power of two

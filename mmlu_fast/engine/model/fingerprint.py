@@ -31,7 +31,7 @@ def model_fingerprint(handle: ModelHandle, foreign: Sequence[ForeignCode], *, po
     A `portable` one leaves out what may differ between ranks: the files' times, and that second part.
     """
     weights = _loaded_parts(handle.loaded.module) if handle.loaded else _stored_parts(handle, portable)
-    fingerprint = _digest(chain([_config_text(handle.config).encode()], weights))
+    fingerprint = _digest(chain([config_text(handle.config).encode()], weights))
     if portable or not (handle.loaded or foreign):
         return fingerprint
     modules = list(handle.loaded.outermost.modules()) if handle.loaded else []
@@ -51,7 +51,7 @@ def _digest(parts: Iterable[bytes]) -> str:
     return digest.hexdigest()
 
 
-def _config_text(config: Any) -> str:
+def config_text(config: Any) -> str:
     return json.dumps({name: value for name, value in config.to_dict().items() if name not in _INCIDENTAL}, default=str)
 
 

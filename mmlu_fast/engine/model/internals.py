@@ -19,6 +19,11 @@ def attention_name(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
+def implementations(config: Any) -> tuple[str | None, str | None]:
+    """Of attention and of experts, which a config's own dictionary leaves out."""
+    return attention_name(config), getattr(config, "_experts_implementation", None)
+
+
 def attention_functions(config: Any) -> list[Any]:
     """The attention and mask functions that a config's choice stands for."""
     places = {"modeling_utils": "ALL_ATTENTION_FUNCTIONS", "masking_utils": "ALL_MASK_ATTENTION_FUNCTIONS"}
@@ -47,6 +52,16 @@ def supports_sdpa(model: Any) -> bool:
 
 def is_stateful(model: Any) -> bool:
     return getattr(model, "_is_stateful", False)
+
+
+def are_gated_experts(module: Any) -> bool:
+    """Whether each expert is down(act_fn(gate(x)) * up(x)), stacked as transformers' own grouped products expect."""
+    usual = getattr(sys.modules.get("transformers.integrations.moe"), "_default_apply_gate", False)
+    flags = [getattr(module, name, None) for name in ("has_gate", "is_transposed")]
+    joined = getattr(module, "is_concatenated", True) and not getattr(module, "_is_expert_parallel", False)
+    names = {name for name, _ in module.named_parameters()}
+    usual_gate = getattr(getattr(module, "_apply_gate", None), "__func__", None) is usual
+    return usual_gate and flags == [True, False] and joined and names == {"gate_up_proj", "down_proj"}
 
 
 def only_records_outputs(hook: Any) -> bool:

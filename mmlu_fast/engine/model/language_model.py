@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from mmlu_fast.engine.model.precision import real_precision
 from mmlu_fast.engine.runtime.devices import dtype_name, without_cudnn_attention
+from mmlu_fast.engine.runtime.failures import Failure, trial
 from mmlu_fast.errors import ModelError
 from mmlu_fast.process_settings import process_wide
 
@@ -64,6 +66,13 @@ class LanguageModel:
             if lists := [m for m in root.modules() if isinstance(m, nn.ModuleList) and len(m) == depth]:
                 return max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()))
         return None
+
+    @cached_property
+    def precision(self) -> torch.dtype:
+        """What its rounding is judged by. Finding out may run a few of its modules."""
+        with suppress(Failure), trial("trying its projections"):  # some take more than their input
+            return real_precision(self.base, self.dtype)
+        return self.dtype
 
     @cached_property
     def routed(self) -> bool:

@@ -19,13 +19,14 @@ def why_unshared(model: LanguageModel, longest: int) -> str | None:
     return None
 
 
-def why_no_tree(model: LanguageModel) -> str | None:
+def why_no_tree(model: LanguageModel, *, follows_state: bool) -> str | None:
+    """With `follows_state`, our own blocks stand in for all its recurrent ones."""
     if model.layers is None:
         return "it has no single list of layers"
     stated = internals.is_stateful(model.base) or "linear_attention" in (
         getattr(model.text_config, "layer_types", None) or ()
     )
-    if stated or any(isinstance(module, nn.Conv1d) for module in model.layers.modules()):
+    if not follows_state and (stated or any(isinstance(module, nn.Conv1d) for module in model.layers.modules())):
         return "its layers carry recurrent or convolution state from token to token"
     if getattr(model.text_config, "attn_temperature_tuning", False):
         return "its attention temperature follows a token's row, not its position"

@@ -30,6 +30,7 @@ class Pack:
     tokens: np.ndarray
     positions: np.ndarray  # by key
     subtree_end: np.ndarray  # by key
+    forks: np.ndarray  # by key: whether several tokens follow it, in this pack or another
     carried: np.ndarray
     scored: np.ndarray  # ascending; a row stands once for each read of it
     reads: np.ndarray
@@ -66,7 +67,8 @@ class Tree:
         for start, stop in pairwise([0, *cuts, len(self)]):
             inside = slice(*self._rows.searchsorted([start, stop]))
             tokens, positions, subtree_end, carried = self._tree.pack(start, stop)
-            yield Pack(tokens, positions, subtree_end, carried, self._rows[inside] - start, self._reads[inside])
+            forks = self._tree.forks(start, stop).view(bool)
+            yield Pack(tokens, positions, subtree_end, forks, carried, self._rows[inside] - start, self._reads[inside])
 
 
 def split_tree(requests: Requests, sequences: np.ndarray, most_tokens: int) -> list[np.ndarray]:

@@ -38,6 +38,7 @@ class Audit:
             first = requests.sorted_from(fitting, fitting[lengths[fitting].argmax()])[:_MOST_SEQUENCES]
             count = lengths[first].cumsum().searchsorted(min(affordable, _MOST_TOKENS), side="right")
             self.sequences = first[: max(count, 1)].tolist()
+        self.longest, self.compared = int(lengths[self.sequences].max(initial=0)), False
         self._reads = {s: requests.reads(np.array([s]))[-_MOST_READS:] for s in self.sequences}
         self._ours: dict[int, np.ndarray | None] = {int(read): None for own in self._reads.values() for read in own}
 
@@ -51,6 +52,7 @@ class Audit:
             with trial("running its own forward"):
                 for sequence in self.sequences:
                     self._compare(sequence)
+            self.compared = True
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -71,7 +73,7 @@ class Audit:
         table = logits.log_softmax(1)
         watched = torch.cat([table.topk(min(32, table.shape[1])).indices.cpu(), torch.from_numpy(targets.clip(0))], 1)
         size = float(logits.gather(1, watched := watched.to(logits.device)).abs().max())
-        allowed, moved = max(1e-3, 2 * rounding(self._path.model.dtype) * size), 0.0
+        allowed, moved = max(1e-3, 2 * rounding(self._path.model.precision) * size), 0.0
         # Some models magnify rounding. See how far this one moves when its embeddings move by as much.
         for seed in range(3):
             if error <= allowed + 2 * moved:
@@ -87,7 +89,7 @@ class Audit:
 
         def nudge(_: nn.Module, __: Any, output: Tensor) -> Tensor:
             noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(seed or 0), device="cpu")
-            return (output * (1 + rounding(model.dtype) / 2 * noise.to(output.device))).to(output.dtype)
+            return (output * (1 + rounding(model.precision) / 2 * noise.to(output.device))).to(output.dtype)
 
         own = PlainPath(self._path.weights, requests.sequence(sequence), alone=True)
         with ExitStack() as hooks:

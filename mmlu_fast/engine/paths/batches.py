@@ -1,22 +1,30 @@
 """Right-padded batches of similar length, through the model's own `forward`: the units of `cached` and `plain`."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mmlu_fast.engine.layers.head import HeadInput
+from mmlu_fast.engine.layers.head import HeadInput, maker_of
+from mmlu_fast.engine.layers.own_products import fastest_products
 from mmlu_fast.engine.layers.paused_forward import PausedForward
 from mmlu_fast.engine.loop import ExecutionPath, Job, run_wave
 from mmlu_fast.engine.packing.requests import Requests
+from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.kernels.backends import upload
 
 
 class BatchPath(ExecutionPath):
     least_reads = 256
+
+    def findings(self) -> Findings:
+        return Findings(maker_of(self.head))
+
+    def products(self) -> AbstractContextManager[Any]:
+        return fastest_products(self.model)
 
     def batches(self, job: Job) -> Iterator["Batch"]:
         raise NotImplementedError
@@ -73,15 +81,18 @@ class Batch:
     def begin(self) -> None:
         tokens = upload(self.rows, self.path.model.device)
         self._call = PausedForward(lambda: self.forward(tokens), self.path.weights.swapped_layers)
-        self._call.begin()
+        with self.path.products():
+            self._call.begin()
 
     def run_layer(self, index: int) -> None:
         assert self._call
-        self._call.run_layer(index)
+        with self.path.products():
+            self._call.run_layer(index)
 
     def resume(self) -> Any:
         assert self._call
-        return self._call.finish()
+        with self.path.products():
+            return self._call.finish()
 
     def finish(self) -> Iterable[HeadInput]:
         assert self._reading

@@ -15,6 +15,7 @@ from mmlu_fast.engine.loop import Job
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.model.language_model import first_tensor, replaced_forward
 from mmlu_fast.engine.paths.batches import Batch, BatchPath, by_length, unaudited
+from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.engine.runtime.failures import Disagreement, Unsupported, trial
 from mmlu_fast.engine.runtime.tolerances import agrees
 
@@ -87,8 +88,11 @@ class _Endings(Batch):
 
 
 class CachedPath(BatchPath):
-    def __init__(self, weights: Weights, probe: np.ndarray) -> None:
+    def __init__(self, weights: Weights, probe: np.ndarray, known: Findings | None) -> None:
         super().__init__(weights)
+        if known:
+            self.head = known.head(self.model.base.get_output_embeddings())
+            return
         if self.model.layers is None:
             raise Unsupported("it has no single list of layers to check its cache against")
         with trial("continuing from its cache"):
@@ -164,11 +168,11 @@ class CachedPath(BatchPath):
             uncached, of_prefix, continued = outputs[layer]
             found = torch.cat([of_prefix[..., -ending:, :], continued], dim=-2)
             given = inputs[layer][..., -2 * ending :, :]
-            if not agrees(found, uncached, given, self.model.dtype, routed=self.model.routed):
+            if not agrees(found, uncached, given, self.model.precision, routed=self.model.routed):
                 raise Disagreement(f"layer {index} gives other values from its cache than for a whole prompt")
         # The layers were handed their inputs above, so what comes before and between them is checked here.
         resumed = run(_Prefix(self, [tokens[:fork]]).output(), [tokens[fork:]])
-        if not agrees(resumed, whole, 4 * whole, self.model.dtype, routed=self.model.routed):
+        if not agrees(resumed, whole, 4 * whole, self.model.precision, routed=self.model.routed):
             raise Disagreement("it gives other values from its cache than for a whole prompt")
 
 

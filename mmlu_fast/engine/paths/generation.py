@@ -1,10 +1,13 @@
 """Greedy generation with an encoder-decoder, for the protocol that reads a model's text."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
+from mmlu_fast.engine.layers.own_products import fastest_products
 from mmlu_fast.engine.loop import Job
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.paths.batches import by_length, padded
@@ -24,7 +27,9 @@ def generate(model: LanguageModel, job: Job, *, alone: bool) -> Iterator[tuple[l
         chosen = job.sequences[batch]
         tokens, mask = (upload(array, model.device) for array in padded([requests.source(s) for s in chosen]))
         # A checkpoint's own settings may ask for beams or penalties, which greedy decoding has none of.
-        output = model.module.generate(
+        output = _generate(
+            model,
+            alone,
             input_ids=tokens,
             attention_mask=mask,
             decoder_start_token_id=int(requests.tokens[0]),
@@ -39,6 +44,11 @@ def generate(model: LanguageModel, job: Job, *, alone: bool) -> Iterator[tuple[l
         )
         job.usage.advance(tokens.numel())
         yield chosen.tolist(), output.tolist()
+
+
+def _generate(model: LanguageModel, alone: bool, **arguments: Any) -> Tensor:
+    with nullcontext() if alone else fastest_products(model):
+        return model.module.generate(**arguments)
 
 
 def _require_finite(model: LanguageModel, labels: Sequence[str], input_ids: Tensor, scores: Tensor) -> Tensor:

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
+from mmlu_fast.engine.layers.delta_net import announce_slow_delta_rule, delta_nets
 from mmlu_fast.engine.layers.llama_shape import LlamaShape
-from mmlu_fast.engine.loop import ExecutionPath
 from mmlu_fast.engine.memory.plan import TREE_PATHS
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.model.foreign_code import ForeignCode
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.model.traits import why_no_tree, why_unshared
+from mmlu_fast.engine.paths.batches import BatchPath
 from mmlu_fast.engine.paths.cached import CachedPath
+from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.engine.paths.plain import PlainPath
 from mmlu_fast.engine.paths.tree import TreePath
 from mmlu_fast.engine.runtime.failures import Disagreement, Unsupported, trial
@@ -22,7 +25,15 @@ _RUNGS = (*PATHS, "own")  # the last is `plain` as the caller's own code would r
 
 
 class Ladder:
-    def __init__(self, structure: LanguageModel, fastest: str, foreign: Sequence[ForeignCode], trusted: bool) -> None:
+    def __init__(
+        self,
+        structure: LanguageModel,
+        device: torch.device,
+        fastest: str,
+        foreign: Sequence[ForeignCode],
+        trusted: bool,
+    ) -> None:
+        self._device, self._delta_nets = device, delta_nets(structure, device)
         self.rung, self._structure, self._foreign, self._trusted = fastest, structure, foreign, trusted
         self._reasons: list[str] = []  # why each faster path was given up
         self._unfused: dict[int, Unsupported] = {}
@@ -50,22 +61,25 @@ class Ladder:
         if reason := why_unshared(self._structure, longest):
             self._go_to("plain", Unsupported(reason))
         try:
-            if self.rung in TREE_PATHS and (reason := why_no_tree(self._structure)):
+            if self.rung in TREE_PATHS and (
+                reason := why_no_tree(self._structure, follows_state=bool(self._delta_nets))
+            ):
                 raise Unsupported(reason)
         except Unsupported as unsupported:
             self._go_to("cached", unsupported)
 
     def foresee_fusing(self) -> None:
         """From the layers' structure alone. Their check, which needs weights, may still find against it."""
-        shape = LlamaShape(self._structure.device)
-        for index, layer in enumerate((self._structure.layers or ()) if self.rung == "fused" else ()):
+        shape = LlamaShape(self._structure, self._delta_nets)
+        for index in range(len(self._structure.layers or ()) if self.rung == "fused" else 0):
             try:
                 with trial("reading a layer as Llama's"):
-                    shape.read(layer)
+                    shape.read(index)
             except Unsupported as reason:
                 self._unfused[index] = reason
 
     def announce(self) -> None:
+        announce_slow_delta_rule(self._structure, self._device)
         if self._foreign and not self._trusted:
             more = f" and {len(self._foreign) - 1} more" if len(self._foreign) > 1 else ""
             warn(
@@ -74,15 +88,15 @@ class Ladder:
                 "treats every token alike, pass trust_hooks=True"
             )
 
-    def start(self, weights: Weights, probe: np.ndarray, longest: int) -> ExecutionPath:
-        """The current rung's path, checked on the probe."""
+    def start(self, weights: Weights, probe: np.ndarray, longest: int, known: Findings | None) -> TreePath | BatchPath:
+        """The current rung's path, checked on the probe unless the findings are `known`."""
         if self.rung in TREE_PATHS:
-            path = TreePath(weights, probe, longest, fuse=self.rung == "fused")
+            path = TreePath(weights, probe, longest, known, fuse=self.rung == "fused")
             self._unfused = path.why_unfused
             return path
         if self.rung == "cached":
-            return CachedPath(weights, probe)
-        return PlainPath(weights, probe, alone=self.rung == "own")
+            return CachedPath(weights, probe, known)
+        return PlainPath(weights, probe, known, alone=self.rung == "own")
 
     def step_down(self, reason: Unsupported, *, may_be_the_fusing: bool = False) -> None:
         if self.rung == "own":

@@ -1,6 +1,7 @@
 """The `plain` path: the model's own forward over whole prompts, with the head only where it is read."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from mmlu_fast.engine.layers.head import OwnHead, find_head
 from mmlu_fast.engine.loop import Job
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.paths.batches import Batch, BatchPath, by_length, padded, unaudited
+from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.engine.runtime.failures import Disagreement, Unsupported, trial
 from mmlu_fast.engine.runtime.tolerances import rounding
 from mmlu_fast.kernels.backends import upload
@@ -19,11 +21,11 @@ from mmlu_fast.kernels.backends import upload
 class PlainPath(BatchPath):
     """With `alone`, it runs as the caller's own code would: a prompt at a time, no probe, and all its logits."""
 
-    def __init__(self, weights: Weights, probe: np.ndarray, *, alone: bool) -> None:
+    def __init__(self, weights: Weights, probe: np.ndarray, known: Findings | None = None, *, alone: bool) -> None:
         super().__init__(weights)
         self._alone = alone
-        if alone and not weights.streamed:
-            self.head = OwnHead(None, "")
+        if known or (alone and not weights.streamed):
+            self.head = known.head(self.model.base.get_output_embeddings()) if known else OwnHead(None, "")
             return
         if not alone:
             probe = probe[: min(32, self.model.rope_threshold or 32)]
@@ -33,6 +35,9 @@ class PlainPath(BatchPath):
             raise Unsupported(self.head.reason)
         if not alone:
             self._check_padding(short, probe)
+
+    def products(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._alone else super().products()
 
     def batches(self, job: Job) -> Iterator[Batch]:
         requests, lengths = job.requests, job.requests.input_lengths[job.sequences]
@@ -52,7 +57,7 @@ class PlainPath(BatchPath):
         with trial("running it on a padded batch"):
             end, both = len(short) - len(long) or None, [short, long[::-1]]
             batched = self.head.take(self.batch(both, both).output, lambda states: states[0, :end][-2:]).float()
-        if (batched - alone).norm() > 16 * rounding(self.model.dtype) * alone.norm():
+        if (batched - alone).norm() > 16 * rounding(self.model.precision) * alone.norm():
             raise Disagreement("its output depends on padding or on other prompts in a batch")
 
 

@@ -5,23 +5,25 @@ across two packs, and a decoy branch made of NaN lies in its middle: anything th
 other than through attention then turns the sequence's own rows into NaN.
 """
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from mmlu_fast.engine.layers.attention import AttentionOptions, PackAttention, PrefixCache
-from mmlu_fast.engine.layers.fused import FusedLayer
-from mmlu_fast.engine.layers.llama_shape import ExtraSteps, LlamaShape
+from mmlu_fast.engine.layers.fused import AttentionForm, FusedAttention, FusedLayer
+from mmlu_fast.engine.layers.llama_shape import LlamaShape
 from mmlu_fast.engine.layers.stack import LayerStack, whole_inputs
 from mmlu_fast.engine.model.checkpoint import BUILDING
 from mmlu_fast.engine.model.language_model import LanguageModel, replaced_forward
 from mmlu_fast.engine.packing.packs import Pack
+from mmlu_fast.engine.paths.extra_steps import ExtraSteps
 from mmlu_fast.engine.runtime.devices import dtype_name
 from mmlu_fast.engine.runtime.failures import Disagreement, Failure, Unsupported, trial
 from mmlu_fast.engine.runtime.tolerances import agrees, rounding, row_norms
@@ -37,15 +39,15 @@ class _Watched(PackAttention):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, **how: Any) -> Tensor:
         self.given.append((query, key, options))
-        self.steps.paused = True
+        self.steps.pause()
         output = super().attend(query, key, value, options, **how)
-        self.steps.paused = False
+        self.steps.go_on()
         return output
 
 
 class TreeCheck:
     def __init__(self, stack: LayerStack, tokens: np.ndarray) -> None:
-        self._stack, self._dtype, device, length = stack, stack.model.dtype, stack.model.device, len(tokens)
+        self._stack, self._dtype, device, length = stack, stack.model.precision, stack.model.device, len(tokens)
         spread = np.linspace(0, stack.longest - 1, length).round().astype(np.int64)
         self._tokens, self._position_ids = (
             upload(tokens.astype(np.int64), device)[None],
@@ -58,10 +60,10 @@ class TreeCheck:
         source = np.r_[:fork, [fork] * _DECOY, fork:length]
         decoy = np.r_[[False] * fork, [True] * _DECOY, [False] * (length - fork)]
         ends = np.where(decoy, np.arange(len(source)) + 1, len(source))
-        nothing = np.empty(0, np.int64)
+        nothing, forks = np.empty(0, np.int64), np.arange(len(source)) == fork - 1
         self._packs = [
-            Pack(tokens[:cut], source[:cut], np.full(cut, cut), np.arange(cut), nothing, nothing),
-            Pack(tokens[source[cut:]], source, ends, nothing, nothing, nothing),
+            Pack(tokens[:cut], source[:cut], np.full(cut, cut), forks[:cut], np.arange(cut), nothing, nothing),
+            Pack(tokens[source[cut:]], source, ends, forks, nothing, nothing, nothing),
         ]
         self._source, self._decoy, self._real = (upload(x, device) for x in (source, decoy, np.flatnonzero(~decoy)))
 
@@ -74,8 +76,8 @@ class TreeCheck:
             self.inputs = [stack.begin(self._tokens[:, part], self._position_ids[:, part]) for part in parts]
         self._require_finite(self._own.states, "its embedding")
 
-    def layer(self, index: int) -> None:
-        """Check the next layer's own modules over the tree."""
+    def layer(self, index: int, whole_modules: Sequence[nn.Module] = ()) -> None:
+        """Check the next layer's own modules over the tree, and trace its steps outside `whole_modules`."""
         self._index, self._given = index, self._own.states
         source, decoy = self._source.to(self._given.device), self._decoy.to(self._given.device)
         rows = self._given.index_select(-2, source).masked_fill(decoy[:, None], torch.nan)
@@ -87,14 +89,17 @@ class TreeCheck:
             self._require_finite(self._own.states, f"layer {index}")
             self._first_output = run(first.clone(), calls[0], PackAttention(self._packs[0], self._prefix_cache))
             self._watched = self._watch()
-            with self._watched.steps:
+            with self._watched.steps.outside(whole_modules):
                 output = run(self._second.clone(), calls[1], self._watched)
         if not self._agrees(output):
+            if index in self._stack.delta_nets:  # our block stood in for its own, whose cache may well be right
+                raise Failure(f"layer {index} gives other values with our gated delta rule than with its own")
             raise Disagreement(f"layer {index} gives other values over the tree than it gives for a single prompt")
 
     def fuse(self, layer: FusedLayer) -> FusedLayer:
         """Complete the fused form of the layer that was just checked, and check that on the second pack."""
-        if (step := self._watched.steps.found) or len(self._watched.given) != 1:
+        attends = [options.sinks is None for _, _, options in self._watched.given]
+        if (step := self._watched.steps.found) or attends != [True] * isinstance(layer.mixer, FusedAttention):
             raise Unsupported(f"its layers take a step that the fused kernels lack ({step or 'attention'})")
         if (found := self.same_heads(layer)) is None:
             kind = Unsupported if self._fuses_a_llama else Failure
@@ -107,10 +112,12 @@ class TreeCheck:
         """The form of it that hands attention what the layer's own modules do, and its output."""
         index, given = self._index, self._watched.given
         for rotates in (True, False):
-            layer, watched = replace(layer, options=given[0][2], rotates=rotates), self._watch()
+            if given:
+                layer = layer.with_form(AttentionForm(rotates, given[0][2]))
+            watched = self._watch()
             with trial("running its layers fused"):
                 output = layer(self._second.clone(), self.inputs[1].calls[index], watched)
-            if all(map(self._equal_heads, watched.given[0][:2], given[0][:2])):
+            if not given or all(map(self._equal_heads, watched.given[0][:2], given[0][:2])):
                 return layer, output
         return None
 
@@ -193,7 +200,7 @@ class TreeCheck:
 
     def _require_finite(self, states: Tensor, where: str) -> None:
         if not states.isfinite().all():
-            raise Unsupported(f"{where} gives NaN or infinite values in {dtype_name(self._dtype)}")
+            raise Unsupported(f"{where} gives NaN or infinite values in {dtype_name(self._stack.model.dtype)}")
 
 
 def _fuses_a_llama() -> bool:
@@ -205,4 +212,4 @@ def _fuses_a_llama() -> bool:
         stack = LayerStack(model, 8)
         check = TreeCheck(stack, np.arange(8))
         check.layer(0)
-        return check.same_heads(LlamaShape(model.device).read(stack.layers[0])) is not None
+        return check.same_heads(LlamaShape(model, {}).read(0)) is not None

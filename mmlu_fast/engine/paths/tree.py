@@ -1,7 +1,7 @@
 """The `tree` and `fused` paths: packs of the token tree, through layers that the engine calls itself."""
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,28 +10,37 @@ from torch import Tensor
 
 from mmlu_fast.engine.layers.attention import PackAttention, PrefixCache
 from mmlu_fast.engine.layers.fused import FusedLayer
-from mmlu_fast.engine.layers.head import HeadInput, OwnHead, find_head
-from mmlu_fast.engine.layers.llama_shape import LlamaShape
+from mmlu_fast.engine.layers.head import HeadInput, OwnHead, find_head, maker_of
+from mmlu_fast.engine.layers.llama_shape import LlamaShape, whole_modules
 from mmlu_fast.engine.layers.stack import LayerCall, LayerStack
 from mmlu_fast.engine.loop import ExecutionPath, Job, Unit
 from mmlu_fast.engine.memory.activations import ActivationStore
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.packing.packs import Pack, Tree, split_tree
+from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.engine.paths.self_check import TreeCheck
 from mmlu_fast.engine.runtime.failures import Unsupported, trial
 from mmlu_fast.kernels.backends import upload
 
 
 class TreePath(ExecutionPath):
-    def __init__(self, weights: Weights, probe: np.ndarray, longest: int, *, fuse: bool) -> None:
+    def __init__(
+        self, weights: Weights, probe: np.ndarray, longest: int, known: Findings | None, *, fuse: bool
+    ) -> None:
         super().__init__(weights)
         self.stack = stack = LayerStack(self.model, longest)
         self.fused: dict[int, FusedLayer] = {}  # by layer; the others run through their own modules
         self.why_unfused: dict[int, Unsupported] = {}
-        self._shape = LlamaShape(self.model.device) if fuse else None
+        self._shape = LlamaShape(self.model, stack.delta_nets) if fuse else None
+        self._check: TreeCheck | None = None
+        if known:
+            self.head, stack.extra_outputs = known.head(self.model.base.get_output_embeddings()), known.extra_outputs
+            self.fused = {i: self._shape.read(i).with_form(form) for i, form in known.fused.items() if self._shape}
+            self.why_unfused = known.why_unfused
+            return
         tokens = upload(probe[:3].astype(np.int64), self.model.device)[None]
         with weights.embedding_of(probe):
-            self._check: TreeCheck | None = TreeCheck(stack, probe)
+            self._check = TreeCheck(stack, probe)
             states = stack.begin(tokens, None).states
         self.head = find_head(self.model, partial(stack.finish, tokens, None, states), weights.head)
         if isinstance(self.head, OwnHead) and (weights.streamed or self.head.module is None):
@@ -40,6 +49,10 @@ class TreePath(ExecutionPath):
         if not weights.streamed:  # streamed layers are checked during the first wave, which loads them anyway
             for _ in self.layers():
                 pass
+
+    def findings(self) -> Findings:
+        forms = {index: layer.form for index, layer in self.fused.items()}
+        return Findings(maker_of(self.head), self.stack.extra_outputs, forms, self.why_unfused)
 
     def waves(self, job: Job) -> Iterator[Sequence[Unit]]:
         requests = job.requests
@@ -65,8 +78,7 @@ class TreePath(ExecutionPath):
         with closing(self.weights.layers()) as indices:
             for index in indices:
                 if check:
-                    check.layer(index)
-                    self._fuse(index, check)
+                    self._check_and_fuse(index, check)
                 yield index
         if check:
             check.whole(resident=not self.weights.streamed)
@@ -75,15 +87,24 @@ class TreePath(ExecutionPath):
     def activation_store(self) -> ActivationStore:
         return self.weights.activation_store()
 
-    def _fuse(self, index: int, check: TreeCheck) -> None:
-        if self._shape:
-            try:
-                with trial("reading a layer as Llama's"):
-                    self.fused[index] = check.fuse(self._shape.read(self.stack.layers[index]))
-            except Unsupported as reason:
-                if type(reason) not in map(type, self.why_unfused.values()):  # once, not for each layer
-                    reason.announce("the fused block")
-                self.why_unfused[index] = type(reason)(str(reason))  # without its traceback, which holds tensors
+    def _check_and_fuse(self, index: int, check: TreeCheck) -> None:
+        fused = None
+        with self._unfused_on_failure(index):
+            fused = self._shape and self._shape.read(index)
+        check.layer(index, whole_modules(fused) if fused else ())
+        if fused:
+            with self._unfused_on_failure(index):
+                self.fused[index] = check.fuse(fused)
+
+    @contextmanager
+    def _unfused_on_failure(self, index: int) -> Iterator[None]:
+        try:
+            with trial("reading a layer as Llama's"):
+                yield
+        except Unsupported as reason:
+            if type(reason) not in map(type, self.why_unfused.values()):  # once, not for each layer
+                reason.announce("the fused block")
+            self.why_unfused[index] = type(reason)(str(reason))  # without its traceback, which holds tensors
 
 
 @dataclass

@@ -1,0 +1,129 @@
+"""A linear layer's product, by the fastest library for this processor, with a gate or a residual in the same pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mmlu_fast.kernels import product_library
+from mmlu_fast.kernels.backends import NATIVE_DTYPES, address, check_tensor, native, native_dtype
+from mmlu_fast.kernels.dispatch import Kernel, Noise
+from mmlu_fast.kernels.gated_activation import ACTIVATIONS, Activation, gated_activation_
+
+_SAMPLE_ROWS = 512
+_SAMPLE_OPERATIONS = 5e8  # for each thread
+
+
+class Gate(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    activation: Activation
+
+
+def linear(
+    states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    gate: Gate | None = None,
+    add_into: Tensor | None = None,
+    wide: bool = False,
+    backend: Literal["auto", "native", "onednn", "torch"] = "auto",
+) -> Tensor:
+    """states @ weight.T + bias for [rows, width], times the gate's activated product, and added into a tensor.
+
+    A `wide` result is the float32 sums themselves.
+    """
+    check_tensor("states", states, ("rows", "width"))
+    check_tensor("weight", weight, ("outputs", states.shape[1]), like=states)
+    for name, tensor in (("bias", bias), ("the gate's bias", gate and gate.bias)):
+        if tensor is not None:
+            check_tensor(name, tensor, (len(weight),), like=states)
+    if gate:
+        check_tensor("the gate's weight", gate.weight, tuple(weight.shape), like=states)
+        if gate.activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {ACTIVATIONS}, not {gate.activation!r}")
+    wide = wide and states.dtype != torch.float32
+    if add_into is not None:
+        check_tensor("add_into", add_into, (len(states), len(weight)), like=states)
+        if wide or not add_into.is_contiguous():
+            raise ValueError("add_into must be contiguous, and cannot take a wide result")
+
+    # A mode that reroutes or traces a model's products has no business with these, nor with their check.
+    with torch._C.DisableTorchFunction() if states.is_cpu else nullcontext():
+        return _KERNEL(_order(backend, states, weight, gate, wide), (wide,), states, weight, bias, gate, add_into, wide)
+
+
+def _order(backend: str, states: Tensor, weight: Tensor, gate: Gate | None, wide: bool) -> list[str]:
+    fitting = _libraries(states, weight, gate, wide)
+    if backend == "auto":
+        work = (states.dtype, *weight.shape, weight.stride(1) == 1, gate is not None, wide)
+        sample = partial(_sample, states, weight, gate, wide)
+        library = product_library.fastest(fitting, len(states), weight.numel(), work, sample)
+        return list(dict.fromkeys([library, "torch"]))
+    if backend not in fitting:
+        raise ValueError(f"backend {backend!r} does not take these tensors; {' and '.join(fitting)} would")
+    return [backend]
+
+
+def _libraries(states: Tensor, weight: Tensor, gate: Gate | None, wide: bool) -> list[str]:
+    """Those that take the operands as they lie, in order of preference."""
+    if not (states.is_cpu and states.dtype in NATIVE_DTYPES and states.numel() and weight.numel()):
+        return ["torch"]
+    by_rows = weight.stride(1) == 1 and (gate is None or gate.weight.stride(1) == 1)
+    onednn = product_library.has_onednn(torch.float32 if wide else states.dtype)
+    return ["native"] * by_rows + ["torch"] + ["onednn"] * onednn
+
+
+def _sample(states: Tensor, weight: Tensor, gate: Gate | None, wide: bool, library: str) -> Callable[[], Tensor]:
+    """Enough of the product to time it."""
+    states = states[:_SAMPLE_ROWS]
+    outputs = max(192, int(_SAMPLE_OPERATIONS * torch.get_num_threads() / (2 * states.numel())) // 192 * 192)
+    gate = gate and Gate(gate.weight[:outputs], None, gate.activation)
+    return partial(_run, library, states, weight[:outputs], None, gate, None, wide)
+
+
+@torch.no_grad()
+def _run(
+    backend: str, states: Tensor, weight: Tensor, bias: Tensor | None,
+    gate: Gate | None, add_into: Tensor | None, wide: bool,
+) -> Tensor:  # fmt: skip
+    if backend == "native":
+        dtype = torch.float32 if wide else states.dtype
+        output = states.new_empty((len(states), len(weight)), dtype=dtype) if add_into is None else add_into
+        states = states if states.stride(1) == 1 else states.contiguous()
+        bias, gate_bias = (x if x is None else x.contiguous() for x in (bias, gate and gate.bias))
+        native.linear(
+            native_dtype(states), native_dtype(output), states.data_ptr(), states.stride(0),
+            (weight.data_ptr(), weight.stride(0), address(bias)),
+            (gate.weight.data_ptr(), gate.weight.stride(0), address(gate_bias)) if gate else (0, 0, 0),
+            gate is not None and gate.activation == "gelu_tanh", add_into is not None, output.data_ptr(),
+            *states.shape, len(weight), torch.get_num_threads(),
+        )  # fmt: skip
+        return output
+    if backend == "torch" and add_into is not None and bias is None and gate is None:
+        return torch.addmm(add_into, states, weight.T, out=add_into)
+
+    def product(*operands: Any) -> Tensor:
+        x, w, b = (x.float() if wide and x is not None else x for x in (states, *operands))
+        return F.linear(x, w, b) if backend == "torch" else torch.ops.mkldnn._linear_pointwise(x, w, b, "none", [], "")
+
+    output = product(weight, bias)
+    if gate:
+        output = gated_activation_(product(gate.weight, gate.bias), output, gate.activation)
+    return output if add_into is None else add_into.add_(output)
+
+
+def _examples(noise: Noise, wide: bool) -> Iterator[tuple[Any, ...]]:
+    """Ragged in tokens, outputs and width, the first deep enough to go in two stretches."""
+    for rows, outputs, width in ((147, 101, 2070), (37, 40, 33)):
+        states, weight, gate = noise(rows, width), *(noise(outputs, width) / (2 * width**0.5) for _ in range(2))
+        yield states, weight, None, None, None if wide else noise(rows, outputs), wide
+        yield states, weight, noise(outputs) / 4, Gate(gate, noise(outputs) / 4, "silu"), None, wide
+
+
+_KERNEL = Kernel("linear", _run, _examples)

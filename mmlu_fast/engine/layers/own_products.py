@@ -1,0 +1,48 @@
+"""On a CPU, the products that a model's own modules make go to the fastest library too."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mmlu_fast.engine.layers.linear import is_plain
+from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.kernels import product_library
+from mmlu_fast.kernels.backends import NATIVE_DTYPES
+from mmlu_fast.kernels.linear import linear
+
+_GROUPED = {torch._grouped_mm, getattr(F, "grouped_mm", torch._grouped_mm)}
+
+
+def fastest_products(model: LanguageModel) -> AbstractContextManager[Any]:
+    """It costs every torch call a few microseconds, which a toy model would not win back."""
+    large = 4 * model.embedding.weight.shape[-1] ** 2 >= product_library.LEAST_WEIGHTS
+    return _Rerouted() if model.device.type == "cpu" and (large or product_library.pinned()) else nullcontext()
+
+
+class _Rerouted(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and _plain(*args) and args[1].ndim == 2:
+            return linear(args[0].reshape(-1, args[0].shape[-1]), *args[1:]).view(*args[0].shape[:-1], -1)
+        if func is torch.addmm and not kwargs and _plain(*args) and args[0].shape == args[2].shape[1:]:
+            return linear(args[1], args[2].T, args[0])  # as GPT-2 does it
+        if func in _GROUPED and set(kwargs or ()) == {"offs"} and _plain(*args) and [x.ndim for x in args] == [2, 3]:
+            return _by_expert(args[0], args[1], kwargs["offs"].tolist())
+        return func(*args, **(kwargs or {}))
+
+
+def _plain(first: Any, *others: Any) -> bool:
+    given = [first, *(x for x in others if x is not None)]
+    alike = all(is_plain(x) and x.is_cpu and x.dtype == first.dtype and x.numel() and x.ndim for x in given)
+    return alike and first.dtype in NATIVE_DTYPES and not torch.is_autocast_enabled("cpu")
+
+
+def _by_expert(states: Tensor, weights: Tensor, ends: list[int]) -> Tensor:
+    output = states.new_zeros((len(states), weights.shape[2]))
+    for weight, start, end in zip(weights, [0, *ends], ends, strict=False):
+        if end > start:
+            linear(states[start:end], weight.T, add_into=output[start:end])
+    return output
