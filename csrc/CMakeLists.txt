@@ -9,7 +9,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOSTRIP NOMINSIZE module.cpp token_tree.cpp cpu_ops.cpp)
+nanobind_add_module(_native NOMINSIZE module.cpp token_tree.cpp cpu_ops.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The vector loops are compiled once for each instruction set; cpu_ops.cpp picks one at run time.

@@ -9,6 +9,10 @@
 #include <thread>
 #include <vector>
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 extern const VectorLoops portable_loops, avx2_loops, avx512_loops, avx512_bf16_loops;
 
 namespace {
@@ -53,26 +57,35 @@ class AlignedFloats {
     std::unique_ptr<float[]> memory_;
 };
 
-// Calls work(first, last, scratch) over [0, count) in steps that free threads claim one at a time.
+// Calls work(first, last, scratch) over [0, count) in steps. Each thread has its own copy of `work` and its own stretch
+// of the rows, which so stay in one core's cache from one operation to the next. Then it helps with the others'.
 template <typename Work>
-void share_rows(int64_t count, int64_t step, int threads, int64_t scratch_floats, Work work) {
-    threads = static_cast<int>(std::clamp<int64_t>(ceil_div(count, step), 1, std::max(threads, 1)));
-    const int64_t pitch = ceil_div(scratch_floats, line) * line;
+void share_rows(int64_t count, int64_t step, int threads, int64_t scratch_floats, const Work& work) {
+    const int64_t steps = ceil_div(count, step), pitch = ceil_div(scratch_floats, line) * line;
+    threads = static_cast<int>(std::clamp<int64_t>(steps, 1, std::max(threads, 1)));
     const AlignedFloats scratch(pitch * threads);
-
-    std::atomic<int64_t> next_row{0}, next_thread{0};
-    const auto worker = [&] {
-        float* own = scratch.data() + pitch * next_thread++;
-        for (int64_t first; (first = next_row.fetch_add(step)) < count;) work(first, std::min(first + step, count), own);
+    struct alignas(64) Counter {
+        std::atomic<int64_t> taken{0};
     };
-    if (threads == 1) return worker();
+    std::vector<Counter> counters(threads);
+
+    const auto worker = [&](int thread) {
+        Work own = work;
+        for (int turn = 0; turn < threads; ++turn) {
+            const int owner = (thread + turn) % threads;
+            const int64_t start = steps * owner / threads, stop = steps * (owner + 1) / threads;
+            for (int64_t i; (i = start + counters[owner].taken++) < stop;)
+                own(i * step, std::min((i + 1) * step, count), scratch.data() + pitch * thread);
+        }
+    };
+    if (threads == 1) return worker(0);
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
-    worker();
+    worker(omp_get_thread_num());
 #else
     std::vector<std::thread> others;
-    for (int i = 1; i < threads; ++i) others.emplace_back(worker);
-    worker();
+    for (int i = 1; i < threads; ++i) others.emplace_back(worker, i);
+    worker(0);
     for (std::thread& other : others) other.join();
 #endif
 }
@@ -112,16 +125,15 @@ void tree_attention(TreeAttention attention, int threads) {
     });
 }
 
-void linear(Product product, int threads) {
+void linear(const Product& product, int threads) {
     const VectorLoops& loops = *chosen().loops;
-    const AlignedFloats panels(ceil_div(product.tokens, line) * line * loops.product_words(product));
-    product.panels = panels.data();
-    share_rows(product.tokens, 64, threads, 0, [&](int64_t first, int64_t last, float*) { loops.make_panels(product, first, last); });
-    // All tokens meet a block of weights before the next is begun, so each weight comes from memory once.
-    const int64_t blocks = ceil_div(product.tokens, product_tokens);
-    share_rows(blocks * ceil_div(product.outputs, product_outputs), 1, threads, (2 * product_tokens + product_depth) * product_outputs,
-               [&](int64_t task, int64_t, float* scratch) {
-                   loops.multiply_block(product, task % blocks * product_tokens, task / blocks * product_outputs, scratch);
+    const int64_t blocks = ceil_div(product.outputs, product_outputs), tasks = ceil_div(product.tokens, product_tokens) * blocks;
+    const int64_t panel_floats = product_tokens * loops.product_words(product);
+    share_rows(tasks, 1, threads, panel_floats + (2 * product_tokens + product_depth) * product_outputs,
+               [&, in_panels = int64_t{-1}](int64_t task, int64_t, float* scratch) mutable {
+                   const int64_t token = task / blocks * product_tokens;
+                   if (token != in_panels) loops.make_panels(product, in_panels = token, scratch);
+                   loops.multiply_block(product, token, task % blocks * product_outputs, scratch, scratch + panel_floats);
                });
 }
 

@@ -55,7 +55,6 @@ struct Product {
     bool gelu, adds;
     void* output;  // contiguous [tokens, outputs]
     int64_t tokens, width, outputs;
-    float* panels = nullptr;  // work space
 };
 
 // All contiguous.
@@ -111,10 +110,11 @@ struct VectorLoops {
     // scratch: (key_size + value_size + attention_key_block) * attention_rows floats
     void (*attend)(const TreeAttention&, int64_t kv_head, int64_t first, int64_t last, float* scratch);
 
-    int64_t (*product_words)(const Product&);  // of work space for each token
-    void (*make_panels)(const Product&, int64_t first, int64_t last);
+    int64_t (*product_words)(const Product&);  // for each token
+    // For a block of tokens. panels: product_tokens * product_words floats
+    void (*make_panels)(const Product&, int64_t token, float* panels);
     // scratch: (2 * product_tokens + product_depth) * product_outputs floats
-    void (*multiply_block)(const Product&, int64_t token, int64_t output, float* scratch);
+    void (*multiply_block)(const Product&, int64_t token, int64_t output, const float* panels, float* scratch);
 
     // scratch: 2 * key_size + value_size floats
     void (*recur)(const DeltaRule&, int64_t head, float* scratch);
@@ -128,7 +128,7 @@ const char* instruction_set();
 
 void choice_softmax(const ChoiceHead& head, int threads);
 void tree_attention(TreeAttention attention, int threads);
-void linear(Product product, int threads);
+void linear(const Product& product, int threads);
 void gated_delta_rule(const DeltaRule& rule, int threads);
 void rms_norm(const RmsNorm& norm, int64_t rows, int threads);
 void rotary(const Rotary& rotation, int64_t tokens, int threads);

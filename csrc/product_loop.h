@@ -15,17 +15,15 @@ inline int64_t product_words(const Product& p) { return in_pairs(p) ? p.width / 
 
 // The last panel has only as many vectors as its tokens need.
 inline int vectors_from(const Product& p, int64_t token) { return least(ceil_div(p.tokens - token, LANES), panel_vectors); }
-inline Floats* panel_at(const Product& p, int64_t token) { return reinterpret_cast<Floats*>(p.panels + token * product_words(p)); }
 
-// For the tokens from `first`, which is a multiple of LANES.
-inline void make_panels(const Product& p, int64_t first, int64_t last) {
+inline void make_panels(const Product& p, int64_t first, float* panels) {
     with_type(p.dtype, [&](auto stored) {
         using T = decltype(stored);
-        for (int64_t token = first; token < last; token += LANES) {
+        for (int64_t token = first; token < least(first + product_tokens, p.tokens); token += LANES) {
             const T* rows[LANES];
             for (int i = 0; i < LANES; ++i) rows[i] = static_cast<const T*>(p.states) + least(token + i, p.tokens - 1) * p.states_stride;
             const int64_t start = token / panel_tokens * panel_tokens;
-            Floats* panel = panel_at(p, start) + (token - start) / LANES;
+            Floats* panel = reinterpret_cast<Floats*>(panels + (start - first) * product_words(p)) + (token - start) / LANES;
             in_pairs(p) ? to_panel<has_pair_products && sizeof(T) == 2>(rows, p.width, panel, vectors_from(p, start))
                         : to_panel<false>(rows, p.width, panel, vectors_from(p, start));
         }
@@ -65,7 +63,8 @@ constexpr int panel_sums = product_outputs * panel_vectors, block_sums = product
 
 // sums[panel][output][vector], for one block of tokens and of outputs
 template <typename T>
-inline void project(const Product& p, const Projection& projection, int64_t token, int64_t output, Floats* sums, float* widened) {
+inline void project(const Product& p, const Projection& projection, int64_t token, int64_t output, const float* panels,
+                    Floats* sums, float* widened) {
     const int64_t end = least(token + product_tokens, p.tokens), outputs = least(product_outputs, p.outputs - output);
     const T* bias = static_cast<const T*>(projection.bias);
     for (int64_t panel = 0; panel < ceil_div(end - token, panel_tokens); ++panel)
@@ -87,20 +86,20 @@ inline void project(const Product& p, const Projection& projection, int64_t toke
         }
         for (int64_t start = token; start < end; start += panel_tokens) {
             const int used = vectors_from(p, start);
-            const Floats* panel = panel_at(p, start) + word * used;
+            const Floats* panel = reinterpret_cast<const Floats*>(panels + (start - token) * words) + word * used;
             Floats* own = sums + (start - token) / panel_tokens * panel_sums;
             in_pairs(p) ? add_products<has_pair_products>(block, panel, used, own) : add_products<false>(block, panel, used, own);
         }
     }
 }
 
-inline void multiply_block(const Product& p, int64_t token, int64_t output, float* scratch) {
+inline void multiply_block(const Product& p, int64_t token, int64_t output, const float* panels, float* scratch) {
     Floats *sums = reinterpret_cast<Floats*>(scratch), *gates = sums + block_sums;
     float* widened = scratch + 2 * block_sums * LANES;
     const int64_t tokens = least(product_tokens, p.tokens - token), outputs = least(product_outputs, p.outputs - output);
     with_type(p.dtype, [&](auto stored) {
-        project<decltype(stored)>(p, p.projection, token, output, sums, widened);
-        if (p.gate.weight) project<decltype(stored)>(p, p.gate, token, output, gates, widened);
+        project<decltype(stored)>(p, p.projection, token, output, panels, sums, widened);
+        if (p.gate.weight) project<decltype(stored)>(p, p.gate, token, output, panels, gates, widened);
     });
     if (p.gate.weight)
         for (int64_t i = 0; i < ceil_div(tokens, panel_tokens) * panel_sums; ++i) sums[i] *= activated(gates[i], p.gelu);

@@ -63,21 +63,8 @@ inline void by_vectors(int64_t size, Step step) {
 constexpr float log2_e = 1.44269504f;
 constexpr float rounder = 12582912.0f + 127;  // 1.5 * 2^23 rounds to an integer; 127 is the exponent's bias
 
-// exp(x) for x <= 0, to float32's precision. NaN stays NaN. Below -60 it gives exactly 0, which keeps
-// slow subnormal numbers out of the products that follow.
-inline Floats exp_negative(Floats x) {
-    const Floats shifted = x * log2_e + rounder, n = shifted - rounder;
-    const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
-    Floats series = r * (1.0f / 720) + 1.0f / 120;
-    series = series * r + 1.0f / 24;
-    series = series * r + 1.0f / 6;
-    series = series * r + 0.5f;
-    series = series * r + 1.0f;
-    series = series * r + 1.0f;
-    return x < -60.0f ? Floats{} : series * bit_cast<Floats>(bit_cast<Bits>(shifted) << 23);
-}
-
-// The same for 2^x, by minimax fits: within 1e-7, or 1e-4 if it is `rough`, for values that go on in bfloat16.
+// 2^x for x <= 0, by minimax fits: within 1e-7, or 1e-4 if it is `rough`, for values that go on in bfloat16.
+// NaN stays NaN. Below -86 it gives exactly 0, which keeps slow subnormal numbers out of the products that follow.
 template <bool rough>
 inline Floats exp2_negative(Floats x) {
     const Floats shifted = x + rounder, whole = shifted - rounder, r = x - whole;
@@ -92,7 +79,7 @@ inline Floats exp2_negative(Floats x) {
 }
 
 inline Floats sigmoid(Floats x) {
-    const Floats e = exp_negative(x < 0.0f ? x : -x);
+    const Floats e = exp2_negative<false>(bit_cast<Floats>(bit_cast<Bits>(x * log2_e) | 0x80000000u));
     return (x < 0.0f ? e : splat(1)) / (e + 1.0f);
 }
 

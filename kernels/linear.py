@@ -87,7 +87,6 @@ def _sample(states: Tensor, weight: Tensor, gate: Gate | None, wide: bool, libra
     return partial(_run, library, states, weight[:outputs], None, gate, None, wide)
 
 
-@torch.no_grad()
 def _run(
     backend: str, states: Tensor, weight: Tensor, bias: Tensor | None,
     gate: Gate | None, add_into: Tensor | None, wide: bool,
@@ -105,6 +104,14 @@ def _run(
             *states.shape, len(weight), torch.get_num_threads(),
         )  # fmt: skip
         return output
+    return _with_library(backend, states, weight, bias, gate, add_into, wide)
+
+
+@torch.no_grad()
+def _with_library(
+    backend: str, states: Tensor, weight: Tensor, bias: Tensor | None,
+    gate: Gate | None, add_into: Tensor | None, wide: bool,
+) -> Tensor:  # fmt: skip
     if backend == "torch" and add_into is not None and bias is None and gate is None:
         return torch.addmm(add_into, states, weight.T, out=add_into)
 

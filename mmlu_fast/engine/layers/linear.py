@@ -25,11 +25,13 @@ class Linear(Protocol):
 
 class DenseLinear(NamedTuple):
     module: nn.Linear
-    rows: slice
+    rows: slice | None  # where it stands for only some of the outputs
 
     def operands(self) -> tuple[Tensor, Tensor | None]:
         """Looked up at each call, since streaming swaps them."""
         weight, bias = self.module.weight, self.module.bias
+        if self.rows is None:
+            return weight, bias
         return weight[self.rows], None if bias is None else bias[self.rows]
 
     def __call__(self, states: Tensor) -> Tensor:
@@ -54,7 +56,7 @@ class LoraLinear(NamedTuple):
 
     def _add_adapters(self, output: Tensor, states: Tensor) -> Tensor:
         for name in self.adapters:
-            down, up = self.module.lora_A[name].weight, self.module.lora_B[name].weight[self.base.rows]
+            down, up = self.module.lora_A[name].weight, self.module.lora_B[name].weight[self.base.rows or slice(None)]
             scaled = (up * self.module.scaling[name]).to(states.dtype)
             linear(linear(states, down.to(states.dtype)), scaled, add_into=output)
         return output
@@ -74,11 +76,12 @@ class OwnLinear(NamedTuple):
 
 def linear_of(module: Any, start: int | None = None, stop: int | None = None) -> Linear:
     """For a module's outputs from `start` to `stop`."""
+    rows = None if start is stop is None else slice(start, stop)
     if _is_dense(module):
-        return DenseLinear(module, slice(start, stop))
+        return DenseLinear(module, rows)
     if type(module) is getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None) and _is_plain_lora(module):
         active = [] if module.disable_adapters or module.merged else module.active_adapters
-        base = DenseLinear(module.base_layer, slice(start, stop))
+        base = DenseLinear(module.base_layer, rows)
         return LoraLinear(module, base, [name for name in active if name in module.lora_A])
     raise Unsupported(f"its projections are quantised or adapted ({type(module).__name__})")
 

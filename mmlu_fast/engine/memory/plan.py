@@ -16,8 +16,8 @@ from mmlu_fast.engine.runtime.sizes import MIB, format_size, free_memory
 from mmlu_fast.errors import BudgetError
 from mmlu_fast.kernels.gated_delta_rule import slots_for
 
-# Large enough that the matrix products run at their full rate. On a CPU, larger packs only leave the cache.
-_PACK_TOKENS = {"cuda": 16384, "cpu": 1024}
+# Large enough that the matrix products run at their full rate. On a CPU, larger packs only cost memory.
+_PACK_TOKENS = {"cuda": 16384, "cpu": 2048}
 # Large enough to hide reading the weights from a disk, and no larger: work is saved after each wave.
 _WAVE_TOKENS = {"cuda": 393216, "cpu": 32768}
 _LEAST_PACK = 64
