@@ -45,7 +45,7 @@ void add_products(const WeightBlock& block, const Floats* panel, int used, Float
         Floats own[outputs_together][vectors];
         UNROLLED for (int r = 0; r < outputs_together; ++r) {
             rows[r] = block.data + least(first + r, block.outputs - 1) * block.row_bytes;
-            UNROLLED for (int v = 0; v < vectors; ++v) own[r][v] = sums[r * panel_vectors + v];
+            UNROLLED for (int v = 0; v < vectors; ++v) own[r][v] = Floats{};
         }
         constexpr int64_t line = 16;  // words
         for (int64_t start = 0; start < block.depth; start += line) {
@@ -54,7 +54,7 @@ void add_products(const WeightBlock& block, const Floats* panel, int used, Float
                             [&](int r, int64_t k) { return rows[r] + 4 * (start + k); });
         }
         UNROLLED for (int r = 0; r < outputs_together; ++r) {
-            UNROLLED for (int v = 0; v < vectors; ++v) sums[r * panel_vectors + v] = own[r][v];
+            UNROLLED for (int v = 0; v < vectors; ++v) sums[r * panel_vectors + v] += own[r][v];
         }
     }
 }
@@ -72,7 +72,8 @@ inline void project(const Product& p, const Projection& projection, int64_t toke
             for (int v = 0; v < panel_vectors; ++v)
                 sums[panel * panel_sums + c * panel_vectors + v] = splat(bias && c < outputs ? as_float(bias[output + c]) : 0);
 
-    // Deep products go in even stretches, so that a panel and the weights stay in the L2 cache.
+    // Deep products go in even stretches, so that a panel and the weights stay in the L2 cache. Each is summed
+    // by itself, so that rounding does not grow with the width.
     const int64_t words = product_words(p), stretch = ceil_div(words, ceil_div(words, product_depth));
     for (int64_t word = 0; word < words; word += stretch) {
         const T* from = static_cast<const T*>(projection.weight) + output * projection.stride + (in_pairs(p) ? 2 * word : word);

@@ -87,11 +87,11 @@ class Session:
         """Every attempt that fails goes a rung down or halves the pack, and both end in an error."""
         while len(sequences := stage.pending()):
             try:
+                audited: Sequence[int] = ()
                 if self._path is None or stage.requests.longest > self._longest:
                     yield self._receive(wait=True)
-                    self._start_path(stage.requests, sequences)
+                    audited = self._start_path(stage.requests, sequences)
                 assert self._path
-                audited = self._audit.sequences if self._audit else ()
                 job = Job(stage.requests, sequences, self._pack_tokens, self.usage, audited, isolate)
                 with closing(run_job(self._path, job)) as steps:
                     for scored in steps:
@@ -115,7 +115,8 @@ class Session:
                 torch.cuda.synchronize(self._placement.device)
                 torch.cuda.empty_cache()
 
-    def _start_path(self, requests: Requests, sequences: np.ndarray) -> None:
+    def _start_path(self, requests: Requests, sequences: np.ndarray) -> Sequence[int]:
+        """Returns the audit's sequences. They go first even if it is not made again, so that scores repeat exactly."""
         self._path = None
         self._place(requests)
         model, checked = self.weights.model, self.ladder.rung != "own"
@@ -138,13 +139,16 @@ class Session:
         pause = self._queries.held_back() if model.device.type == "cpu" and not known else nullcontext()
         with pause, recorded_warnings() as doubts:
             self._path = path = self.ladder.start(self.weights, probe, self._longest, known)
-        if audited and not known:
-            audit = Audit(path, requests, sequences, max(run // 150, free))
+        if not audited:
+            return ()
+        audit = Audit(path, requests, sequences, max(run // 150, free))
+        if not known:
             self._audit = audit if audit.sequences else None
             if not (unvouched or doubts):
                 self._keep_findings = partial(passed.keep, model, kind, audit.longest, path.findings())
             if not audit.sequences:
                 warn("the scores were not audited, since no whole prompt fits in the memory beside the weights")
+        return audit.sequences
 
     def _place(self, requests: Requests) -> None:
         """Have the weights where the plan says, planning again for a prompt longer than any before."""

@@ -34,7 +34,9 @@ def bitsandbytes_folder(tokenizer, folder, **options):
     return model, saved(model, tokenizer, folder / "narrow")
 
 
-def test_bitsandbytes_four_bit(tokenizer, tmp_path):
+def test_bitsandbytes_four_bit(tokenizer, tmp_path, monkeypatch):
+    """In float32 on any CPU. With bfloat16 instructions it would compute in bfloat16, which is tested below."""
+    monkeypatch.setattr(pytest.importorskip("bitsandbytes.nn.modules"), "has_avx512bf16", lambda: False)
     model, folder = bitsandbytes_folder(tokenizer, tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4")
     assert type(model.lm_head).__name__ == "Linear4bit"
     expected = own_logprobs(model, tokenizer)
@@ -51,6 +53,38 @@ def test_a_quantised_folder_runs_in_the_dtype_that_it_records(tokenizer, tmp_pat
     result = evaluate(folder, device="cpu", dtype="bfloat16", trust_hooks=True, **QUICK)
     assert result.model.dtype == "bfloat16" and seen == {(torch.bfloat16, torch.bfloat16)}
     require_agreement("float32", logprobs_of(result), own_logprobs(model, tokenizer), torch.bfloat16)
+
+
+class Rounding(torch.nn.Linear):
+    """Computes in bfloat16 whatever it is given, as bitsandbytes does on a CPU with those instructions."""
+
+    def forward(self, states):
+        return torch.nn.functional.linear(states.bfloat16(), self.weight.bfloat16()).to(states.dtype)
+
+
+@pytest.mark.filterwarnings("error:self-check", "error:.*please report")
+def test_a_layer_is_judged_at_the_precision_that_it_computes_in(tokenizer):
+    model = make_model("llama", **WIDE)
+    for module in model.model.layers.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = Rounding
+    result = evaluate(model, tokenizer, **QUICK)
+    assert result.stats.path == "tree", result.stats.path_reason
+    require_agreement("its own forward", logprobs_of(result), own_logprobs(model, tokenizer), torch.bfloat16)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:self-check", "error:.*please report")
+def test_the_real_model_in_nf4_shares_its_prefixes(pretrained):
+    pytest.importorskip("bitsandbytes")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+        dtype=torch.float32,
+        device_map="cpu",
+    )
+    stats = evaluate(model, **QUICK | {"subjects": ["anatomy"]}).stats
+    assert stats.path == "tree" and stats.computed_tokens < stats.prompt_tokens / 1.5, stats.path_reason
 
 
 def test_int8_warns_that_scores_depend_on_the_batch(tokenizer, tmp_path):

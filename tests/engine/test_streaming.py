@@ -37,6 +37,7 @@ def streamed(model, tokenizer=None, **settings):
     [
         "Llama, SmolLM2", "Qwen3", "Phi-3", "Gemma", "Gemma 3", "Gemma 3, multimodal", "GPT-2", "OPT", "Phi-2",
         "GPT-NeoX, Pythia", "Granite", "Mixtral", "Qwen2-MoE", "Qwen3-MoE", "PhiMoE", "DeepSeek-V3", "gpt-oss",
+        "Qwen3.5", "Qwen3-Next",
     ],
 )  # fmt: skip
 def test_streamed_scores_are_the_models_own(name, tokenizer, tmp_path):

@@ -29,6 +29,26 @@ def test_lora_is_scored_unmerged(llama, tokenizer, targets):
         assert_scores(evaluate(model, tokenizer, **QUICK), base)
 
 
+@pytest.mark.filterwarnings("error:self-check", "error:.*please report")
+@pytest.mark.parametrize(
+    ("family", "options", "path"),
+    [
+        ("llama", {}, "fused"),
+        ("llama", {"use_rslora": True, "lora_dropout": 0.5}, "fused"),
+        ("phi3", {}, "fused"),
+        ("llama", {"use_dora": True}, "tree"),
+    ],
+)
+def test_plain_lora_takes_the_fused_block(tokenizer, family, options, path):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, **options)
+    model = peft.get_peft_model(make_model(family), config).eval()
+    for change in (lambda: None, model.merge_adapter):
+        change()
+        result = evaluate(model, tokenizer, **QUICK)
+        assert result.stats.path == path, result.stats.path_reason
+        assert_scores(result, own_logprobs(model, tokenizer))
+
+
 def test_adapter_folder(llama_folder, tokenizer, tmp_path):
     model = lora(transformers.AutoModelForCausalLM.from_pretrained(llama_folder), "v_proj")
     model.save_pretrained(tmp_path)

@@ -43,7 +43,7 @@ def test_every_path(llama, tokenizer, gpu, path, protocol):
 def test_other_kinds_of_model_by_name(tokenizer, tmp_path, gpu, name):
     model = BY_NAME[name].model()
     result = evaluate(saved(model, tokenizer, tmp_path), output=tmp_path / "run", **QUICK)
-    assert (result.stats.path, result.stats.device) == (BY_NAME[name].path, torch.cuda.get_device_name())
+    assert (result.stats.path, result.stats.device) == (BY_NAME[name].path_on("cuda"), torch.cuda.get_device_name())
     assert_scores(result, own_logprobs(model, tokenizer), 5e-4)
 
 
@@ -138,3 +138,14 @@ def test_a_whole_subject_through_the_interpreted_kernels(shared, tokenizer, tmp_
     )
     result = run_on_both(folder, tmp_path, f"--data={shared / 'mmlu'}", "--subjects=management", "--shots=1")
     assert len(result.questions) == 103 and sum(name.endswith("_kernel") for name in gpu.launches) == 7
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_a_hybrid_names_the_library_that_it_lacks(gpu, tokenizer, monkeypatch, installed):
+    monkeypatch.setattr("mmlu_fast.engine.layers.delta_net.find_spec", lambda _: installed)
+    model = BY_NAME["Qwen3.5"].model()
+    expected = own_logprobs(model, tokenizer)
+    result = evaluate(model.to(gpu), tokenizer, **QUICK)
+    assert result.stats.path == "cached"
+    assert any("pip install flash-linear-attention" in line for line in result.warnings) != installed
+    assert_scores(result, expected)

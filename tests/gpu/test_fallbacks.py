@@ -149,7 +149,7 @@ def test_doctor_names_the_machine_and_every_kernel(gpu, run_doctor):
     assert status == 0 and torch.cuda.get_device_name() in text and torch.__version__.partition("+")[0] in text
     assert text.count("passed") == len(tuning.DEFAULTS["hopper"]) and "GFLOP/s" in text
     kernels = json.loads(run_doctor("--json", "--device=cpu")[1])["kernels"]
-    assert {kernel["backend"] for kernel in kernels} == {"native", "torch"}
+    assert {kernel["backend"] for kernel in kernels} == {"native"}
     assert all(kernel["rate"] > 0 < kernel["limit"] for kernel in kernels)
     assert run_doctor("--tune", "--device=cpu")[0] == 2
 

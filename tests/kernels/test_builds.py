@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from mmlu_fast.kernels.backends import native
 from tests.kernels.cases import needs_triton
 
 HERE = Path(__file__).parent
+INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512_bf16"]
 
 
 def python(*args, **environment):
@@ -81,3 +83,10 @@ print(_native.instruction_set())
 def test_portable_loops_without_triton():
     code = "import sys; sys.modules['triton'] = None" + AGREES_WITH_TORCH
     assert python("-c", code, MMLU_FAST_CPU_ISA="portable").strip() == "portable"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lesser", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(native.instruction_set())])
+def test_each_lesser_instruction_set(lesser):
+    files = [HERE / f"test_{name}.py" for name in ("linear", "gated_delta_rule", "layer_kernels", "tree_attention")]
+    assert " passed" in python("-m", "pytest", "-q", *files, "-k", "native", MMLU_FAST_CPU_ISA=lesser)

@@ -4,7 +4,7 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
-from mmlu_fast.kernels.backends import DTYPES
+from mmlu_fast.kernels.backends import DTYPES, NATIVE_DTYPES
 from mmlu_fast.kernels.gated_activation import gated_activation_
 from mmlu_fast.kernels.rms_norm import rms_norm
 from mmlu_fast.kernels.rotary import rotary_
@@ -13,7 +13,7 @@ from tests.kernels.cases import needs_triton, noise
 cases = pytest.mark.parametrize(
     ("backend", "dtype"),
     [
-        ("native", torch.float32),
+        *(("native", dtype) for dtype in NATIVE_DTYPES),
         *(("torch", dtype) for dtype in DTYPES),
         *(pytest.param("triton", dtype, marks=needs_triton) for dtype in DTYPES),
     ],

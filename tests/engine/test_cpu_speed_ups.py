@@ -1,0 +1,68 @@
+"""What makes a CPU fast leaves the scores as they were."""
+
+import pytest
+import torch
+
+from mmlu_fast import evaluate, score
+from mmlu_fast.engine.layers import delta_net
+from mmlu_fast.engine.placement import Placement
+from mmlu_fast.kernels.backends import native
+from tests.engine.test_streaming import BY_NAME
+from tests.tiny import QUICK, assert_scores, logprobs_of, own_logprob, own_logprobs
+
+pytestmark = pytest.mark.filterwarnings("error:self-check", "error:.*(please report|doctor)")
+
+
+@pytest.mark.parametrize("library", ["native", "onednn"])
+@pytest.mark.parametrize(
+    "name", ["Llama, SmolLM2", "Phi-3", "Gemma 2", "Qwen3.5-MoE", "GPT-2", "DeepSeek-V3", "gpt-oss", "BLOOM", "Flan-T5"]
+)
+def test_every_path_takes_the_chosen_library(name, library, tokenizer, monkeypatch):
+    model, calls, own = BY_NAME[name].model(), [], native.linear
+    monkeypatch.setenv("MMLU_FAST_CPU_PRODUCTS", library)
+    monkeypatch.setattr(native, "linear", lambda *args: calls.append(1) or own(*args))
+    result = evaluate(model, tokenizer, max_length=2048, **QUICK)
+    assert result.stats.path == BY_NAME[name].path and bool(calls) == (library == "native")
+    assert_scores(result, own_logprobs(model, tokenizer))
+
+
+def test_a_hybrid_computes_no_more_tokens_than_a_llama(llama, tokenizer):
+    results = [evaluate(model, tokenizer, pack_tokens=50, **QUICK) for model in (llama, BY_NAME["Qwen3.5"].model())]
+    assert results[0].stats.computed_tokens == results[1].stats.computed_tokens
+
+
+def test_a_hybrid_whose_prompts_fork_too_often_steps_down(tokenizer, monkeypatch):
+    model = BY_NAME["Qwen3.5"].model()
+    pairs = [("the" + " heart" * n + " of the", " body") for n in range(delta_net.MOST_FORKS + 5)]
+    expected = [own_logprob(model, tokenizer, *pair)[0] for pair in pairs]
+    assert [found.logprob for found in score(model, tokenizer, pairs)] == pytest.approx(expected, abs=1e-4)
+    monkeypatch.setattr(delta_net, "MOST_FORKS", 1)
+    result = evaluate(model, tokenizer, **QUICK)
+    assert result.stats.path == "cached" and "fork more than 1 times" in result.stats.path_reason
+    assert_scores(result, own_logprobs(model, tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("instructions", "settings", "said"),
+    [("avx512_bf16", {}, 1), ("avx512_bf16", {"dtype": "float32"}, 0), ("avx2", {}, 0)],
+)
+def test_bfloat16_is_suggested_where_it_is_faster(llama_folder, monkeypatch, capsys, instructions, settings, said):
+    monkeypatch.setattr(native, "instruction_set", lambda: instructions)
+    monkeypatch.setattr(Placement, "parameters", lambda _: 10**9)
+    result = evaluate(llama_folder, device="cpu", **QUICK | settings | {"progress": True})
+    assert result.model.dtype == "float32" and capsys.readouterr().err.count("--dtype bfloat16") == said
+
+
+@pytest.mark.slow
+def test_the_real_model_errs_no_more_in_bfloat16_than_its_own_forward(pretrained):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16),
+        AutoTokenizer.from_pretrained(name),
+    )
+    settings = QUICK | {"subjects": None, "shots": 1}
+    ours, own = logprobs_of(evaluate(model, tokenizer, **settings)), own_logprobs(model, tokenizer, **settings)
+    exact = logprobs_of(evaluate(model.float(), tokenizer, **settings))
+    assert (ours - exact).abs().mean() <= (own - exact).abs().mean()
