@@ -6,7 +6,8 @@ import pytest
 import transformers
 
 from bench.setting import DEVICE, DTYPE, SHAPE, SMOLLM2, TINY
-from mmlu_fast.benchmark.measure import copy_rate, finish, hardware, limit_for, measure
+from mmlu_fast.benchmark.limits import bandwidth_limit, product_limit
+from mmlu_fast.benchmark.measure import finish, hardware, measure
 from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
 from mmlu_fast.data import load_questions
 
@@ -42,7 +43,7 @@ def tokenizer(data):
 
 @pytest.fixture(scope="session")
 def peak_rate():
-    return limit_for(SHAPE.width, DEVICE, DTYPE)
+    return product_limit(SHAPE.width, DEVICE, DTYPE)
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def time_kernel(benchmark, peak_rate):
             synchronised()  # compiles
         _, seconds, benchmark.extra_info["memory"] = measure(work, DEVICE)
         benchmark(synchronised) if seconds < 2 and not TINY else benchmark.pedantic(synchronised, rounds=2)
-        least = max(operations / peak_rate, moved and moved / copy_rate(DEVICE, moved, 0 if TINY else 0.5))
+        least = max(operations / peak_rate, moved and moved / bandwidth_limit(DEVICE, moved, 0 if TINY else 0.5))
         benchmark.extra_info["share_of_limit"] = least / benchmark.stats["median"]
 
     return run

@@ -18,7 +18,7 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 TINY = os.environ.get("MMLU_FAST_BENCH_TINY") == "1"
 SIMULATED = os.environ.get("MMLU_FAST_SIMULATED_GPU") == "1"
 SHAPE = SHAPES["tiny"]._replace(vocabulary=2048) if TINY else SHAPES["8b" if ON_GPU else "135m"]
-PACK_TOKENS = 256 if TINY else 16384 if ON_GPU else 1024
+PACK_TOKENS = 256 if TINY else 16384 if ON_GPU else 2048
 RUN_MODULE = [sys.executable, "-m", *(["tests.simulated_gpu"] if SIMULATED else [])]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

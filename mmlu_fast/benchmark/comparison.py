@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmlu_fast.benchmark.measure import Measured, hardware, limit_for, measure
+from mmlu_fast.benchmark.limits import product_limit
+from mmlu_fast.benchmark.measure import Measured, hardware, measure
 from mmlu_fast.benchmark.peers import PeerPrompt, tokenised_task, with_lm_eval, with_prefix_cache
 from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.runtime.devices import dtype_name
 from mmlu_fast.engine.runtime.failures import is_out_of_memory
 from mmlu_fast.engine.runtime.sizes import format_size
@@ -74,7 +76,7 @@ class SpeedComparison:
             f"{self.model} in {self.dtype}; {self.questions:,} questions of {self.data}",
             ", ".join(f"{name} {value}" for name, value in self.hardware.items()),
             f"{self.computed_tokens:,} tokens computed for {self.prompt_tokens:,} of prompts, on the {self.path} path",
-            f"matrix products sustain {self.matmul_rate / 1e9:,.0f} GFLOP/s, "
+            f"matrix products reach {self.matmul_rate / 1e9:,.0f} GFLOP/s, "
             f"so the layers' products take at least {self.floor:.2f} s",
             f"ours is {ours / self.floor:.2f} times that floor, "
             f"and {self.share_of_limit:.0%} of that rate counting attention",
@@ -117,8 +119,9 @@ def compare_speed(
         raise UsageError("the benchmark needs the same number of choices in every question")
 
     run = partial(evaluate, model, tokenizer, progress=False, distributed=False)
-    run(**data) if device.type == "cuda" else run(data="sample", limit=1, shots=0)  # compiles, and warms caches
-    rate = partial(limit_for, parts.embedding.weight.shape[1], device, parts.dtype)
+    # Compiles, and chooses libraries. A CPU's run may be long, so its checks are left to the timed one.
+    run(**data) if device.type == "cuda" else run(data="sample", limit=2)
+    rate = partial(product_limit, parts.embedding.weight.shape[1], device, parts.dtype)
     rates = [rate()]
     result, seconds, memory = measure(partial(run, **data), device)
     rates.append(rate())
@@ -144,14 +147,7 @@ def compare_speed(
     else:
         warn('lm-eval is not installed, so it is left out. In your clone of mmlu_fast, run: pip install ".[lm-eval]"')
 
-    config = parts.text_config
-    order, shared = requests.sorted()
-    lengths = requests.lengths[order]
-    pairs = (lengths * (lengths + 1) - shared * (shared + 1)).sum() / 2  # each tree token, and those that it sees
-    heads = getattr(config, "num_attention_heads", 0)
-    head_width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    used = (getattr(config, "num_experts_per_tok", None) or 1, parts.layers.parameters())
-    products = sum(p.numel() if p.ndim == 2 else p[0].numel() * used[0] for p in used[1] if p.ndim > 1)
+    layer_operations, attention_operations = operations(parts, requests)
     return SpeedComparison(
         model=name,
         dtype=dtype_name(parts.dtype),
@@ -160,12 +156,26 @@ def compare_speed(
         path=result.stats.path,
         prompt_tokens=result.stats.prompt_tokens,
         computed_tokens=result.stats.computed_tokens,
-        matmul_rate=sum(rates) / len(rates),
-        layer_operations=2.0 * products * requests.tree_tokens(),
-        attention_operations=float(4 * pairs * head_width * len(parts.layers)),
+        matmul_rate=max(rates) if device.type == "cpu" else sum(rates) / len(rates),
+        layer_operations=layer_operations,
+        attention_operations=attention_operations,
         timings=timings,
         hardware=hardware(device),
     )
+
+
+def operations(model: LanguageModel, requests: Requests) -> tuple[float, float]:
+    """Those of the layers' products over the tree, and those of attention."""
+    assert model.layers is not None
+    config = model.text_config
+    order, shared = requests.sorted()
+    lengths = requests.lengths[order]
+    pairs = (lengths * (lengths + 1) - shared * (shared + 1)).sum() / 2  # each tree token, and those that it sees
+    heads = getattr(config, "num_attention_heads", 0)
+    head_width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    experts = getattr(config, "num_experts_per_tok", None) or 1
+    weights = sum(p.numel() if p.ndim == 2 else p[0].numel() * experts for p in model.layers.parameters() if p.ndim > 1)
+    return 2.0 * weights * requests.tree_tokens(), float(4 * pairs * head_width * len(model.layers))
 
 
 def _fastest(

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from mmlu_fast.benchmark.kernel_cases import KernelCase, kernel_cases
-from mmlu_fast.benchmark.measure import copy_rate, hardware, limit_for, seconds_a_call
+from mmlu_fast.benchmark.limits import bandwidth_limit, product_rates
+from mmlu_fast.benchmark.measure import hardware, seconds_a_call
 from mmlu_fast.benchmark.shapes import Shape
 from mmlu_fast.engine.runtime.devices import dtype_name
 from mmlu_fast.engine.runtime.sizes import format_size
@@ -44,7 +45,7 @@ class KernelReport:
     faults: list[str]  # of those that were passed over
     seconds: float
     rate: float
-    limit: float  # measured: large matrix products, or a copy of as many bytes
+    limit: float  # measured: large matrix products, or a plain pass over as many bytes
     unit: str
 
 
@@ -68,14 +69,16 @@ class Diagnosis:
 
 
 def diagnose(shape: Shape, device: torch.device, dtype: torch.dtype) -> Diagnosis:
-    products, reports = limit_for(shape.width, device, dtype, seconds=1), []
+    products, reports = product_rates(shape.width, device, dtype, seconds=2), []
     for case in kernel_cases(shape, device, dtype):
         backend, faults, seconds = _checked_and_timed(case, device)
-        limit, unit = (products, "GFLOP/s") if case.operations else (copy_rate(device, case.moved, _SECONDS), "GB/s")
+        limit = max(products.values()) if case.operations else bandwidth_limit(device, case.moved, _SECONDS)
+        unit = "GFLOP/s" if case.operations else "GB/s"
         reports.append(
             KernelReport(case.name, backend, faults, seconds, (case.operations or case.moved) / seconds, limit, unit)
         )
     machine = {"device": str(device), "dtype": dtype_name(dtype)} | hardware(device)
+    machine["products"] = "; ".join(f"{library} {rate / 1e9:,.0f} GFLOP/s" for library, rate in products.items())
     if device.type == "cuda":
         card, tuned = torch.cuda.get_device_properties(device), tuning.tuned_file(device)
         machine |= {
