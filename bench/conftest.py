@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from bench.setting import DEVICE, DTYPE, SHAPE, SMOLLM2, TINY
+from bench.setting import DEVICE, DTYPE, SHAPE, SIMULATED, SMOLLM2, TINY
 from mmlu_fast.benchmark.limits import bandwidth_limit, product_limit
 from mmlu_fast.benchmark.measure import finish, hardware, measure
 from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
@@ -17,7 +17,7 @@ def pytest_benchmark_update_json(config, benchmarks, output_json):
     del output_json["commit_info"]
     for case in output_json["benchmarks"]:
         case["stats"] = {name: case["stats"][name] for name in ("median", "min", "max", "rounds")}
-        for name in ("options", "params", "fullname"):
+        for name in ("options", "params", "fullname", *["stats"] * SIMULATED):  # a simulation has no timings
             del case[name]
 
 

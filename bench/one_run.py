@@ -1,17 +1,19 @@
 """One evaluation of a checkpoint in a process of its own, so that its peak memory is its own.
 
-python -m bench.one_run resident|streamed|offloaded FOLDER CAP, with `evaluate`'s data arguments as JSON on
-standard input. Loading is not timed for `resident` and `offloaded`; all of `streamed` is.
+python -m bench.one_run resident|streamed|offloaded|AirLLM FOLDER CAP, with `evaluate`'s data arguments as JSON on
+standard input. Loading is timed only for `streamed`.
 """
 
 import json
 import re
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 from bench.setting import DEVICE, DTYPE, ON_GPU
 from mmlu_fast import evaluate
@@ -22,25 +24,42 @@ from mmlu_fast.engine.runtime.sizes import parse_size
 OFFLOADED_QUESTIONS = 32 if ON_GPU else 4
 
 
-def offloaded(folder, cap, data):
-    """lm-eval on a model that accelerate offloads: a few questions in one batch, scaled by tokens."""
+def offloaded(folder, cap, spill):
+    """lm-eval on a model that accelerate offloads, in one batch."""
     limits = {0: parse_size(cap, "cap"), "cpu": "1000GiB"} if ON_GPU else {"cpu": parse_size(cap, "cap")}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=DTYPE, device_map="auto", max_memory=limits, offload_folder=spill, use_kernels=False
+    )
+    placed = type("Placed", (type(model),), {"device": DEVICE, "tie_weights": lambda self: None})
+    model.__class__ = placed  # lm-eval would put its inputs on the meta device
+    return lambda tokenizer, prompts: with_lm_eval(model, tokenizer, prompts, 4)
+
+
+def airllm(folder, _, spill):
+    """One batch, with logits only where they are read. Splitting the checkpoint into layers is not timed."""
+    from airllm import AutoModel
+
+    model = AutoModel.from_pretrained(folder, device=str(DEVICE), dtype=DTYPE, layer_shards_saving_path=spill)
+
+    @torch.no_grad()
+    def score(tokenizer, prompts):
+        rows = [torch.tensor(tokenizer.encode(prompt.text)) for prompt in prompts]
+        letters = [tokenizer.encode(f"{prompts[0].text} {letter}")[-1] for letter in "ABCD"]
+        tokens, ends = pad_sequence(rows, batch_first=True), torch.tensor([len(row) - 1 for row in rows])
+        logits = model(tokens.to(DEVICE), use_cache=False, logits_to_keep=ends.to(DEVICE)).logits
+        return logits.diagonal().T.float().log_softmax(1)[:, letters].cpu()
+
+    return score
+
+
+def on_a_few(peer, folder, cap, data):
+    """Its time is scaled by tokens."""
     _, prompts, requests = tokenised_task(data, folder)
     lengths, tokenizer = requests.lengths, transformers.AutoTokenizer.from_pretrained(folder)
     chosen = list(range(len(prompts)))[:: max(1, len(prompts) // OFFLOADED_QUESTIONS)][:OFFLOADED_QUESTIONS]
-    prompts = [prompts[i] for i in chosen]
     with tempfile.TemporaryDirectory() as spill:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=DTYPE, device_map="auto", max_memory=limits, offload_folder=spill, use_kernels=False
-        )
-        placed = type("Placed", (type(model),), {"device": DEVICE, "tie_weights": lambda self: None})
-        model.__class__ = placed  # lm-eval would put its inputs on the meta device
-        table, seconds, _ = measure(lambda: with_lm_eval(model, tokenizer, prompts, 4), DEVICE)
-    return {
-        "seconds": seconds * lengths.sum() / lengths[chosen].sum(),
-        "rows": chosen,
-        "logprobs": table.tolist(),
-    }
+        table, seconds, _ = measure(partial(peer(folder, cap, spill), tokenizer, [prompts[i] for i in chosen]), DEVICE)
+    return {"seconds": seconds * lengths.sum() / lengths[chosen].sum(), "rows": chosen, "logprobs": table.tolist()}
 
 
 def evaluated(way, folder, cap, data):
@@ -68,6 +87,7 @@ def evaluated(way, folder, cap, data):
 if __name__ == "__main__":
     way, folder, cap = sys.argv[1:]
     data = json.load(sys.stdin)
-    facts = offloaded(folder, cap, data) if way == "offloaded" else evaluated(way, folder, cap, data)
+    peer = {"offloaded": offloaded, "AirLLM": airllm}.get(way)
+    facts = on_a_few(peer, folder, cap, data) if peer else evaluated(way, folder, cap, data)
     resident_set = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     print(json.dumps(facts | {"peak": torch.cuda.max_memory_reserved() if ON_GPU else resident_set}))

@@ -62,15 +62,51 @@ def evaluation():
     )
 
 
+def limit():
+    rows, rates = [], []
+    for _, case, facts in cases("beside_llama_cpp"):
+        ways, work = facts["ways"], f"{case['param']}, {facts['questions']} questions"
+        peers = {name: own["seconds"] for name, own in ways.items() if name not in facts["rates"]}
+        rows += [
+            [work, name, f"{own['seconds']:.1f} s", f"{own['mean_difference']:.4f}", own["changed_answers"]]
+            for name, own in ways.items()
+        ]
+        for dtype, own in facts["rates"].items():
+            seconds, rival = (
+                ways[dtype]["seconds"],
+                peers.get("llama.cpp, F32") if dtype == "float32" else min(peers.values(), default=0),
+            )
+            libraries, rate = (
+                "; ".join(f"{name} {x / 1e9:.0f}" for name, x in own.items()),
+                facts["operations"] / seconds,
+            )
+            times = f"{rival / seconds:.2f}" if rival else "Not measured"
+            rates.append(
+                [case["param"], dtype, libraries, f"{rate / 1e9:.0f}", f"{rate / max(own.values()):.1%}", times]
+            )
+    header = ["Work", "Ours in", "Products alone, GFLOP/s", "Whole run", "Share of the best", "Times llama.cpp's speed"]
+    return table(["Work", "Way", "Time", "Mean difference", "Changed answers"], rows) + "\n" + table(header, rates)
+
+
 def profile():
-    rows = [[part, f"{share:.1%}"] for _, _, facts in cases("profile") for part, share in facts.items()]
-    audits = [
-        [device, " + ".join(f"{n:,}" for n in facts["tokens"]), f"{facts['seconds']:.2f} s"]
-        for device, _, facts in cases("the_audit_of_the_whole_test")
-    ]
-    return (
-        table(["Part", "Share of the time"], rows) + "\n" + table(["The whole test's audit", "Tokens", "Time"], audits)
-    )
+    found = {case["param"]: facts for _, case, facts in cases("profile")}
+    rows = [[part, *(f"{facts[part]:.1%}" for facts in found.values())] for part in next(iter(found.values()))]
+    others = []
+    for device, _, facts in cases("the_audit_of_the_whole_test"):
+        tokens = " + ".join(f"{n:,}" for n in facts["tokens"])
+        others.append([f"{device}, the whole test's audit: {tokens} tokens", f"{facts['seconds']:.1f} s"])
+    for _, _, facts in cases("the_fixed_cost"):
+        work = f"A call on one question of {facts['tokens']} tokens"
+        others += [
+            [f"{work}, with its checks", f"{facts['first']:.2f} s"],
+            [f"{work}, again", f"{facts['later']:.2f} s"],
+        ]
+    for _, case, facts in cases("a_hybrid_beside_a_dense_model"):
+        dense, hybrid = (facts["seconds"][name] / weights for name, weights in facts["weights"].items())
+        others.append(
+            [f"Qwen3.5's time for each weight against Qwen3's, {case['param']}", f"{hybrid / dense:.2f} times"]
+        )
+    return table(["Part", *found], rows) + "\n" + table(["Work", "Time"], others)
 
 
 def kernels():
@@ -119,20 +155,29 @@ def host():
 def streaming():
     rows = []
     for device, _, facts in cases("streaming"):
-        depth = f"{facts['layers']} of {facts['full_depth']} layers"
-        work = f"{device}, {facts['checkpoint'] / 1e9:.1f} GB, {depth}, {facts['cap']}"
-        for way in ("resident", "streamed", "offloaded"):
-            seconds = facts[way]["seconds"]
-            rows.append(
-                [
-                    work,
-                    way,
-                    f"{seconds:,.0f} s",
-                    f"{facts['resident']['seconds'] / seconds:.0%}",
-                    mib(facts[way]["peak"]),
-                ]
-            )
+        depth = f", {facts['layers']} of {facts['full_depth']} layers" if "layers" in facts else ""
+        work = f"{device}, {facts['shape']}, {facts['checkpoint'] / 1e9:.1f} GB{depth}, {facts['cap']}"
+        for way, own in facts["ways"].items():
+            speed = facts["ways"]["resident"]["seconds"] / own["seconds"]
+            rows.append([work, way, f"{own['seconds']:,.0f} s", f"{speed:.0%}", mib(own["peak"])])
     return table(["Work", "Way", "Time", "Of resident speed", "Peak memory"], rows)
+
+
+def shapes():
+    rows = [
+        [
+            case["param"],
+            f["layers"],
+            f"{f['checkpoint'] / 1e9:.1f} GB",
+            f"`{f['path']}`",
+            f"{f['tokens']:,}",
+            mib(f["budget"]),
+            mib(f["peak"]),
+            device,
+        ]
+        for device, case, f in cases("published_shape")
+    ]
+    return table(["Shape", "Layers", "Checkpoint", "Path", "Tokens", "`max_memory`", "Peak reserved", "On"], rows)
 
 
 def backend():
@@ -165,7 +210,7 @@ def plot():
 
 if __name__ == "__main__":
     page = PAGE.read_text()
-    for section in (evaluation, profile, kernels, host, streaming, backend):
+    for section in (evaluation, limit, profile, kernels, host, streaming, shapes, backend):
         start, end = f"<!-- {section.__name__} -->\n", f"<!-- /{section.__name__} -->"
         page = page[: page.index(start) + len(start)] + section() + page[page.index(end) :]
     PAGE.write_text(page)

@@ -1,12 +1,14 @@
-"""A checkpoint on disk under a memory cap, beside the resident run and accelerate's offloading."""
+"""A checkpoint on disk under a memory cap, beside the resident run, accelerate's offloading and AirLLM."""
 
 import json
 import os
 import shutil
 import subprocess
+from importlib.util import find_spec
 
 import pytest
 import torch
+import transformers
 
 from bench.setting import DEVICE, DTYPE, ON_GPU, RUN_MODULE, TINY, cpu_only, gpu_only, model_of
 from mmlu_fast import evaluate
@@ -14,10 +16,28 @@ from mmlu_fast.benchmark.comparison import require_agreement
 from mmlu_fast.benchmark.shapes import SHAPES
 from mmlu_fast.errors import BudgetError
 
+HEADS = {"vocab_size": 49152, "tie_word_embeddings": True, "max_position_embeddings": 8192}
+# Qwen3.5's layers at the dense model's width, and the sizes of Granite 3.0 1B-A400M.
+OTHER_KINDS = {
+    "hybrid": ("qwen3_5_text", HEADS | {
+        "hidden_size": 1536, "intermediate_size": 5376, "num_hidden_layers": 36, "num_attention_heads": 8,
+        "num_key_value_heads": 2, "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}),
+    "experts": ("qwen3_moe", HEADS | {
+        "hidden_size": 1024, "moe_intermediate_size": 512, "num_hidden_layers": 24, "num_attention_heads": 16,
+        "num_key_value_heads": 8, "head_dim": 64, "num_experts": 32, "num_experts_per_tok": 8}),
+}  # fmt: skip
+
 
 def write(shape, layers, tokenizer, folder):
-    model_of(shape, layers, torch.bfloat16, streamed=shape != "tiny").save_pretrained(folder, max_shard_size="2GB")
+    if shape in OTHER_KINDS:
+        config = transformers.AutoConfig.for_model(OTHER_KINDS[shape][0], **OTHER_KINDS[shape][1])
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    else:
+        model = model_of(shape, layers, torch.bfloat16, streamed=shape != "tiny")
+    model.save_pretrained(folder, max_shard_size="2GB")
     tokenizer.save_pretrained(folder)
+    del model
     torch.cuda.empty_cache()
     return folder
 
@@ -37,7 +57,9 @@ def run(way, folder, cap, data):
 @pytest.mark.parametrize(
     ("shape", "layers", "cap", "subjects"),
     [
-        pytest.param("1.5b", None, "400MiB", ["management", "world_religions"], marks=cpu_only),
+        pytest.param("1.5b", None, "400MiB", ["world_religions"], marks=cpu_only),
+        pytest.param("hybrid", None, "400MiB", ["world_religions"], marks=cpu_only),
+        pytest.param("experts", None, "400MiB", ["management", "marketing", "world_religions"], marks=cpu_only),
         pytest.param("8b", None, "2GiB", None, marks=gpu_only),
         pytest.param("70b", 8, "8GiB", None, marks=gpu_only),
         pytest.param("405b", 3, "16GiB", None, marks=gpu_only),
@@ -45,6 +67,8 @@ def run(way, folder, cap, data):
 )
 def test_streaming(benchmark, once, choose, tokenizer, tmp_path, shape, layers, cap, subjects):
     """The file cache is emptied before the streamed run; later waves may find it warm."""
+    if TINY and shape in OTHER_KINDS:
+        pytest.skip("at a toy size it is the dense case")
     data, folder = choose(subjects), write(shape, layers, tokenizer, tmp_path / "model")
     if TINY:
         with pytest.raises(BudgetError) as refusal:
@@ -55,7 +79,9 @@ def test_streaming(benchmark, once, choose, tokenizer, tmp_path, shape, layers, 
         resident = run("resident", folder, cap, data)
         drop_from_file_cache(folder)
         streamed = once(lambda: run("streamed", folder, cap, data))
-        offloaded = run("offloaded", folder, cap, data)
+        ways = {"resident": resident, "streamed": streamed, "offloaded": run("offloaded", folder, cap, data)}
+        if find_spec("airllm"):
+            ways["AirLLM"] = run("AirLLM", folder, cap, data)
     finally:
         shutil.rmtree(folder)
     # What the interpreter and the libraries take, whatever the model.
@@ -63,12 +89,10 @@ def test_streaming(benchmark, once, choose, tokenizer, tmp_path, shape, layers, 
 
     assert streamed.pop("streamed") and not resident.pop("streamed")
     expected = torch.tensor(resident.pop("logprobs"))
-    for name, facts in (("streamed", streamed), ("offloaded", offloaded)):
-        rows = expected[facts.pop("rows", slice(None))]
-        facts["difference"] = require_agreement(name, rows, torch.tensor(facts.pop("logprobs")), DTYPE)
-    for facts in (resident, streamed, offloaded):
+    for name, facts in ways.items():
+        if "logprobs" in facts:
+            rows = expected[facts.pop("rows", slice(None))]
+            facts["difference"] = require_agreement(name, rows, torch.tensor(facts.pop("logprobs")), DTYPE)
         facts["peak"] -= base
-    depth = {"layers": layers or SHAPES[shape].layers, "full_depth": SHAPES[shape].layers}
-    benchmark.extra_info.update(
-        checkpoint=size, cap=cap, resident=resident, streamed=streamed, offloaded=offloaded, **depth
-    )
+    depth = {"layers": layers, "full_depth": SHAPES[shape].layers} if layers else {}
+    benchmark.extra_info.update(checkpoint=size, shape=shape, cap=cap, ways=ways, **depth)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -96,6 +97,7 @@ class Share(NamedTuple):
     done: Container[int] = ()
     rank: int = 0
     ranks: int = 1
+    output: tuple[Path, str] | None = None  # a folder for unfinished work, and the model's fingerprint
 
 
 class ProgressSink(Protocol):

@@ -87,3 +87,14 @@ def llama_folder(tmp_path_factory, tokenizer):
     from tests.tiny import make_model, saved
 
     return saved(make_model("llama"), tokenizer, tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def never_resident(monkeypatch):
+    """A tiny model's whole prompts take more memory than its weights, so no budget makes some paths stream it."""
+    from mmlu_fast.engine.memory.plan import TooSmall
+
+    def refuse(*_):
+        raise TooSmall(2**40)
+
+    monkeypatch.setattr("mmlu_fast.engine.placement.plan_resident", refuse)

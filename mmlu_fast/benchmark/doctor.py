@@ -11,6 +11,7 @@ import torch
 from mmlu_fast.benchmark.kernel_cases import KernelCase, kernel_cases
 from mmlu_fast.benchmark.limits import bandwidth_limit, product_rates
 from mmlu_fast.benchmark.measure import hardware, seconds_a_call
+from mmlu_fast.benchmark.rates import keep_product_rate
 from mmlu_fast.benchmark.shapes import Shape
 from mmlu_fast.engine.runtime.devices import dtype_name
 from mmlu_fast.engine.runtime.sizes import format_size
@@ -78,6 +79,8 @@ def diagnose(shape: Shape, device: torch.device, dtype: torch.dtype) -> Diagnosi
             KernelReport(case.name, backend, faults, seconds, (case.operations or case.moved) / seconds, limit, unit)
         )
     machine = {"device": str(device), "dtype": dtype_name(dtype)} | hardware(device)
+    if shape.width >= 256:  # a toy's products are too small to show the rate
+        keep_product_rate(device, dtype_name(dtype), max(products.values()))
     machine["products"] = "; ".join(f"{library} {rate / 1e9:,.0f} GFLOP/s" for library, rate in products.items())
     if device.type == "cuda":
         card, tuned = torch.cuda.get_device_properties(device), tuning.tuned_file(device)

@@ -36,6 +36,11 @@ MODEL: Flags = {
     "tokenizer": {"metavar": "NAME", "help": "a hub name or folder (default: the model's own)"},
     "revision": {"help": "a hub model's commit, tag or branch"},
     "trust_remote_code": {"action": "store_true", "help": "run the model's own code from its repository"},
+    "download": {
+        "action": argparse.BooleanOptionalAction,
+        "default": True,
+        "help": "without it, a hub model's weights are read as they are needed, and none is kept on disk",
+    },
 }
 ENGINE: Flags = {
     "device": {"default": "auto", "help": "such as cpu or cuda:1 (default: a GPU if there is one)"},

@@ -2,10 +2,22 @@
 
 import argparse
 import json
+import math
+from datetime import timedelta
 from typing import Any
 
-from mmlu_fast.cli.flags import ENGINE, MODEL, add_flags, add_task_flags, task_arguments, values
+from mmlu_fast.cli.flags import ENGINE, MODEL, Flags, add_flags, add_task_flags, task_arguments, values
 from mmlu_fast.terminal import printable
+
+RATES: Flags = {
+    "tflops": {
+        "type": float,
+        "metavar": "X",
+        "help": "the device's matrix products (default: as doctor measured them)",
+    },
+    "read_rate": {"metavar": "SIZE", "help": "a second, from the disk or the hub, such as 2GB"},
+    "bus_rate": {"metavar": "SIZE", "help": "a second, from host memory to the GPU"},
+}
 
 
 def add_commands(commands: Any) -> None:
@@ -16,10 +28,11 @@ def add_commands(commands: Any) -> None:
     prompt.add_argument("--model", help="whose tokenizer and length limit to use; without one, only text is shown")
     prompt.set_defaults(handler=_prompt)
 
-    about = "show the path, memory and tokens of a run, from the config and tokenizer alone"
+    about = "show the path, memory, work and least time of a run, with no weights read"
     plan = commands.add_parser("plan", help=about, description=about)
-    plan.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    plan.add_argument("model", metavar="MODEL", help="a hub name, a folder or a GGUF file")
     add_flags(plan, "device and memory", ENGINE)
+    add_flags(plan, "rates, for the time", RATES)
     plan.set_defaults(handler=_plan)
     for parser in (prompt, plan):
         parser.add_argument("--json", action="store_true", help="print JSON")
@@ -49,19 +62,34 @@ def _prompt(args: argparse.Namespace) -> None:
 
 
 def _plan(args: argparse.Namespace) -> None:
+    from mmlu_fast.benchmark.rates import Rates
     from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
-    from mmlu_fast.engine.runtime.sizes import format_size
     from mmlu_fast.evaluation.preview import preview_run
     from mmlu_fast.evaluation.task import Task, TaskOptions
     from mmlu_fast.scorers.local import LocalScorer
 
     options = TaskOptions.of(**task_arguments(args))
     data = options.load()
-    scorer = LocalScorer(Engine(ModelHandle(args.model, **values(args, MODEL)), EngineOptions(**values(args, ENGINE))))
+    rates = Rates.of(**values(args, RATES))
+    how = EngineOptions(**values(args, ENGINE), only_planned=True)
+    scorer = LocalScorer(Engine(ModelHandle(args.model, **values(args, MODEL)), how))
     facts = preview_run(Task(options, data, scorer), scorer)
+    facts |= rates.least_time(facts, scorer.engine.device)
     if args.json:
         print(json.dumps(facts, indent=2))
         return
     for name, value in facts.items():
-        shown = format_size(value) if name.endswith("_bytes") else f"{value:,}" if type(value) is int else str(value)
-        print(f"{name.removesuffix('_bytes').replace('_', ' '):<22}{printable(shown)}")
+        label = name.removesuffix("_bytes").replace("seconds", "time").replace("_", " ")
+        print(f"{label:<22}{printable(_shown(name, value))}")
+    if "least_seconds" not in facts:
+        print("For a time, give --tflops, or run `mmlu-fast doctor` on that device and dtype.")
+
+
+def _shown(name: str, value: Any) -> str:
+    from mmlu_fast.engine.runtime.sizes import format_size
+
+    if name.endswith("_bytes"):
+        return format_size(value)
+    if name.endswith("_seconds"):
+        return str(timedelta(seconds=math.ceil(value)))
+    return f"{value:.3g}" if name == "flop" else f"{value:,}" if type(value) is int else str(value)

@@ -8,7 +8,7 @@ from mmlu_fast.cli.flags import ENGINE, MODEL, RUN, add_flags, add_task_flags, t
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("run", help="evaluate a model", description="Evaluate a model.")
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or a GGUF file")
     parser.add_argument("--json", action="store_true", help="print the whole result as JSON, not as a table")
     add_flags(parser, "run", RUN)
     add_flags(parser, "device and memory", ENGINE)

@@ -3,21 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from mmlu_fast.engine.memory.plan import TREE_PATHS
+from mmlu_fast.engine.forecast import forecast
 from mmlu_fast.engine.model.fingerprint import model_fingerprint
 from mmlu_fast.engine.model.handle import ModelHandle
-from mmlu_fast.engine.packing.packs import Tree, split_tree
 from mmlu_fast.engine.packing.requests import Requests
-from mmlu_fast.engine.packing.stages import Stages
 from mmlu_fast.engine.packing.stream import QueryStream
 from mmlu_fast.engine.paths.findings import PassedChecks
 from mmlu_fast.engine.placement import EngineOptions, Placement
 from mmlu_fast.engine.runtime.devices import dtype_name
 from mmlu_fast.engine.session import Session
-from mmlu_fast.queries import Query, Share, Wanted
+from mmlu_fast.queries import Query, Wanted
 
 
 class Engine:
@@ -45,6 +42,10 @@ class Engine:
     def parameters(self) -> int:
         return self._placement.parameters()
 
+    @property
+    def quantisation(self) -> str | None:
+        return self._placement.quantisation
+
     def session(self, queries: QueryStream) -> Session:
         """A run, planned but not started: iterate over its `score` or `generate`."""
         return Session(self._placement, queries)
@@ -56,29 +57,4 @@ class Engine:
         return Requests.build(queries, wanted, self.handle.decoder_start).fingerprint()
 
     def preview(self, queries: QueryStream) -> dict[str, Any]:
-        """What a run would do, from the model's structure alone."""
-        placement, ladder, base = self._placement, self._placement.ladder(), self._placement.structure.base
-        longest = max(query.fed_tokens(self.handle.encoder_decoder) for group in queries for query in group)
-        longest = min(longest, queries.wanted.max_length)
-        ladder.rule_out(longest)
-        ladder.foresee_fusing()
-        plan, trees = placement.plan(longest, ladder.rung, from_config=True), []
-        for stage in Stages(queries, self.handle.decoder_start, Share(), plan.wave_tokens):
-            requests, most = stage.requests, plan.wave_tokens or int(stage.requests.lengths.sum())
-            waves = split_tree(requests, np.arange(len(requests.lengths)), most) if ladder.rung in TREE_PATHS else ()
-            trees += [len(Tree(requests, wave)) for wave in waves]
-        return {
-            "parameters": base.num_parameters(),
-            "device": str(self.device),
-            "dtype": self.dtype_name,
-            "expected_path": ladder.name,
-            "why_no_faster": ladder.reason,
-            "weights": "streamed" if plan.streamed else "resident",
-            "weight_size_bytes": sum(parameter.nbytes for parameter in base.parameters()),
-            "estimated_peak_bytes": plan.peak,
-            "host_memory_bytes": plan.host_bytes if self.device.type != "cpu" else None,
-            "longest_prompt": longest,
-            "computed_tokens": sum(trees),
-            "pack_tokens": plan.pack_tokens,
-            "waves": len(trees) if plan.streamed else None,
-        }
+        return forecast(self._placement, queries)

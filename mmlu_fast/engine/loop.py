@@ -5,119 +5,120 @@ choice: with resident weights a wave is one unit, and with streamed ones as many
 """
 
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
 
-from mmlu_fast.engine.layers.head import Head, HeadInput
+from mmlu_fast.engine.layers.head import HeadInput
 from mmlu_fast.engine.memory.activations import ActivationStore
-from mmlu_fast.engine.memory.weights import Weights
-from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.packing.scores import Scored
-from mmlu_fast.engine.runtime.usage import Usage
+from mmlu_fast.engine.runtime.tasks import Task
+from mmlu_fast.engine.waves import ExecutionPath, Job, Unit, Wave, waves
 
 _GATHER_SECONDS = 3
-
-
-@dataclass(frozen=True)
-class Job:
-    requests: Requests
-    sequences: np.ndarray  # those to run
-    pack_tokens: int
-    usage: Usage
-    audited: Sequence[int] = ()  # sequences to run first, since other scores are held back until theirs are checked
-    isolate: bool = False  # keep a NaN within its own branch of the tree
-
-
-class Unit(Protocol):
-    """A pack of the tree, or a padded batch with its forked cache."""
-
-    @property
-    def tokens(self) -> np.ndarray:
-        """All that go through the layers, padding included."""
-
-    def begin(self) -> None:
-        """What comes before the layers."""
-
-    def run_layer(self, index: int) -> None: ...
-
-    def finish(self) -> Iterable[HeadInput]:
-        """What comes after the layers, up to the head."""
-
-    def close(self) -> None: ...
-
-
-class ExecutionPath:
-    """A path that has been constructed has passed its self-check, or will make it as the first wave goes."""
-
-    head: Head
-    least_reads = 1  # that are worth a call of the head, which reads all its weights
-
-    def __init__(self, weights: Weights) -> None:
-        self.weights, self.model = weights, weights.model
-
-    def waves(self, job: Job) -> Iterator[Sequence[Unit]]:
-        raise NotImplementedError
-
-    def layers(self) -> Generator[int, None, None]:
-        """Each layer that units take by itself, once it is ready for them."""
-        return self.weights.layers()
-
-    def activation_store(self) -> ActivationStore:
-        return ActivationStore()
+_READS_A_PACK = 8  # a read's row takes far less room than a token at work
 
 
 def run_job(path: ExecutionPath, job: Job) -> Generator[Scored | None, None, None]:
     """Scores as they are queued on the device, and None after each other step, so that the caller has its turn."""
     waiting: list[HeadInput] = []
-    since, most = time.monotonic(), min(job.pack_tokens, path.head.most_reads)
+    since, streamed = time.monotonic(), path.weights.streamed
+    most = min(job.pack_tokens * (_READS_A_PACK if streamed else 1), path.head.most_reads)
 
     def scored(least: int) -> Iterator[Scored]:
         nonlocal since
-        if waiting and (
-            sum(len(part.reads) for part in waiting) >= least or time.monotonic() - since > _GATHER_SECONDS
-        ):
+        overdue = not streamed and time.monotonic() - since > _GATHER_SECONDS
+        if waiting and (overdue or sum(len(part.reads) for part in waiting) >= least):
             reads, rows = np.concatenate([part.reads for part in waiting]), torch.cat([part.rows for part in waiting])
             waiting.clear()
             yield Scored(reads, path.head.score(rows, job.requests.targets[reads], job.requests.wanted))
             since = time.monotonic()
 
-    steps = len(path.model.layers or ()) + 1
-    for wave in path.waves(job):
+    steps = len(path.model.blocks) + 1
+    for wave in waves(path, job):
         with closing(run_wave(path, wave)) as turns:
-            counted = 0
+            passed = dict.fromkeys(map(id, chain(*wave.strands)), 0)
             for unit, layer in turns:
+                reached = steps if layer is None else layer + 1
+                if unit is not wave.trial:
+                    job.usage.advance(
+                        unit.tokens.size * (reached - passed[id(unit)]) / steps, wave.restored(unit, layer)
+                    )
+                passed[id(unit)] = reached
                 if layer is not None:
-                    counted = layer + 1
-                    job.usage.advance(unit.tokens.size / steps)
                     yield None
                     continue
                 for part in unit.finish():
                     waiting.append(part)
                     yield from scored(most)
-                job.usage.advance(unit.tokens.size * (steps - counted) / steps)
-        yield from scored(1 if path.weights.streamed else path.least_reads)
+        yield from scored(1 if streamed else path.least_reads)
         yield None
     yield from scored(1)
 
 
-def run_wave(path: ExecutionPath, wave: Sequence[Any]) -> Generator[tuple[Unit, int | None], None, None]:
-    """Each unit as it has passed each layer, and then each with None, when it is ready to be finished."""
+def run_wave(path: ExecutionPath, wave: Wave) -> Generator[tuple[Unit, int | None], None, None]:
+    """Each unit as it has passed a layer, and then each with None, when it is ready to be finished."""
+    units = list(chain(*wave.strands))
     with ExitStack() as stack:
-        store = stack.enter_context(closing(path.activation_store()))
+        store = stack.enter_context(closing(path.weights.activation_store()))
         if path.model.rope_threshold is not None:
             stack.enter_context(path.model.positions_forgotten())
-        for unit in stack.enter_context(closing(path.weights.embedded(wave))):
+        for unit in stack.enter_context(closing(path.weights.embedded(units))):
             stack.callback(unit.close)
-            unit.begin()
+            wave.begin(unit)
             store.put(unit)
-        for layer in stack.enter_context(closing(path.layers())):
-            for unit in store.visit(wave):
-                unit.run_layer(layer)
-                yield unit, layer
-        for unit in store.visit(wave, last=True):
+        yield from wave.restored_turns()
+        several_blocks = sum(len(_blocks(own, wave.block_tokens)) for own in wave.strands if own != [wave.trial]) > 1
+        for layer in stack.enter_context(closing(path.layers(wave.first_layer, several_blocks))):
+            for number, strand in wave.strands_left(layer):
+                if path.weights.has_experts(layer) and strand != [wave.trial]:
+                    for block in _blocks(strand, wave.block_tokens):
+                        _through_experts(block, layer, store)
+                        yield from ((unit, layer) for unit in block)
+                else:
+                    for unit in store.visit(strand):
+                        unit.run_layer(layer)
+                        store.put(unit)
+                        yield unit, layer
+                wave.save_if_due(layer, number + 1, store)
+        for unit in store.visit(units):
             yield unit, None
+            unit.close()
+            store.forget(unit)
+
+
+def _through_experts(block: Sequence[Unit], layer: int, store: ActivationStore) -> None:
+    """Each unit goes as far as the experts, they pass over all the units' tokens, and each unit goes on."""
+    with ExitStack() as stack:
+        asking = []
+
+        def go_on(unit: Unit, task: Task, *answer: torch.Tensor) -> None:
+            if (request := task.advance(*answer)) is None:
+                store.put(unit)
+            else:
+                asking.append((unit, task, request))
+
+        for unit in store.visit(block):
+            go_on(unit, stack.enter_context(closing(Task(partial(unit.run_layer, layer)))))
+        while asking:
+            experts = asking[0][2].experts
+            turn = [entry for entry in asking if entry[2].experts is experts]
+            asking[:] = [entry for entry in asking if entry[2].experts is not experts]
+            for answer in experts.answer([request for _, _, request in turn]):
+                go_on(*turn.pop(0)[:2], answer)
+
+
+def _blocks(units: Sequence[Unit], most_tokens: int) -> list[list[Unit]]:
+    blocks: list[list[Unit]] = []
+    room = 0
+    for unit in units:
+        if unit.tokens.size > room:
+            blocks.append([])
+            room = most_tokens
+        blocks[-1].append(unit)
+        room -= unit.tokens.size
+    return blocks

@@ -1,38 +1,36 @@
 """Where a model runs, and whether its weights are loaded whole or streamed."""
 
-import copy
 import gc
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from torch import nn
 
-from mmlu_fast.engine.layers.linear import is_plain
-from mmlu_fast.engine.memory.loading import load_whole, widens_fp8
+from mmlu_fast.engine.memory.footprint import Footprint
+from mmlu_fast.engine.memory.loading import load_whole
+from mmlu_fast.engine.memory.parts import StreamedParts
 from mmlu_fast.engine.memory.plan import (
     TREE_PATHS,
     Budget,
-    Footprint,
     MemoryPlan,
     TooSmall,
     allowance,
     plan_resident,
     plan_streamed,
+    widening_bytes,
 )
-from mmlu_fast.engine.memory.specs import WeightSpec, checkpoint_specs, direct_specs
+from mmlu_fast.engine.memory.reader import Kept
+from mmlu_fast.engine.memory.source import WeightSource
 from mmlu_fast.engine.memory.streaming import StreamedWeights, refusal
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.model.checkpoint import Checkpoint
 from mmlu_fast.engine.model.foreign_code import ForeignCode, foreign_code
 from mmlu_fast.engine.model.handle import ModelHandle
 from mmlu_fast.engine.model.language_model import LanguageModel
-from mmlu_fast.engine.model.stored import HostTensor
-from mmlu_fast.engine.model.traits import batch_dependence
+from mmlu_fast.engine.model.traits import batch_dependence, quantisation_name
 from mmlu_fast.engine.paths.findings import PassedChecks, checks_passed_by
 from mmlu_fast.engine.paths.ladder import PATHS, Ladder
-from mmlu_fast.engine.runtime.devices import best_device, parse_device, parse_dtype, usual_dtype
-from mmlu_fast.engine.runtime.failures import Failure
+from mmlu_fast.engine.runtime.devices import best_device, is_absent_gpu, parse_device, parse_dtype, usual_dtype
 from mmlu_fast.engine.runtime.sizes import format_size, parse_size
 from mmlu_fast.errors import BudgetError, UsageError, check_count, warn
 from mmlu_fast.kernels.backends import native
@@ -47,6 +45,7 @@ class EngineOptions:
     path: str = "auto"
     pack_tokens: int | None = None
     trust_hooks: bool = False
+    only_planned: bool = False  # then the device may be a GPU that is not there
 
 
 class Placement:
@@ -59,7 +58,11 @@ class Placement:
             raise UsageError(f"path must be auto, {', '.join(PATHS)}, not {options.path!r}")
         check_count("pack_tokens", options.pack_tokens)
         max_memory = parse_size(options.max_memory, "max_memory")
-        device, dtype = parse_device(options.device), parse_dtype(options.dtype)
+        absent = options.only_planned and is_absent_gpu(options.device)
+        if absent and max_memory is None:
+            raise UsageError("there is no GPU here to ask for its memory; give the size of the card as --max-memory")
+        device, dtype = torch.device("cuda") if absent else parse_device(options.device), parse_dtype(options.dtype)
+        self._kept: Kept = {}
         if loaded := handle.loaded:
             if dtype not in (None, loaded.dtype):
                 raise UsageError(
@@ -117,27 +120,37 @@ class Placement:
     def foreign_code(self) -> list[ForeignCode]:
         return foreign_code(self.structure)
 
+    @cached_property
+    def source(self) -> WeightSource:
+        return WeightSource(self.structure, self.handle.checkpoint, self.device)
+
+    @property
+    def quantisation(self) -> str | None:
+        checkpoint = self.handle.checkpoint
+        if checkpoint is None:
+            return quantisation_name(self.structure)
+        stored = checkpoint.found_format if checkpoint.is_at_hand else checkpoint.format
+        return stored and stored.name
+
     def ladder(self) -> Ladder:
         fastest = PATHS[0] if self._options.path == "auto" else self._options.path
         return Ladder(self.structure, self.device, fastest, self.foreign_code, self._options.trust_hooks)
 
     def plan(self, longest: int, path: str, *, from_config: bool = False) -> MemoryPlan:
-        """With `from_config`, no weight file is looked at."""
+        """With `from_config`, no weight is fetched. What can be refused so is refused first."""
         self.handle.check_structure(self.structure, longest)
-        size, checkpoint = Footprint.of(self.structure), self.handle.checkpoint
-        if checkpoint and not from_config and self._stays_quantised(checkpoint):
-            size = replace(size, weights=sum(tensor.nbytes for tensor in checkpoint.tensors.values()) or size.weights)
-        if checkpoint and self.capped and self.device.type == "cpu":
-            size = replace(size, weights=size.weights + self._mapped_while_loading(size))
-        if self.in_place:  # under a device_map, only the share on this device
-            size = replace(size, weights=self.weights_held())
-        allowed, least = allowance(self._budget, size.weights if self.in_place else 0), []
+        checkpoint, source = self.handle.checkpoint, self.source
+        if checkpoint and checkpoint.on_hub and not from_config and (not checkpoint.format or checkpoint.format.bits):
+            self.plan(longest, path, from_config=True)
+        size, loading = self._resident_size(from_config)
+        held = size.weights if self.in_place else sum(tensor.nbytes for tensor in self._kept.values())
+        allowed, least = allowance(self._budget, held), []
         if self.in_place or checkpoint:
             try:
-                return plan_resident(size, self._budget, allowed, longest, path)
+                return plan_resident(size, self._budget, allowed, longest, path, loading)
             except TooSmall as resident:
                 # Estimates are high, so with no promise to keep, a model that is or can be loaded is tried.
-                if self._budget.max_memory is None and (
+                if not self.capped and (
                     self.in_place
                     or (size.weights < allowed and (path not in TREE_PATHS or self._why_not_streamed(from_config)))
                 ):
@@ -147,9 +160,13 @@ class Placement:
             needs = f" It needs {format_size(least[0])} to be held whole" if least else ""
             raise BudgetError(f"{refusal(reason)}.{needs}")
         try:
-            return plan_streamed(size, self._budget, allowed, longest, path)
+            sizes, remote = (
+                source.estimated_sizes if from_config else source.sizes,
+                bool(checkpoint and checkpoint.by_ranges),
+            )
+            return plan_streamed(*sizes, self._budget, allowed, longest, path, remote=remote)
         except TooSmall as streamed:
-            what = "max_memory" if self._budget.max_memory else f"the free memory on {self.device}"
+            what = "max_memory" if self.capped else f"the free memory on {self.device}"
             raise BudgetError(
                 f"{what} is too small for this model and a prompt of {longest} tokens; the least that works "
                 f"is {format_size(min([*least, streamed.least]))}"
@@ -157,16 +174,25 @@ class Placement:
 
     def load(self, plan: MemoryPlan, longest: int, path: str, *, quiet: bool) -> Weights:
         checkpoint = self.handle.checkpoint
+        if checkpoint and (stored := checkpoint.found_format) and stored.find and stored.narrows_activations:
+            warn(
+                f"these weights are {stored.name}, under which a server also quantises activations or its cache. "
+                "Here they stay wide, so the scores show what the weights alone lose"
+            )
+        if not plan.keeps_weights:
+            self._kept.clear()
         if plan.streamed:
             if checkpoint and self._resident:  # it was loaded for shorter prompts
                 self._resident = None
                 gc.collect()
-            return StreamedWeights(*self._for_streaming(), plan)
+            return StreamedWeights(*self.source.skeleton(), plan, self._kept if plan.keeps_weights else None)
         if self._resident is None and checkpoint:
-            model = load_whole(checkpoint, self.device, self.dtype, asked=self._options.dtype != "auto", quiet=quiet)
+            by_library, asked = self._left_packed(checkpoint), self._options.dtype != "auto"
+            how = {"asked": asked, "quiet": quiet, "by_library": by_library}
+            model = load_whole(checkpoint, self.device, self.dtype, widening_bytes=plan.widening_bytes, **how)
             self._resident = LanguageModel(model)
             self.dtype = self._resident.dtype  # a quantiser's library may have chosen another
-            if checkpoint.quantisation and self.capped:  # only now is it known how much was widened
+            if by_library and self.capped:  # only now is it known how much was widened
                 return self.load(self.plan(longest, path), longest, path, quiet=quiet)
         assert self._resident
         if message := batch_dependence(self._resident.base):
@@ -182,54 +208,37 @@ class Placement:
     def _mapped_while_loading(self, size: Footprint) -> int:
         """transformers maps the files, and their pages stay in RAM beside whatever it converts from them."""
         stored = getattr(self.handle.config, "dtype", None) or self.dtype
-        converted = stored != self.dtype or size.conversion
+        converted = stored != self.dtype or size.stacking
         return size.weights * stored.itemsize // self.dtype.itemsize if converted else 0
 
-    def _stays_quantised(self, checkpoint: Checkpoint) -> bool:
-        """Whether loading keeps the files' size. Where that is unsure, a promise goes by the widened size."""
-        if not checkpoint.quantisation or self.device.type != "cuda" or widens_fp8(checkpoint, self.device):
-            return False
-        return not (self.capped and checkpoint.quantisation.get("quant_method") in ("mxfp4", "compressed-tensors"))
+    def _resident_size(self, from_config: bool) -> tuple[Footprint, int]:
+        """With what loading holds beside the weights."""
+        size, checkpoint = Footprint.of(self.structure, StreamedParts(self.structure)), self.handle.checkpoint
+        if self.in_place or not checkpoint:  # under a device_map, only the share on this device
+            return replace(size, weights=self.weights_held() if self.in_place else size.weights), 0
+        if self._left_packed(checkpoint):
+            stored = self.source.estimated_sizes[1].whole
+            stored = stored if from_config else sum(tensor.nbytes for tensor in checkpoint.tensors.values()) or stored
+            return replace(
+                size, weights=stored if self.device.type == "cuda" else size.weights + stored * self.capped
+            ), 0
+        if checkpoint.format or checkpoint.by_ranges:
+            stored_layer = size.layer + size.expert * size.experts
+            return size, size.stacking + widening_bytes(size, self._budget) + stored_layer // 2
+        mapped = self._mapped_while_loading(size) if self.capped and self.device.type == "cpu" else 0
+        return replace(size, weights=size.weights + mapped), 0
+
+    def _left_packed(self, checkpoint: Checkpoint) -> bool:
+        """Whether its own library loads it. bitsandbytes' does an encoder-decoder, which may have to generate."""
+        generates = (
+            self.handle.encoder_decoder and self.device.type == "cuda" and not (self.capped or checkpoint.by_ranges)
+        )
+        return checkpoint.needs_its_library or (generates and str(self.quantisation).startswith("bitsandbytes"))
 
     def _skeleton(self) -> LanguageModel:
-        assert self.handle.checkpoint
-        return LanguageModel(
-            self.handle.checkpoint.skeleton(self.dtype), self.device, self.handle.checkpoint.adapter_config
-        )
-
-    def _for_streaming(self) -> tuple[LanguageModel, dict[str, WeightSpec]]:
-        if checkpoint := self.handle.checkpoint:
-            model = self._skeleton()
-            try:
-                return model, checkpoint_specs(model, checkpoint.tensors, checkpoint.quantisation)
-            except Failure as failure:
-                raise refusal(str(failure)) from failure
-        # A copy of the structure is streamed into, so that the caller's model is never touched.
-        base = self.structure.base
-        blanks = {id(p): nn.Parameter(p.detach().to("meta"), requires_grad=False) for p in base.parameters()}
-        tensors = {name: HostTensor(name, p) for name, p in base.named_parameters(remove_duplicate=False)}
-        return LanguageModel(copy.deepcopy(base, blanks), self.device), direct_specs(tensors)
+        checkpoint = self.handle.checkpoint
+        assert checkpoint
+        return LanguageModel(checkpoint.skeleton(self.dtype), self.device, checkpoint.adapter_config)
 
     def _why_not_streamed(self, from_config: bool) -> str | None:
-        model, checkpoint = self.structure, self.handle.checkpoint
-        if model.encoder_decoder:
-            return "it is an encoder-decoder"
-        if model.layers is None:
-            return "it has no single list of layers"
-        if model.adapter_reads_prompt:
-            return "its adapter works on the whole prompt"
-        inner = {None, *model.base.modules()} - {model.base, model.base.get_output_embeddings()}
-        if outer := [code for code in self.foreign_code if code.module not in inner]:
-            return f"it has {outer[0].description}, and a streamed head has no logits to give that"
-        if checkpoint is None:
-            if not all(p.is_cpu and is_plain(p) for p in model.base.parameters()):
-                return "a loaded model streams only from plain float weights on the CPU"
-        elif checkpoint.adapter:
-            return "it is an adapter (load it on the CPU and pass the loaded model, or merge it)"
-        elif (
-            method := checkpoint.quantisation.get("quant_method", "bitsandbytes")
-        ) != "fp8" and checkpoint.quantisation:
-            return f"it is quantised with {getattr(method, 'value', method)}, and only FP8 is widened here"
-        elif not from_config and not checkpoint.tensors:
-            return "its weights are not in safetensors files"
-        return None
+        return self.source.why_not_streamed(self.foreign_code, from_config=from_config)

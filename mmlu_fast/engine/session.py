@@ -10,8 +10,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from mmlu_fast.engine.loop import ExecutionPath, Job, run_job
+from mmlu_fast import __version__
+from mmlu_fast.engine.loop import run_job
 from mmlu_fast.engine.memory.plan import TREE_PATHS, MemoryPlan, capped
+from mmlu_fast.engine.memory.saved_wave import SavedWave, WaveFile
+from mmlu_fast.engine.memory.streaming import refusal
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.model.foreign_code import has_classes_of_its_own
 from mmlu_fast.engine.packing.requests import Requests
@@ -24,9 +27,12 @@ from mmlu_fast.engine.placement import Placement
 from mmlu_fast.engine.runtime.failures import Unsupported, is_out_of_memory
 from mmlu_fast.engine.runtime.transfers import Download
 from mmlu_fast.engine.runtime.usage import Usage
+from mmlu_fast.engine.waves import ExecutionPath, Job
 from mmlu_fast.errors import BudgetError, ModelError, recorded_warnings, warn
 from mmlu_fast.kernels.backends import upload
 from mmlu_fast.queries import ProgressSink, Query, Share
+
+_WAVE_PROBE = 64
 
 
 class Session:
@@ -42,6 +48,8 @@ class Session:
         self._pack_tokens = self.plan.pack_tokens
         self._borrowed = ExitStack()
         self._placed = False
+        self._file: WaveFile | None = None
+        self._saved: SavedWave | None = None  # the first stage's, from an earlier attempt
         self._path: ExecutionPath | None = None
         self._audit: Audit | None = None
         self._keep_findings: Callable[[], None] | None = None  # for when the audit has passed
@@ -55,11 +63,15 @@ class Session:
                 for stage in self._stages(share, sink):
                     yield from self._score_stage(stage)
                 yield self._receive(wait=True)
+                if self._file:
+                    self._file.remove()
             except NotFinite as first:
                 raise ModelError(self.weights.model.not_finite(self._culprit(first))) from None
 
     def generate(self, share: Share, sink: ProgressSink | None) -> Generator[list[tuple[int, list[int]]], None, None]:
         """Each query's number, with the tokens that were generated."""
+        if self.plan.streamed:
+            raise refusal("this protocol generates text, which would read every weight for each token")
         with self._borrowed:
             for stage in self._stages(share, sink):
                 pending, queries = set(stage.pending().tolist()), stage.requests.queries
@@ -79,9 +91,31 @@ class Session:
         if sink and (hint := self._placement.hint()):
             sink.note(hint)
         self.usage, self._quiet = Usage(self._placement.device, self._placement.weights_held(), sink), sink is None
-        stages = Stages(self._queries, self._placement.handle.decoder_start, share, self.plan.wave_tokens)
+        if share.output:
+            folder, model = share.output
+            self._file = WaveFile(folder / f"wave-{share.rank}.pt", f"{model} {self._placement.dtype} {__version__}")
+            self._saved = self._resumable(self._file.read(), share) if self.plan.streamed else None
+        first = self._saved.queries if self._saved else ()
+        stages = Stages(self._queries, self._placement.handle.decoder_start, share, self._wave_tokens, first)
         self.usage.later_tokens = lambda: stages.later_tokens(shared=self.ladder.name != "plain")
         return stages
+
+    def _resumable(self, saved: SavedWave | None, share: Share) -> SavedWave | None:
+        """Free memory differs a little from one attempt to the next, which matters only where there is a promise."""
+        if saved is None or all(number in share.done for number in saved.queries):
+            return None
+        slack = 1 if self._placement.capped else 1.25
+        if saved.pack_tokens > slack * self._pack_tokens or saved.tokens > slack * max(
+            self._wave_tokens, 2 * self._longest
+        ):
+            warn("the wave that was saved needs more memory than this attempt has, so its work is done again")
+            return None
+        return saved
+
+    @property
+    def _wave_tokens(self) -> int:
+        brief = self.plan.brief_wave_tokens if self._file else 0
+        return min(self.plan.wave_tokens, brief or self.plan.wave_tokens)
 
     def _score_stage(self, stage: ScoreAccumulator, *, isolate: bool = False) -> Iterator[list[Outcome]]:
         """Every attempt that fails goes a rung down or halves the pack, and both end in an error."""
@@ -92,7 +126,12 @@ class Session:
                     yield self._receive(wait=True)
                     audited = self._start_path(stage.requests, sequences)
                 assert self._path
-                job = Job(stage.requests, sequences, self._pack_tokens, self.usage, audited, isolate)
+                saved, self._saved = self._saved, None
+                job = Job(
+                    stage.requests, sequences, saved.pack_tokens if saved else self._pack_tokens, self.usage, audited,
+                    isolate, max(self._wave_tokens, saved.tokens if saved else 0),
+                    None if self.plan.brief_wave_tokens else self._file, saved,
+                )  # fmt: skip
                 with closing(run_job(self._path, job)) as steps:
                     for scored in steps:
                         if scored:
@@ -124,6 +163,8 @@ class Session:
         free = 10**9 // max(self.plan.layer_parameters, 1)
         run = requests.tree_tokens() * self._queries.count // len(requests.queries)
         length = max(24, min(max(run // 1000, free), 1024, self._pack_tokens // 4))
+        if self.weights.streamed and self.ladder.rung not in TREE_PATHS:  # each wave has it, whatever else it holds
+            length = _WAVE_PROBE
         unvouched = bool(self._placement.foreign_code) or has_classes_of_its_own(model)
         if unvouched:  # it may act only on late rows
             length = max(length, self._pack_tokens, self.plan.audit_length)

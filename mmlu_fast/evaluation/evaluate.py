@@ -35,6 +35,7 @@ def evaluate(
     dtype: str | torch.dtype = "auto",
     revision: str | None = None,
     trust_remote_code: bool = False,
+    download: bool = True,
     max_memory: int | str | None = None,
     max_host_memory: int | str | None = None,
     path: str = "auto",
@@ -45,7 +46,7 @@ def evaluate(
     progress: bool = True,
     **data_options: Unpack[DataOptions],
 ) -> Result:
-    """Score a transformers or PEFT model, a hub name or a folder on MMLU. A loaded model is left as it was.
+    """Score a transformers or PEFT model, a hub name, a folder or a GGUF file. A loaded model is left as it was.
 
     Args:
         tokenizer: a tokenizer or its name; by default the model's own.
@@ -59,6 +60,7 @@ def evaluate(
         logprobs: False reads only the choices' rows of the head, and gives no `.logprobs`.
         permute: also score every rotation of each question's choices.
         device, dtype, revision, trust_remote_code: for a model given by name.
+        download: False reads a hub model's weights as they are needed, and keeps none on disk.
         max_memory: bytes or "8GiB": all that may be held on the device. Weights that do not fit are streamed.
         max_host_memory: bounds the states that wait between streamed layers.
         path: the fastest of "fused", "tree", "cached" and "plain" that may be taken.
@@ -85,7 +87,9 @@ def evaluate(
     )
     with Ranks(distributed) as ranks:
         questions = options.load()
-        handle = ModelHandle(model, tokenizer, revision=revision, trust_remote_code=trust_remote_code)
+        handle = ModelHandle(
+            model, tokenizer, revision=revision, trust_remote_code=trust_remote_code, download=download
+        )
         how = EngineOptions(device, dtype, max_memory, max_host_memory, path, pack_tokens, trust_hooks)
         scorer = LocalScorer(Engine(handle, how))
         return run_task(

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 
 from mmlu_fast import __version__
 from mmlu_fast.errors import recorded_warnings, warn
@@ -48,7 +49,8 @@ def run_task(
             return Result.of(replace(shared.finished, stats=stats))
 
         answers = dict(shared.saved) if shared else {}
-        share = Share(frozenset(answers), ranks.rank, ranks.size)
+        scratch = None if output is None or not shared else (Path(output).expanduser(), str(shared.model.fingerprint))
+        share = Share(frozenset(answers), ranks.rank, ranks.size, scratch)
         with closing(ProgressBar()) as bar:
             ask = scorer.generate if task.protocol.generates else scorer.score
             with closing(ask(share, bar if progress and ranks.rank == 0 else None)) as own:

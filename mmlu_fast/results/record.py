@@ -50,6 +50,7 @@ class ModelInfo:
     dtype: str
     revision: str | None = None
     fingerprint: str | None = None  # of its weights and config; taken only with output=
+    quantisation: str | None = None  # the format of its weights, such as "awq 4-bit"
 
 
 @dataclass(frozen=True)

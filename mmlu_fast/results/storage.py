@@ -21,6 +21,7 @@ FORMAT_VERSION = 2  # version 1 with room for a null prediction, and written onl
 _MINUS_INFINITY = "-inf"  # strict JSON has no number for it
 _ROUNDING = 1e-3  # far above float32's error in a softmax, and far below any real mistake
 _LOGIT_ROUNDING = 0.125  # half a bfloat16 step at logits below 64, by which a log-probability may pass 0
+_ADDED = ("quantisation",)  # older files lack these, and older releases pass over them
 _OPTIONAL_OUTPUTS = ("probs", "logprobs", "prediction_norm", "rotations")
 
 
@@ -185,7 +186,9 @@ def _schema() -> Any:
 
     def stored(kind: Any) -> Any:
         if isinstance(kind, type) and is_dataclass(kind):
-            members: Any = {name: (stored(hint), ...) for name, hint in get_type_hints(kind).items()}
+            members: Any = {
+                name: (stored(hint), None if name in _ADDED else ...) for name, hint in get_type_hints(kind).items()
+            }
             model = pydantic.create_model(kind.__name__, **members)
             return Annotated[model, pydantic.AfterValidator(lambda found: kind(**vars(found)))]
         if (origin := get_origin(kind)) is None:

@@ -61,7 +61,10 @@ class LocalScorer:
         self.encoder = QueryEncoder(self.tokenizer, encoder_decoder=self.encoder_decoder)
 
     def identity(self) -> ModelInfo:
-        return ModelInfo(self.name, self.engine.parameters, self.engine.dtype_name, self.engine.handle.revision)
+        engine = self.engine
+        return ModelInfo(
+            self.name, engine.parameters, engine.dtype_name, engine.handle.revision, None, engine.quantisation
+        )
 
     def fingerprint(self, *, portable: bool = False) -> str:
         return self.engine.fingerprint(portable=portable)

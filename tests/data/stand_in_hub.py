@@ -1,4 +1,4 @@
-"""The three routes of the hub that reading a data set needs, served on the loopback interface."""
+"""The three routes of the hub that reading a data set or a model needs, served on the loopback interface."""
 
 import hashlib
 import json
@@ -14,6 +14,8 @@ class StandInHub(ThreadingHTTPServer):
         self.commits = {}  # repository -> commit -> path -> bytes; the last commit is main
         self.requests = []
         self.failure = None  # a status to answer everything with
+        self.ranges = []  # the lengths of those served
+        self.mishap = lambda: None  # for a range: a status to answer with, or "drop"
 
     def publish(self, repo, commit, files):
         files = {name: data.encode() if isinstance(data, str) else data for name, data in files.items()}
@@ -28,7 +30,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append((self.command, path))
-        match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(?:revision|resolve|tree)/([^/]+)/?(.*)", path)
+        match = re.fullmatch(
+            r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)/(?:revision|resolve|tree)/([^/]+)/?(.*)", path
+        )
         if self.server.failure:
             return self.answer(self.server.failure)
         if not match or match[1] not in self.server.commits:
@@ -45,10 +49,21 @@ class _Handler(BaseHTTPRequestHandler):
         if not name:
             siblings = [{"rfilename": file, "size": len(data)} for file, data in commits[commit].items()]
             return self.answer(200, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
-        data = commits[commit][name]
+        if (data := commits[commit].get(name)) is None:
+            return self.answer(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if self.command == "GET" and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            return self.answer_range(data, int(span[1]), int(span[2]))
         return self.answer(200, data, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'})
 
     do_HEAD = do_GET
+
+    def answer_range(self, data, first, last):
+        if (mishap := self.server.mishap()) and mishap != "drop":
+            return self.answer(mishap)
+        part = data[first : last + 1]
+        self.server.ranges.append(len(part))
+        headers = {"Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(data)}", "Content-Length": len(part)}
+        return self.answer(206, part[: len(part) // 2] if mishap else part, headers)
 
     def answer(self, status, body=b"", headers=None):
         self.send_response(status)

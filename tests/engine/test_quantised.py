@@ -42,16 +42,21 @@ def test_bitsandbytes_four_bit(tokenizer, tmp_path, monkeypatch):
     expected = own_logprobs(model, tokenizer)
     for given in (model, folder):
         result = evaluate(given, tokenizer, device="cpu", **QUICK)
-        assert result.stats.path == "tree"
+        assert result.stats.path == ("tree" if given is model else "fused")
+        assert result.model.quantisation == "bitsandbytes nf4"
         assert_scores(result, expected)
 
 
-def test_a_quantised_folder_runs_in_the_dtype_that_it_records(tokenizer, tmp_path, monkeypatch):
-    model, folder = bitsandbytes_folder(tokenizer, tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    seen, kind, own = set(), type(model.lm_head), type(model.lm_head).forward
-    monkeypatch.setattr(kind, "forward", lambda self, x: seen.add((x.dtype, self.compute_dtype)) or own(self, x))
-    result = evaluate(folder, device="cpu", dtype="bfloat16", trust_hooks=True, **QUICK)
-    assert result.model.dtype == "bfloat16" and seen == {(torch.bfloat16, torch.bfloat16)}
+@pytest.mark.filterwarnings("ignore:.*whole batch")
+@pytest.mark.parametrize("how", [{"load_in_4bit": True}, {"load_in_8bit": True}], ids=["by us", "by its library"])
+def test_a_quantised_folder_runs_in_the_dtype_that_it_records(tokenizer, tmp_path, how):
+    model, folder = bitsandbytes_folder(tokenizer, tmp_path, **how)
+    seen = set()
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, _, output: seen.add(output.dtype) if type(module).__name__ == "LlamaMLP" else None
+    ):
+        result = evaluate(folder, device="cpu", dtype="bfloat16", **QUICK)
+    assert result.model.dtype == "bfloat16" and seen == {torch.bfloat16}
     require_agreement("float32", logprobs_of(result), own_logprobs(model, tokenizer), torch.bfloat16)
 
 
@@ -157,5 +162,5 @@ def test_gptq_and_awq(tokenizer, tmp_path, method):
     expected = own_logprobs(model, tokenizer)
     for given in (tmp_path, model):
         result = evaluate(given, tokenizer, device="cpu", dtype="float16", **QUICK)
-        assert result.stats.path == "tree", result.stats.path_reason
+        assert result.stats.path == ("tree" if given is model else "fused"), result.stats.path_reason
         require_agreement("its own forward", logprobs_of(result), expected, torch.float16)

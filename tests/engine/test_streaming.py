@@ -1,16 +1,21 @@
 import json
 import re
+from collections import Counter
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from mmlu_fast import evaluate, score
 from mmlu_fast.engine.layers.fused import FusedLayer
 from mmlu_fast.engine.memory.activations import HostOffload
+from mmlu_fast.engine.memory.experts import StreamedExperts
 from mmlu_fast.engine.memory.streaming import StreamedWeights
 from mmlu_fast.engine.runtime.sizes import parse_size
+from mmlu_fast.engine.storage.stored import LocalFile, read_header
 from mmlu_fast.errors import BudgetError, ModelError, UsageError
 from tests.engine.families import FAMILIES
 from tests.engine.test_conformance import Fresh
@@ -32,30 +37,82 @@ def streamed(model, tokenizer=None, **settings):
     return result
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "Llama, SmolLM2", "Qwen3", "Phi-3", "Gemma", "Gemma 3", "Gemma 3, multimodal", "GPT-2", "OPT", "Phi-2",
-        "GPT-NeoX, Pythia", "Granite", "Mixtral", "Qwen2-MoE", "Qwen3-MoE", "PhiMoE", "DeepSeek-V3", "gpt-oss",
-        "Qwen3.5", "Qwen3-Next",
-    ],
-)  # fmt: skip
-def test_streamed_scores_are_the_models_own(name, tokenizer, tmp_path):
-    model = BY_NAME[name].model()
-    result = streamed(saved(model, tokenizer, tmp_path, max_shard_size="40KB"))
-    assert result.stats.path == BY_NAME[name].path
-    assert_scores(result, own_logprobs(model, tokenizer))
+@pytest.fixture
+def reads(monkeypatch):
+    """How often each tensor of a layer is read from its start."""
+    counts, own = Counter(), LocalFile.read_into
+
+    def read_into(self, pieces):
+        layers = {t.offset: t.name for t in headers(self.path).values() if re.search(r"\.\d+\.", t.name)}
+        counts.update(layers[start] for start, _ in pieces if start in layers)
+        own(self, pieces)
+
+    headers = cache(read_header)
+    monkeypatch.setattr(LocalFile, "read_into", read_into)
+    return counts
 
 
 @pytest.mark.filterwarnings("error:self-check", "error:.*please report")
-@pytest.mark.parametrize(
-    "name", [f.name for f in FAMILIES if f.path in ("cached", "plain") and f.model_type not in ("t5", "bart")]
-)
-def test_so_they_are_on_the_other_two_paths(name, tokenizer, tmp_path, never_resident):
+@pytest.mark.parametrize("name", BY_NAME)
+def test_every_family_streams_and_reads_each_weight_once(name, tokenizer, tmp_path, never_resident, reads):
     model = BY_NAME[name].model()
-    result = evaluate(saved(model, tokenizer, tmp_path), max_memory="64MiB", pack_tokens=64, max_length=2048, **CPU)
+    folder = saved(model, tokenizer, tmp_path, max_shard_size="40KB")
+    result = evaluate(folder, max_memory="256MiB", pack_tokens=64, max_length=2048, **CPU)
     assert (result.stats.path, result.stats.streamed) == (BY_NAME[name].path, True), result.stats.path_reason
     assert_scores(result, own_logprobs(Fresh(model) if "dynamic" in name else model, tokenizer))
+    # A path that is given up at a layer has read as far as that. The check takes a first expert for all.
+    once = {key: count for key, count in reads.items() if "expert" not in key}
+    assert set(once.values()) <= ({1, 2} if "cannot be continued" in BY_NAME[name].exercised else {1})
+    assert once and max(reads.values()) <= 2
+
+
+@pytest.mark.parametrize("name", ["Llama, SmolLM2", "GPT-2", "Qwen3-MoE", "gpt-oss", "Qwen3.5", "Llama 4", "Flan-T5"])
+def test_the_least_budget_works_with_whole_choices(name, tokenizer, tmp_path, never_resident):
+    model, settings = BY_NAME[name].model(), {"protocol": "continuation", "limit": 2, "max_length": 2048}
+    assert_scores(
+        streamed(saved(model, tokenizer, tmp_path), **settings), own_logprobs(model, tokenizer, **settings), 5e-4
+    )
+
+
+def test_a_layer_of_experts_need_not_fit(tokenizer, tmp_path, monkeypatch):
+    model = BY_NAME["Qwen3-MoE"].model(num_experts=128, moe_intermediate_size=64)
+    blocks, own = [], StreamedExperts.answer
+    monkeypatch.setattr(StreamedExperts, "answer", lambda self, asked: blocks.append(len(asked)) or own(self, asked))
+    budget = sum(p.nbytes for p in model.model.layers[0].parameters()) // 3
+    result = evaluate(saved(model, tokenizer, tmp_path), max_memory=budget, pack_tokens=64, **CPU)
+    assert result.stats.path == "fused" and max(blocks) > 1
+    assert_scores(result, own_logprobs(model, tokenizer))
+
+
+def test_experts_wait_in_memory_for_later_blocks(tokenizer, tmp_path, monkeypatch, never_resident, reads):
+    monkeypatch.setattr("mmlu_fast.engine.memory.plan._MOST_BLOCK", 128)
+    model = BY_NAME["Mixtral"].model()
+    result = evaluate(saved(model, tokenizer, tmp_path), max_memory="64MiB", pack_tokens=64, **CPU)
+    assert result.stats.computed_tokens > 500 and set(reads.values()) == {1}
+    assert_scores(result, own_logprobs(model, tokenizer))
+
+
+ADAPTERS = {
+    "LoRA": ("LoraConfig", {"target_modules": "all-linear"}, "fused"),
+    "DoRA": ("LoraConfig", {"target_modules": ["v_proj"], "use_dora": True}, "tree"),
+    "on the head and embedding": ("LoraConfig", {"target_modules": ["lm_head", "embed_tokens"]}, "fused"),
+    "a saved head": ("LoraConfig", {"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]}, "fused"),
+    "prompt tuning": ("PromptTuningConfig", {"num_virtual_tokens": 3}, "plain"),
+}
+
+
+@pytest.mark.filterwarnings("error:self-check", "error:.*please report")
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_an_adapter_by_folder(llama_folder, tokenizer, tmp_path, never_resident, kind):
+    peft, (config, settings, path) = pytest.importorskip("peft"), ADAPTERS[kind]
+    base = transformers.AutoModelForCausalLM.from_pretrained(llama_folder)
+    model = peft.get_peft_model(base, getattr(peft, config)(task_type="CAUSAL_LM", **settings)).eval()
+    for parameter in model.parameters():
+        parameter.data = parameter.data + 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+    model.save_pretrained(tmp_path)
+    result = evaluate(tmp_path, max_memory="64MiB", **CPU)
+    assert (result.stats.path, result.stats.streamed) == (path, True), result.stats.path_reason
+    assert_scores(result, own_logprobs(model, tokenizer))
 
 
 def test_the_least_budget_is_the_least(llama_folder):
@@ -65,12 +122,14 @@ def test_the_least_budget_is_the_least(llama_folder):
 
 
 def test_waves_read_ahead_and_host_offload(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(StreamedWeights, "activation_store", lambda self: HostOffload(torch.device("cpu")))
+    monkeypatch.setattr(
+        StreamedWeights, "activation_store", lambda self: HostOffload(torch.device("cpu"), self.model.base)
+    )
     plans, own = [], StreamedWeights.layers
-    monkeypatch.setattr(StreamedWeights, "layers", lambda self: plans.append(self.plan) or own(self))
+    monkeypatch.setattr(StreamedWeights, "layers", lambda self, *a, **k: plans.append(self.plan) or own(self, *a, **k))
     model = make_model("llama", num_hidden_layers=24)
     folder = saved(model, tokenizer, tmp_path)
-    result = evaluate(folder, max_memory="900KiB", max_host_memory=250 * 32 * 4, pack_tokens=50, **CPU)
+    result = evaluate(folder, max_memory="900KiB", max_host_memory=250 * 64 * 4, pack_tokens=50, **CPU)
     assert len(plans) > 1 and plans[0].reads_ahead and plans[0].wave_tokens == 250
     assert_scores(result, own_logprobs(model, tokenizer), 1e-3)  # 24 layers deep
 
@@ -123,18 +182,10 @@ def test_block_scaled_fp8(name, tokenizer, tmp_path):
     assert_scores(streamed(folders[0]), logprobs_of(evaluate(folders[1], **CPU)))
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [
-        ("Flan-T5", "encoder-decoder"),
-        ("Gemma 3n", "its layers"),
-    ],
-)
-def test_what_cannot_be_streamed_is_refused(name, reason, tokenizer, tmp_path):
-    folder = saved(BY_NAME[name].model(), tokenizer, tmp_path)
-    budget = least_budget(folder) if name == "Gemma 3n" else 1000
-    with pytest.raises((BudgetError, ModelError), match=f"cannot be streamed: .*{reason}"):
-        evaluate(folder, max_memory=budget, **CPU)
+def test_generation_is_not_streamed(tokenizer, tmp_path, never_resident):
+    folder = saved(BY_NAME["Flan-T5"].model(), tokenizer, tmp_path)
+    with pytest.raises(ModelError, match="cannot be streamed: this protocol generates text"):
+        evaluate(folder, max_memory="64MiB", **CPU | {"protocol": "unifiedqa", "shots": 0})
 
 
 def test_the_self_check_runs_on_streamed_layers(llama, tokenizer, never_resident):
@@ -150,20 +201,6 @@ def test_the_self_check_runs_on_streamed_layers(llama, tokenizer, never_resident
         result = evaluate(llama, tokenizer, max_memory="8MiB", **CPU)
     assert (result.stats.path, result.stats.streamed) == ("plain", True)
     assert_scores(result, own_logprobs(llama, tokenizer))
-
-
-@pytest.mark.parametrize("path", ["cached", "plain"])
-def test_batches_share_each_read_of_a_layer(llama, tokenizer, monkeypatch, never_resident, path):
-    passes, own = [], StreamedWeights.layers
-    monkeypatch.setattr(StreamedWeights, "layers", lambda self: passes.append(1) or own(self))
-    counts = []
-    for limit in (3, None):
-        passes.clear()
-        result = evaluate(llama, tokenizer, path=path, max_memory="40MiB", pack_tokens=32, **CPU | {"limit": limit})
-        assert (result.stats.path, result.stats.streamed) == (path, True)
-        assert_scores(result, own_logprobs(llama, tokenizer, limit=limit))
-        counts.append(len(passes))
-    assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("budget", [None, "380KiB"])

@@ -70,6 +70,15 @@ def test_streaming_stays_under_the_cap(tokenizer, tmp_path, gpu, path, loaded):
     assert_scores(result, own_logprobs(model, tokenizer, limit=2), 1e-3)
 
 
+@pytest.mark.parametrize("name", ["Gemma 3n", "DeepSeek-V3", "gpt-oss", "Qwen3.5-MoE", "Llama 4", "Jamba", "Flan-T5"])
+def test_other_kinds_of_model_streamed(tokenizer, tmp_path, gpu, never_resident, monkeypatch, name):
+    monkeypatch.setattr("mmlu_fast.engine.memory.plan._MOST_BLOCK", 128)
+    model, settings = BY_NAME[name].model(), {"limit": 2, "shots": 1}
+    result = evaluate(saved(model, tokenizer, tmp_path), max_memory="400MiB", pack_tokens=64, **QUICK | settings)
+    assert (result.stats.path, result.stats.streamed) == (BY_NAME[name].path_on("cuda"), True)
+    assert_scores(result, own_logprobs(model, tokenizer, **settings), 5e-4)
+
+
 def test_the_cap_is_enforced_and_an_aborted_wave_goes_on(llama, llama_folder, tokenizer, gpu, monkeypatch):
     own, calls = FusedLayer.__call__, []
 

@@ -38,7 +38,11 @@ class LlamaShape:
                 raise Unsupported("its layers have hooks, which have to run")
             # Norms and activations are judged below by what they do, so a hub kernel in their place is fine.
             by_behaviour = type(module) is not nn.Linear and next(module.children(), None) is None
-            if "forward" in vars(module) and (not by_behaviour or is_foreign(module.forward)):
+            if (
+                "forward" in vars(module)
+                and "mmlu_fast_streams" not in vars(module)
+                and (not by_behaviour or is_foreign(module.forward))
+            ):
                 raise Unsupported("its layers have a replaced forward, which has to run")
         try:
             sandwiched = hasattr(layer, "pre_feedforward_layernorm")  # Gemma 2 and 3 also normalise what they add
@@ -86,7 +90,7 @@ class LlamaShape:
             gate, up = linear_of(mlp.gate_up_proj, 0, inner), linear_of(mlp.gate_up_proj, inner)
         else:
             gate, up = linear_of(mlp.gate_proj), linear_of(mlp.up_proj)
-        return GatedMlp(gate, up, self._activation(mlp.act_fn if hasattr(mlp, "act_fn") else mlp.activation_fn), down)
+        return GatedMlp(gate, up, self.activation(mlp.act_fn if hasattr(mlp, "act_fn") else mlp.activation_fn), down)
 
     def _routed(self, mlp: Any) -> RoutedMlp:
         arguments = inspect.signature(mlp.forward).parameters.values()
@@ -94,9 +98,9 @@ class LlamaShape:
             raise Unsupported("its experts are given more than the hidden states")
         experts, fused = mlp.experts, None
         plain = all(type(p) is nn.Parameter and p.dtype == self._model.dtype for p in experts.parameters())
-        if plain and internals.are_gated_experts(experts):
+        if plain and "mmlu_fast_streams" not in vars(experts) and internals.are_gated_experts(experts):
             with suppress(Unsupported):
-                fused = FusedExperts(experts, self._activation(experts.act_fn))
+                fused = FusedExperts(experts, self.activation(experts.act_fn))
         return RoutedMlp(mlp, fused, self._model)
 
     def _norm(self, module: Any) -> Norm:
@@ -117,7 +121,7 @@ class LlamaShape:
             self._offsets[kind] = fits[0]
         return Norm(module, eps, self._offsets[kind])
 
-    def _activation(self, function: Any) -> Activation:
+    def activation(self, function: Any) -> Activation:
         own = getattr(function, "forward", function)
         numbers = {name: x for name, x in getattr(function, "__dict__", {}).items() if name[0] != "_"}
         if (kind := (getattr(own, "__func__", own), repr(numbers))) not in self._activations:

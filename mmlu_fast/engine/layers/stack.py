@@ -19,6 +19,7 @@ from mmlu_fast.engine.layers.own_products import fastest_products
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel, first_tensor, replaced_forward
 from mmlu_fast.engine.runtime.failures import Unsupported
+from mmlu_fast.engine.runtime.tasks import while_running
 
 _UNKNOWN = object()  # a stand-in's further outputs, which no later layer may be given
 
@@ -102,12 +103,17 @@ class LayerStack:
 
     def run(self, index: int, states: Tensor, call: LayerCall, attention: PackAttention | None) -> Tensor:
         """One layer, with the model's own attention where `attention` is None."""
+        with while_running(partial(self._running, index, attention)):
+            return first_tensor(self.layers[index](states, *call.args, **call.kwargs))
+
+    @contextmanager
+    def _running(self, index: int, attention: PackAttention | None) -> Iterator[None]:
         with self.attending(own=attention is None, attention=attention), ExitStack() as stack:
             if attention is not None:
                 stack.enter_context(fastest_products(self.model))
                 if net := self.delta_nets.get(index):
                     stack.enter_context(replaced_forward(net.module, partial(net.forward, attention)))
-            return first_tensor(self.layers[index](states, *call.args, **call.kwargs))
+            yield
 
     def finish(
         self,

@@ -1,74 +1,105 @@
-"""Where a wave's hidden states wait between layers."""
+"""Where a wave's hidden states wait between layers, with whatever else its units hold."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmlu_fast.engine.runtime.transfers import mark, new_stream, streams_of
 
-
-class HasStates(Protocol):
-    states: Tensor
+_LEAST_VALUES = 8  # for each token; ids and positions are not worth moving
 
 
-Holder = TypeVar("Holder", bound=HasStates)
+class HasTensors(Protocol):
+    @property
+    def tokens(self) -> Any: ...
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        """All that it holds between layers. The store swaps their data, and leaves the objects in place."""
+
+
+Holder = TypeVar("Holder", bound=HasTensors)
 
 
 class ActivationStore:
     """This one leaves them where they are."""
 
-    def put(self, holder: HasStates) -> None:
+    def put(self, holder: HasTensors) -> None:
         pass
 
-    def visit(self, holders: Sequence[Holder], *, last: bool = False) -> Iterator[Holder]:
-        """Each in turn, with its states on the device. After the `last` visit they are not kept."""
+    def visit(self, holders: Sequence[Holder]) -> Iterator[Holder]:
+        """Each in turn, with its tensors on the device. They stay there until it is put again."""
         yield from holders
+
+    def forget(self, holder: HasTensors) -> None:
+        pass
+
+    def on_host(self, holder: HasTensors) -> dict[str, Tensor]:
+        return {key: tensor.detach().cpu() for key, tensor in holder.tensors().items()}
 
     def close(self) -> None:
         pass
 
 
-class HostOffload(ActivationStore):
-    """States wait in pinned host memory, and travel on side streams while their neighbours are computed."""
+class _Parked(NamedTuple):
+    tensor: Tensor
+    buffer: Tensor
+    version: int | None  # of the tensor, when the buffer was written
 
-    def __init__(self, device: torch.device) -> None:
+
+class HostOffload(ActivationStore):
+    """Tensors wait in pinned host memory, and travel on side streams while their neighbours are computed."""
+
+    def __init__(self, device: torch.device, model: nn.Module) -> None:
         self._device, self._streams = device, streams_of(device)
         self._up, self._down = new_stream(device), new_stream(device)
-        self._stored: dict[int, tuple[Tensor, Any]] = {}  # by holder: its buffer, and when that is written
-        self._leaving: deque[tuple[Tensor, Any]] = deque()  # held until their copies are done
-        self._coming: deque[tuple[Tensor, Any]] = deque()
+        self._of_model = {id(x) for m in model.modules() for x in (*m._buffers.values(), *vars(m).values())}
+        self._stored: dict[int, tuple[list[_Parked], Any]] = {}  # by holder, with when its buffers are written
+        self._leaving: deque[tuple[list[Tensor], Any]] = deque()  # held until their copies are done
+        self._coming: deque[tuple[list[Tensor], Any]] = deque()
 
-    def put(self, holder: HasStates) -> None:
-        states = holder.states
-        buffer, _ = self._stored.get(id(holder), (None, None))
-        if buffer is None or (buffer.shape, buffer.dtype) != (states.shape, states.dtype):
-            buffer = torch.empty(states.shape, dtype=states.dtype, device="cpu", pin_memory=states.is_cuda)
+    def put(self, holder: HasTensors) -> None:
+        """What has not changed since its last visit is not copied again."""
+        least = _LEAST_VALUES * holder.tokens.size
+        tensors = {id(t): t for t in holder.tensors().values() if t.numel() >= least and self._moves(t)}
+        before, _ = self._stored.get(id(holder), ((), None))
+        same = [
+            p for p in before if id(p.tensor) in tensors and p.version is not None and p.version == _version(p.tensor)
+        ]
+        spare = [p.buffer for p in before if not any(p is other for other in same)]
+        parked, leaving = list(same), [tensor.detach() for tensor in tensors.values()]
         self._down.wait_stream(self._streams.current_stream(self._device))
-        with self._streams.stream(self._down):
-            holder.states = buffer.copy_(states, non_blocking=True)
+        for tensor in tensors.values():
+            if not any(p.tensor is tensor for p in same):
+                buffer = _buffer_for(tensor, spare)
+                with self._streams.stream(self._down):
+                    parked.append(_Parked(tensor, buffer.copy_(tensor, non_blocking=True), _version(tensor)))
+            tensor.data = tensor.new_empty(0)
         written = mark(self._device, self._down)
-        self._stored[id(holder)] = buffer, written
-        self._leaving.append((states, written))
+        self._stored[id(holder)] = parked, written
+        self._leaving.append((leaving, written))
         if len(self._leaving) > 2:  # also keeps the host from running more than two packs ahead
             self._leaving[0][1].synchronize()
             self._leaving.popleft()
 
-    def visit(self, holders: Sequence[Holder], *, last: bool = False) -> Iterator[Holder]:
+    def visit(self, holders: Sequence[Holder]) -> Iterator[Holder]:
         self._fetch(holders[0])
         for i, holder in enumerate(holders):
             if i + 1 < len(holders):
                 self._fetch(holders[i + 1])
-            self._streams.current_stream(self._device).wait_event(self._coming[0][1])
-            holder.states = self._coming.popleft()[0]
+            self._arrive(holder)
             yield holder
-            if last:
-                holder.states = torch.empty(0)
-                del self._stored[id(holder)]
-            else:
-                self.put(holder)
+
+    def forget(self, holder: HasTensors) -> None:
+        del self._stored[id(holder)]
+
+    def on_host(self, holder: HasTensors) -> dict[str, Tensor]:
+        parked, written = self._stored[id(holder)]
+        written.synchronize()
+        buffers = {id(p.tensor): p.buffer for p in parked}
+        return {key: buffers[id(t)] if id(t) in buffers else t.detach().cpu() for key, t in holder.tensors().items()}
 
     def close(self) -> None:
         """A wave that ends early has copies under way, whose memory must not be handed out again before they end."""
@@ -77,11 +108,32 @@ class HostOffload(ActivationStore):
         self._coming.clear()
         self._leaving.clear()
 
-    def _fetch(self, holder: HasStates) -> None:
-        buffer, written = self._stored[id(holder)]
-        states = torch.empty(buffer.shape, dtype=buffer.dtype, device=self._device)
+    def _moves(self, tensor: Tensor) -> bool:
+        spread = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.device == self._device and not spread and id(tensor) not in self._of_model
+
+    def _fetch(self, holder: HasTensors) -> None:
+        parked, written = self._stored[id(holder)]
+        coming = [torch.empty(p.buffer.shape, dtype=p.buffer.dtype, device=self._device) for p in parked]
         self._up.wait_stream(self._streams.current_stream(self._device))  # the memory's last user may be queued there
         self._up.wait_event(written)
         with self._streams.stream(self._up):
-            states.copy_(buffer, non_blocking=True)
-        self._coming.append((states, mark(self._device, self._up)))
+            for tensor, p in zip(coming, parked, strict=True):
+                tensor.copy_(p.buffer, non_blocking=True)
+        self._coming.append((coming, mark(self._device, self._up)))
+
+    def _arrive(self, holder: HasTensors) -> None:
+        self._streams.current_stream(self._device).wait_event(self._coming[0][1])
+        for p, data in zip(self._stored[id(holder)][0], self._coming.popleft()[0], strict=True):
+            p.tensor.data = data
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def _buffer_for(tensor: Tensor, spare: list[Tensor]) -> Tensor:
+    for i, buffer in enumerate(spare):
+        if (buffer.shape, buffer.dtype) == (tensor.shape, tensor.dtype):
+            return spare.pop(i)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)

@@ -1,26 +1,24 @@
 """Whether the weights stay on the device, and how many tokens fit beside them."""
 
-import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Self
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from mmlu_fast.engine.layers.delta_net import MOST_FORKS, delta_modules, state_shape
-from mmlu_fast.engine.model import internals
-from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.memory.footprint import TOKENS_A_FORK, Footprint, StoredSize
 from mmlu_fast.engine.runtime.sizes import MIB, format_size, free_memory
 from mmlu_fast.errors import BudgetError
-from mmlu_fast.kernels.gated_delta_rule import slots_for
 
 # Large enough that the matrix products run at their full rate. On a CPU, larger packs only cost memory.
 _PACK_TOKENS = {"cuda": 16384, "cpu": 2048}
-# Large enough to hide reading the weights from a disk, and no larger: work is saved after each wave.
-_WAVE_TOKENS = {"cuda": 393216, "cpu": 32768}
 _LEAST_PACK = 64
+_MOST_BLOCK = 2**17  # tokens that wait for the experts together
+_MOST_WAVE = 2**24  # the host's own arrays take some 50 bytes for each token
+_WHOLE_TEST = 1_800_000  # tokens of its tree, with padding
+_INDEX_BYTES = 64  # a token's ids and positions, which stay on the device
+_MINUTE = {"cuda": 2e15, "cpu": 1e13}  # operations, on modest hardware
+_GROUP_BYTES = {"cuda": 96 * MIB, "cpu": 8 * MIB}  # of experts that are loaded together
 TREE_PATHS = ("fused", "tree")
 
 
@@ -37,75 +35,6 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Footprint:
-    """Upper estimates in bytes, from a model's structure alone."""
-
-    weights: int
-    layer: int  # the largest
-    layer_parameters: int  # in all layers together
-    conversion: int  # held beside a layer while its experts are stacked
-    small: int  # the weights that are not in a layer, the embedding or the head
-    working: int  # a token of the pack being computed
-    state: int  # a token between layers
-    arguments: int  # a token's rotary tables and indices
-    keys: int  # a token's keys and values in one layer
-    recurrent: int  # a delta-rule block's states at the forks of a path, on the tree
-    depth: int
-    scores: int  # attention's, for a pair of tokens, where they are all made at once
-    holds_scores: bool  # whether the model's own attention does make them all
-    logits: int  # a token's
-
-    @classmethod
-    def of(cls, model: LanguageModel) -> Self:
-        config, size = model.text_config, model.dtype.itemsize
-        layers = [list(layer.parameters()) for layer in model.layers or [model.base]]
-        width = model.embedding.weight.shape[-1]
-        width = max(width, _largest(config, "hidden_size") or width)
-        heads = _largest(config, "num_attention_heads") or 1
-        head_size = _largest(config, "head_dim", "qk_head_dim", "global_head_dim") or width // heads
-        matrices = [p for layer in layers for p in layer if p.ndim > 1] if model.layers else []
-        experts = _largest(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
-        inner = max(
-            (max(p.shape[-2:]) * (experts if p.ndim > 2 else 1) for p in matrices if p.shape[-1] > 1),
-            default=4 * width,
-        )
-        working = size * (4 * inner + 8 * width) + 12 * width  # the last for a norm's float32 copies
-
-        weights = sum(p.numel() * p.element_size() for p in model.base.parameters())
-        by_layer = [sum(p.numel() * p.element_size() for p in layer) for layer in layers]
-        text_model = model.base.get_decoder() if model.layers else model.base
-        in_text_model = sum(p.numel() * p.element_size() for p in text_model.parameters())
-        state = max((math.prod(state_shape(module)) for module in delta_modules(model).values()), default=0)
-        vocabulary = model.embedding.weight.numel() * size
-        return cls(
-            weights=weights,
-            layer=max(by_layer),
-            layer_parameters=sum(p.numel() for layer in layers for p in layer),
-            conversion=2 * max((p.numel() * size for p in matrices if p.ndim > 2), default=0),
-            small=max(0, in_text_model - sum(by_layer) - vocabulary),
-            working=working,
-            state=width * size,
-            arguments=64 + 2 * head_size * size * len(set(getattr(config, "layer_types", None) or [0])) * 2,
-            keys=2 * (_largest(config, "num_key_value_heads") or heads) * head_size * size,
-            recurrent=4 * slots_for(MOST_FORKS) * state,
-            depth=len(layers),
-            scores=8 * heads,
-            holds_scores=internals.attention_name(config) != "sdpa",
-            logits=len(model.embedding.weight) * (size + 4),
-        )
-
-    def whole_prompt(self, length: int) -> int:
-        """What a prompt needs where it cannot be cut into packs."""
-        return length * (self.working + self.scores * length)
-
-    def longest_alone(self, room: int) -> int:
-        """The longest prompt that the model's own `forward` takes in so much memory."""
-        if not self.holds_scores:
-            return room // self.working
-        return int((math.sqrt(self.working**2 + 4 * self.scores * room) - self.working) / (2 * self.scores))
-
-
-@dataclass(frozen=True)
 class MemoryPlan:
     device: torch.device
     pack_tokens: int
@@ -113,12 +42,19 @@ class MemoryPlan:
     layer_parameters: int
     headroom: int | None = None  # what the run may allocate, where there is a promise to keep
     audit_length: int = 0  # of the longest prompt that fits whole beside a run
+    widening_bytes: int = 0
     # For streaming:
     wave_tokens: int = 0
+    strand_tokens: int = 0  # a minute's work in one layer
+    brief_wave_tokens: int = 0  # where a wave cannot be saved before its end
+    block_tokens: int = 0
+    expert_group: int = 0
     reads_ahead: bool = False
+    experts_ahead: bool = False
+    keeps_weights: bool = False  # on the device, as they are stored
+    keeps_experts: bool = False  # a layer's, in host memory
     layer_bytes: int = 0
     chunk_bytes: int = 0
-    argument_bytes: int = 0
     host_bytes: int = 0
 
     @property
@@ -136,54 +72,109 @@ def allowance(budget: Budget, held: int = 0) -> int:
     return budget.max_memory or int(0.9 * free_memory(budget.device)) + held
 
 
-def plan_resident(size: Footprint, budget: Budget, allowed: int, longest: int, path: str) -> MemoryPlan:
+def plan_resident(
+    size: Footprint, budget: Budget, allowed: int, longest: int, path: str, loading: int = 0
+) -> MemoryPlan:
+    """`loading` is held beside the weights while they are loaded, when nothing else is."""
     fixed = size.weights + _overhead(size, budget) + (size.depth + 3) * size.keys * longest
-    fixed += (size.depth + 2) * size.recurrent if path in TREE_PATHS else 0
+    fixed += (size.depth + 2) * size.forks if path in TREE_PATHS else 0
     per_token, room = size.working, allowed - fixed
     if path not in TREE_PATHS:
         fixed += size.whole_prompt(longest) + (longest * size.logits if path == "own" else 0)
         per_token += 5 * size.depth * size.keys if path == "cached" else 0  # it forks its cache
-    if allowed < (least := fixed + _LEAST_PACK * per_token):
+    if allowed < (least := max(fixed + _LEAST_PACK * per_token, size.weights + loading)):
         raise TooSmall(least)
     pack = _pack_tokens(budget, (allowed - fixed) // per_token)
     headroom = budget.max_memory and budget.max_memory - size.weights
-    peak = fixed + pack * per_token
-    audit_length = size.longest_alone(room)
-    return MemoryPlan(budget.device, pack, peak, size.layer_parameters, headroom, audit_length)
+    peak = max(fixed + pack * per_token, least)
+    return MemoryPlan(
+        budget.device,
+        pack,
+        peak,
+        size.layer_parameters,
+        headroom,
+        size.longest_alone(room),
+        widening_bytes(size, budget),
+    )
 
 
-def plan_streamed(size: Footprint, budget: Budget, allowed: int, longest: int, path: str) -> MemoryPlan:
-    on_host = budget.kind == "cpu"
+def plan_streamed(
+    size: Footprint, stored: StoredSize, budget: Budget, allowed: int, longest: int, path: str, *, remote: bool
+) -> MemoryPlan:
+    """Packed weights stay on the device if they leave room for packs of a useful size."""
+    if stored.largest:
+        with suppress(TooSmall):
+            kept = _streamed(size, stored, budget, allowed, longest, path, remote, stored.whole)
+            if kept.pack_tokens >= _pack_tokens(budget, 1024) and kept.wave_tokens >= 8 * longest:
+                return kept
+    return _streamed(size, stored, budget, allowed, longest, path, remote, 0)
+
+
+def _streamed(
+    size: Footprint, stored: StoredSize, budget: Budget, allowed: int, longest: int, path: str, remote: bool, kept: int
+) -> MemoryPlan:
+    on_host, on_tree, size = budget.kind == "cpu", path in TREE_PATHS, replace(size, working=size.streamed_working)
     chunk = min(size.layer // 4, (4 if on_host else 32) * MIB)
-    fixed = size.small + size.layer + size.conversion + 3 * chunk + _overhead(size, budget) + 4 * size.keys * longest
-    if path in TREE_PATHS:
-        fixed += 3 * size.recurrent
-        per_token = size.working + (0 if on_host else 4 * size.state)  # states arriving and leaving
-        waiting = size.arguments + (size.state if on_host else 0)
-        pinned = size.state * (1 if on_host else 2)  # torch rounds pinned blocks up to a power of two
-    else:  # a paused forward keeps its states, embeddings and mask on the device; `cached`, two prefixes' caches
-        fixed += size.whole_prompt(longest) + (2 * size.depth * size.keys * longest if path == "cached" else 0)
-        per_token = size.working + (10 * size.keys if path == "cached" else 0)
-        waiting, pinned = size.arguments + 3 * size.state + 4 * longest, size.state if on_host else 0
-    if allowed < (least := fixed + _LEAST_PACK * per_token + longest * waiting):
-        raise TooSmall(least)
-    # On a CPU the system's file cache does the reading ahead, unless there is plenty of room.
-    ahead = allowed - least >= (3 * size.layer if on_host else size.layer + 1024 * per_token)
-    spare = allowed - fixed - ahead * size.layer - longest * waiting
-    pack = _pack_tokens(budget, max(_LEAST_PACK, int(spare * (0.4 if on_host else 0.7)) // per_token))
+    widening = widening_bytes(size, budget) * bool(stored.largest)
+    fetched = remote and on_host  # what comes from the hub waits whole in host memory
+    fixed = kept + size.small + size.layer + 3 * chunk + stored.largest + widening + stored.layer * fetched
+    fixed += _overhead(size, budget) + 3 * size.keys * longest  # a prefix, with the pack's keys, and the next prefix
+    group = max(1, min(size.experts, min(_GROUP_BYTES[budget.kind], size.layer) // max(size.expert, 1)))
+    fixed += ((1 + fetched) * group + 2) * size.expert  # stacking an expert makes two copies
 
+    # For a token: while it is computed, while it waits for its block's experts, and while it waits in the wave.
+    carried = size.carried + (0 if on_tree else 2 * size.state + size.mask * longest)
+    working = size.working + (0 if on_host else 4 * carried)  # others are arriving and leaving
+    routed = (size.routed + (0 if on_host else carried)) * bool(size.expert)
+    waiting, pinned = _INDEX_BYTES + carried * on_host, carried * (1 if on_host else 2)  # pinned in powers of two
+    working += (10 * size.keys + 3 * size.fork // TOKENS_A_FORK) * (path == "cached")
+    least_work = _LEAST_PACK * (working + routed)
+    if not on_tree:
+        least_work = max(least_work, size.whole_prompt(longest) + longest * (routed + (0 if on_host else 2 * carried)))
+    fixed += 3 * (size.forks if on_tree else size.fork)
+    if allowed < (least := fixed + least_work + longest * waiting):
+        raise TooSmall(least)
+
+    # What is left goes first to a wave that holds the whole test, if that is cheap, and then to reading ahead.
+    left = allowed - least
+    for_wave = 0 if on_host else min(_WHOLE_TEST * waiting, left * 2 // 3)
+    left -= for_wave
+    next_group = group * size.expert + widening
+    experts_ahead = bool(size.expert) and (remote or not on_host) and left > 2 * next_group
+    left -= next_group * experts_ahead
+    # On a CPU the system's file cache does the reading ahead, unless there is plenty of room.
+    ahead = left >= (3 * size.layer if on_host else size.layer + max(0, 1024 * working + 8192 * routed - least_work))
+    left -= size.layer * ahead
     host = budget.max_host_memory or (allowed if on_host else free_memory(torch.device("cpu")) // 2)
-    if host < longest * pinned:
+    held = stored.experts * (1 if on_host else 2)
+    keeps_experts = not kept and 0 < 2 * held <= (min(host, left) if on_host else host)
+    host, left = host - held * keeps_experts, left - held * keeps_experts * on_host
+
+    room = left + least_work
+    share = (0.2 if on_host else 0.35) if routed else 0.4 if on_host else 0.9
+    pack = _pack_tokens(budget, max(_LEAST_PACK, max(int(room * share), least_work) // (working + routed)))
+    work = max(pack * (working + routed), least_work)
+    more_tokens = int((room - work) * (0.5 if on_host else 0.95)) // routed if routed else 0
+    block = min(pack + more_tokens, max(pack, _MOST_BLOCK))
+    left = room - work - (block - pack) * routed + for_wave
+
+    if budget.max_host_memory and host < longest * pinned:
         needed = format_size(longest * pinned)
         raise BudgetError(f"max_host_memory is too small for the longest prompt; the least that works is {needed}")
-    wave = min(longest + (spare - pack * per_token) // waiting, max(_WAVE_TOKENS[budget.kind], 4 * longest))
-    wave = min(wave, host // pinned) if pinned else wave
-    peak = fixed + ahead * size.layer + pack * per_token + wave * waiting
+    wave = max(longest, min(longest + left // waiting, host // pinned, _MOST_WAVE))
+    minute = _MINUTE[budget.kind] / max(size.operations, 1)
     return MemoryPlan(
-        budget.device, pack, peak, size.layer_parameters, budget.max_memory and budget.max_memory - size.small,
-        wave_tokens=wave, reads_ahead=ahead, layer_bytes=size.layer, chunk_bytes=chunk,
-        argument_bytes=size.arguments, host_bytes=wave * pinned,
+        budget.device, pack, allowed - left + (wave - longest) * waiting, size.layer_parameters,
+        budget.max_memory and budget.max_memory - size.small, widening_bytes=widening,
+        wave_tokens=wave, strand_tokens=int(minute * size.depth), block_tokens=block, expert_group=group,
+        brief_wave_tokens=max(int(8 * minute), 4 * longest) if size.shares_keys else 0,
+        reads_ahead=ahead, experts_ahead=experts_ahead, keeps_weights=bool(kept), keeps_experts=keeps_experts,
+        layer_bytes=size.layer, chunk_bytes=chunk, host_bytes=wave * pinned + held * keeps_experts,
     )  # fmt: skip
+
+
+def widening_bytes(size: Footprint, budget: Budget) -> int:
+    return min(size.layer, (16 if budget.kind == "cpu" else 96) * MIB)
 
 
 @contextmanager
@@ -213,9 +204,3 @@ def _pack_tokens(budget: Budget, fitting: int) -> int:
 def _overhead(size: Footprint, budget: Budget) -> int:
     """The matrix library's work space, the head's tiles and the allocator's slack."""
     return 160 * MIB if budget.kind == "cuda" else min(32 * MIB, size.layer)
-
-
-def _largest(config: object, *names: str) -> int | None:
-    """The largest of these settings, which some models give layer by layer."""
-    stated = [vars(config)[name] if name in vars(config) else getattr(config, name, None) for name in names]
-    return max((value for value in tree_leaves(stated) if isinstance(value, int)), default=None)

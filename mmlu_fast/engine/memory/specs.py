@@ -3,12 +3,11 @@
 transformers renames keys and stacks experts as it loads, so its own conversions are applied here.
 """
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,37 +15,20 @@ from torch import Tensor
 from mmlu_fast.engine.memory.reader import Reader
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
-from mmlu_fast.engine.model.stored import FileTensor, Stored
+from mmlu_fast.engine.storage.packed import Weight, stored_by_rows
+from mmlu_fast.engine.storage.stored import FileTensor
 from mmlu_fast.errors import ModelError
 
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 # Tables that older checkpoints stored and models now compute, and the scales that a server narrows activations by.
 _NO_WEIGHT = re.compile(
     r"(inv_freq|position_ids|(cos|sin)_cached|masked_bias|causal_mask|(attn|attention)\.bias|_extra_state"
-    r"|\.(input|output|activation|kv|k|v|q|prob)_scale)$"
+    r"|\.(input|output|activation|kv|k|v|q|prob)_(scale|global_scale|scale_ub|zero_point))$"
 )
 
 
-@dataclass(frozen=True)
-class WeightPart:
-    tensor: Stored
+class Source(NamedTuple):
+    weight: Weight
     pattern: str | None = None  # its role in a conversion
-    scale: Stored | None = None  # what an FP8 weight is multiplied by
-    block: tuple[int, int] | None = None
-
-    def load(self, reader: Reader, dtype: torch.dtype) -> Tensor:
-        weight = reader.read(self.tensor, dtype)  # every FP8 value is exact in a wider float
-        if self.scale is None:
-            return weight
-        scale = reader.read(self.scale, torch.float32)
-        if self.block is None:  # one for the tensor, or for each row
-            return weight.mul_(scale.view(-1, 1))
-        rows, columns = self.block
-        step = max(1, 2**20 // (rows * weight.shape[-1]))  # blocks of rows, widened to float32 together
-        for part, scales in zip(weight.split(rows * step, -2), scale.split(step, -2), strict=True):
-            spread = scales.repeat_interleave(columns, -1)[..., : part.shape[-1]].repeat_interleave(rows, -2)
-            part.mul_(spread[..., : part.shape[-2], :])
-        return weight
 
 
 @dataclass
@@ -54,36 +36,55 @@ class WeightSpec:
     name: str  # the first parameter that it makes
     dtype: torch.dtype
     converter: Any = None
-    sources: list[WeightPart] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)
+    renamed: dict[str, str] = field(default_factory=dict)  # what an adapter has made of its parameters' names
 
-    def make(self, model: Any, load: Callable[[WeightPart], Tensor]) -> dict[str, Tensor]:
+    @property
+    def by_rows(self) -> bool:
+        return self.converter is None and stored_by_rows(self.sources[0].weight)
+
+    def make(self, model: Any, read: Callable[[Weight, torch.dtype], Tensor]) -> dict[str, Tensor]:
         if self.converter is None:
-            return {self.name: load(self.sources[0])}
-        parts: Any = [(source.tensor.name, source.pattern, partial(load, source)) for source in self.sources]
-        return internals.convert(self.converter, self.name, model, parts)
+            return {self.renamed.get(self.name, self.name): read(self.sources[0].weight, self.dtype)}
+        parts: Any = [(s.weight.name, s.pattern, partial(read, s.weight, self.dtype)) for s in self.sources]
+        made = internals.convert(self.converter, self.name, model, parts)
+        return {self.renamed.get(name, name): tensor for name, tensor in made.items()}
+
+    def by_expert(self, count: int) -> list["WeightSpec"]:
+        """The same for each expert, as a stack of one. They are stored either one by one, or already stacked."""
+        roles: dict[str | None, list[Source]] = {}
+        for source in self.sources:
+            roles.setdefault(source.pattern, []).append(source)
+        for pattern, own in roles.items():
+            if len(own) != count:
+                if len(own) > 1 or own[0].weight.shape[0] != count or not stored_by_rows(own[0].weight):
+                    raise ModelError(f"{_described(self)} is not stored in a way that lets one expert be read alone")
+                roles[pattern] = [Source(own[0].weight.rows(e, e + 1), pattern) for e in range(count)]
+        return [replace(self, sources=list(own)) for own in zip(*roles.values(), strict=True)]
+
+    def require_shape(self, model: Any, shape: torch.Size) -> None:
+        if (made := _shapes(model, self)[self.name]) != shape:
+            raise ModelError(f"{_described(self)} has shape {list(made)}, but the config calls for {list(shape)}")
 
 
-def direct_specs(tensors: Mapping[str, Stored]) -> dict[str, WeightSpec]:
-    return {name: WeightSpec(name, tensor.dtype, sources=[WeightPart(tensor)]) for name, tensor in tensors.items()}
+def direct_specs(tensors: Mapping[str, Any]) -> dict[str, WeightSpec]:
+    return {name: WeightSpec(name, tensor.dtype, sources=[Source(tensor)]) for name, tensor in tensors.items()}
 
 
-def checkpoint_specs(
-    language_model: LanguageModel, tensors: Mapping[str, FileTensor], quantisation: Mapping[str, Any]
-) -> dict[str, WeightSpec]:
+def checkpoint_specs(language_model: LanguageModel, weights: Mapping[str, Weight]) -> dict[str, WeightSpec]:
     """By parameter name. From the headers alone, every shape is checked, and that no tensor is left over."""
     model = language_model.base
     expected, is_wide = model.state_dict(), internals.kept_in_float32(model)
-    scales = {key: scale_of(tensors, key) for key, tensor in tensors.items() if tensor.dtype in FP8}
-    weights = tensors.keys() - {scale.name for scale in scales.values() if scale}
     found: dict[str, WeightSpec] = {}
     unused = {}
     for key, (name, converter, pattern) in internals.conversions(model, list(weights)).items():
         if name in expected:
-            spec = WeightSpec(name, torch.float32 if is_wide(name) else expected[name].dtype, converter)
-            part = _scaled(tensors[key], scales[key], quantisation) if key in scales else WeightPart(tensors[key])
-            found.setdefault(name, spec).sources.append(replace(part, pattern=pattern))
+            stored, dtype = weights[key], torch.float32 if is_wide(name) else expected[name].dtype
+            if isinstance(stored, FileTensor) and dtype.is_floating_point and not stored.dtype.is_floating_point:
+                raise ModelError(f"{key} holds integers, and the config does not say how they were quantised")
+            found.setdefault(name, WeightSpec(name, dtype, converter)).sources.append(Source(stored, pattern))
         elif not internals.known_to_be_spare(model, key):
-            unused[name] = tensors[key]
+            unused[name] = weights[key]
     require_none_matters(language_model, unused)
 
     specs = {}
@@ -102,12 +103,7 @@ def checkpoint_specs(
     return specs
 
 
-def scale_of(tensors: Mapping[str, FileTensor], key: str) -> FileTensor | None:
-    names = (f"{key}_scale_inv", f"{key}_scale", f"{key.removesuffix('.weight')}.scale")
-    return next((tensors[name] for name in names if name in tensors), None)
-
-
-def require_none_matters(model: LanguageModel, unused: Mapping[str, FileTensor | None]) -> None:
+def require_none_matters(model: LanguageModel, unused: Mapping[str, Weight | None]) -> None:
     """A tensor that nothing takes matters if it is in a layer, or beside the weights of a module that runs.
 
     A branch that the model lacks altogether does not: a vision tower, a value head, layers that predict further ahead.
@@ -132,34 +128,17 @@ def require_none_matters(model: LanguageModel, unused: Mapping[str, FileTensor |
         )
 
 
-def _is_zero(stored: FileTensor) -> bool:
-    return not Reader(torch.device("cpu"), 8).read(stored, stored.dtype).any()
-
-
-def _scaled(tensor: FileTensor, scale: FileTensor | None, quantisation: Mapping[str, Any]) -> WeightPart:
-    if scale is None:
-        raise ModelError(f"{tensor.name} is in FP8, but the checkpoint has no {tensor.name}_scale_inv or _scale")
-    if not scale.dtype.is_floating_point:
-        if scale.dtype != torch.uint8 or quantisation.get("scale_fmt") != "ue8m0":
-            raise ModelError(f'{scale.name} holds integers, and the config does not call them exponents ("ue8m0")')
-        scale = replace(scale, dtype=torch.float8_e8m0fnu)
-    rows, columns = quantisation.get("weight_block_size") or (128, 128)
-    blocks = (*tensor.shape[:-2], -(-tensor.shape[-2] // rows), -(-tensor.shape[-1] // columns))
-    if math.prod(scale.shape) == 1 or (
-        len(tensor.shape) == 2 and scale.shape in (tensor.shape[:1], (tensor.shape[0], 1))
-    ):
-        return WeightPart(tensor, scale=scale)
-    if scale.shape != blocks:
-        raise ModelError(f"{scale.name} has shape {list(scale.shape)}, but {rows}×{columns} blocks need {list(blocks)}")
-    return WeightPart(tensor, scale=scale, block=(rows, columns))
+def _is_zero(stored: Weight) -> bool:
+    reader = Reader(torch.device("cpu"), 2**16, 2**20)
+    return not reader.read(stored, torch.float32).any()
 
 
 def _shapes(model: Any, spec: WeightSpec) -> dict[str, torch.Size]:
     try:
-        made = spec.make(model, lambda source: torch.empty(source.tensor.shape, device="meta"))
+        made = spec.make(model, lambda weight, _: torch.empty(weight.shape, device="meta"))
     except (RuntimeError, ValueError) as error:
-        shapes = [source.tensor.shape for source in spec.sources]
-        odd = min(spec.sources, key=lambda source: shapes.count(source.tensor.shape)).tensor
+        shapes = [source.weight.shape for source in spec.sources]
+        odd = min(spec.sources, key=lambda source: shapes.count(source.weight.shape)).weight
         raise ModelError(
             f"the tensors for {spec.name} do not fit together; {odd.name} has shape {list(odd.shape)} ({error})"
         ) from None
@@ -167,6 +146,6 @@ def _shapes(model: Any, spec: WeightSpec) -> dict[str, torch.Size]:
 
 
 def _described(spec: WeightSpec) -> str:
-    first = spec.sources[0].tensor
-    where = f" in {first.path.name}" if hasattr(first, "path") else ""
+    first = spec.sources[0].weight
+    where = f" in {part.file.name}" if isinstance(part := first.parts[0], FileTensor) else ""
     return first.name + where if spec.converter is None else f"{spec.name}, made from {first.name} and its like{where},"

@@ -8,7 +8,6 @@ import numpy as np
 from torch import nn
 
 from mmlu_fast.engine.layers.head import HeadWeights
-from mmlu_fast.engine.layers.stack import Inputs
 from mmlu_fast.engine.memory.activations import ActivationStore
 from mmlu_fast.engine.memory.plan import MemoryPlan
 from mmlu_fast.engine.model.language_model import LanguageModel
@@ -30,9 +29,13 @@ class Weights:
     def __init__(self, model: LanguageModel, plan: MemoryPlan) -> None:
         self.model, self.plan = model, plan
 
-    def layers(self) -> Generator[int, None, None]:
-        """Each layer's index, while its weights are in place."""
-        yield from range(len(self.model.layers or ()))
+    def layers(self, first: int = 0, *, several_blocks: bool = False) -> Generator[int, None, None]:
+        """Each layer's index, while its weights are in place. With `several_blocks`, experts are needed again."""
+        yield from range(first, len(self.model.blocks))
+
+    def has_experts(self, layer: int) -> bool:
+        """Whether they pass through that layer, so that units must wait for them together."""
+        return False
 
     def embedding_of(self, tokens: np.ndarray) -> AbstractContextManager[None]:
         """While this lasts, the model can embed these tokens."""
@@ -44,6 +47,3 @@ class Weights:
 
     def activation_store(self) -> ActivationStore:
         return ActivationStore()
-
-    def require_light(self, inputs: Inputs) -> None:
-        """Raise if a wave could not hold what the layers are given beside their states."""

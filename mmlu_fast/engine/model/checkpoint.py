@@ -4,6 +4,7 @@ import copy
 import json
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +12,17 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 
 from mmlu_fast.engine.model import internals
-from mmlu_fast.engine.model.stored import FileTensor, Stamp, read_header, replaced
 from mmlu_fast.engine.runtime.failures import is_out_of_memory
+from mmlu_fast.engine.storage.formats import FP8, Format, format_of, method_of, quantisation_of, unpacked
+from mmlu_fast.engine.storage.hub import CONNECTIONS, HubFile
+from mmlu_fast.engine.storage.packed import Packed, Weight
+from mmlu_fast.engine.storage.stored import FileTensor, Stamp, read_header, replaced
 from mmlu_fast.errors import BudgetError, MMLUFastError, ModelError
 
-_INDEX = "model.safetensors.index.json"
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # While it builds a model, transformers changes torch's default dtype and initialisers for the whole process.
 BUILDING = threading.RLock()
 
@@ -43,13 +48,15 @@ def _stamps(folder: str) -> dict[Path, Stamp]:
 
 
 class Checkpoint:
-    def __init__(self, name: str, revision: str | None, trust_remote_code: bool) -> None:
+    adapter: tuple[str, str | None] | None = None  # a PEFT adapter's name and revision
+    adapter_config: dict[str, Any] | None = None
+    by_ranges = False  # its weights are read from the hub as they are needed
+
+    def __init__(self, name: str, revision: str | None, trust_remote_code: bool, download: bool = True) -> None:
         if name.startswith((".", "/", "~")) and not Path(name).expanduser().is_dir():
             raise ModelError(f"there is no model folder at {name}")
         self.name = str(Path(name).expanduser()) if name.startswith("~") else name
         self.revision, self.trust_remote_code = revision, trust_remote_code
-        self.adapter: tuple[str, str | None] | None = None  # a PEFT adapter's name and revision
-        self.adapter_config: dict[str, Any] | None = None
         self._stamps = _stamps(self.name)
         with explained(f"read the config of {name}"):
             if adapter_config := self.file("adapter_config.json"):
@@ -72,8 +79,16 @@ class Checkpoint:
                 )
             self.config = transformers.AutoConfig.from_pretrained(self.name, **self.options)
         self.commit = path.parent.name if path.parent.parent.name == "snapshots" else self.revision
-        if not Path(self.name).is_dir():  # a branch may move before the weights are fetched
-            self.revision = self.commit
+        if self.on_hub:  # a branch may move before the weights are fetched
+            self.revision, self.by_ranges = self.commit, not download
+        if self.format and self.needs_its_library and not internals.has_quantiser(method_of(self.quantisation)):
+            raise ModelError(
+                f"{self.name} is in a format that neither mmlu_fast nor transformers knows, {self.format.name}"
+            )
+
+    @property
+    def on_hub(self) -> bool:
+        return not Path(self.name).exists()
 
     @property
     def options(self) -> dict[str, Any]:
@@ -81,8 +96,31 @@ class Checkpoint:
 
     @property
     def quantisation(self) -> dict[str, Any]:
-        found = getattr(self.config, "quantization_config", None) or {}
-        return found if isinstance(found, dict) else found.to_dict()
+        return quantisation_of(self.config)
+
+    @cached_property
+    def format(self) -> Format | None:
+        """As its config states it."""
+        return format_of(self.quantisation)
+
+    @cached_property
+    def found_format(self) -> Format | None:
+        """FP8 may show only in the tensors."""
+        return self.format or (FP8 if any(isinstance(weight, Packed) for weight in self.weights.values()) else None)
+
+    @property
+    def needs_its_library(self) -> bool:
+        return self.format is not None and self.format.find is None
+
+    @property
+    def stated_dtype(self) -> torch.dtype | None:
+        return self.config.dtype or self.config.get_text_config(decoder=True).dtype
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether it is a folder or file with its weights in it, in a form that we read."""
+        place = Path(self.name)
+        return place.is_file() or any(place.glob("model*.safetensors"))
 
     def file(self, name: str) -> Path | None:
         return internals.optional_file(self.name, name, self.revision)
@@ -102,19 +140,33 @@ class Checkpoint:
     def tensors(self) -> dict[str, FileTensor]:
         """From the shards' headers; empty where the weights are not in safetensors."""
         with explained(f"read the weights of {self.name}"):
-            if single := self.file("model.safetensors"):
-                return read_header(single)
+            if not self.file(_INDEX) if self.by_ranges else self.file(_WHOLE):
+                return self._header(_WHOLE)
             if (index := self.file(_INDEX)) is None:
                 return {}
             places = json.loads(index.read_text(encoding="utf-8"))["weight_map"]
-            tensors: dict[str, FileTensor] = {}
-            for shard in sorted(set(places.values())):
-                if (path := self.file(shard)) is None:
-                    raise ModelError(f"the shard {shard} is missing from {self.name}, though {_INDEX} lists it")
-                tensors |= read_header(path)
+            with ThreadPoolExecutor(CONNECTIONS, "mmlu_fast-hub") as pool:
+                headers = list(pool.map(self._header, sorted(set(places.values()))))
+        tensors = {name: tensor for header in headers for name, tensor in header.items()}
         if absent := [name for name in places if name not in tensors]:
             raise ModelError(f"{absent[0]} is not in the shard {places[absent[0]]}, though {_INDEX} lists it there")
         return tensors
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """The tensors, with those that make one packed weight taken together."""
+        with explained(f"read the weights of {self.name}"):
+            return unpacked(self.tensors, self.quantisation)
+
+    def _cached(self, shard: str) -> bool:
+        return isinstance(try_to_load_from_cache(self.name, shard, revision=self.commit), str)
+
+    def _header(self, shard: str) -> dict[str, FileTensor]:
+        if self.by_ranges and not self._cached(shard):
+            return HubFile(self.name, str(self.commit), shard).tensors()
+        if (path := self.file(shard)) is None:
+            raise ModelError(f"the shard {shard} is missing from {self.name}, though {_INDEX} lists it")
+        return read_header(path)
 
     @cached_property
     def dtypes(self) -> set[torch.dtype]:
@@ -123,7 +175,8 @@ class Checkpoint:
     def skeleton(self, dtype: torch.dtype) -> Any:
         """The model with its parameters on the meta device, and its buffers set up as loading would."""
         config = copy.deepcopy(self.config)
-        vars(config).pop("quantization_config", None)
+        for part in (config, config.get_text_config(decoder=True)):
+            vars(part).pop("quantization_config", None)
         with BUILDING, explained(f"build {self.name} from its config"), torch.random.fork_rng([]):
             with torch.device("meta"):
                 model = self.auto_class().from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)

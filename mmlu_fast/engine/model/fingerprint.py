@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,6 +17,7 @@ from transformers import PreTrainedModel
 
 from mmlu_fast.engine.model.foreign_code import ForeignCode, is_foreign
 from mmlu_fast.engine.model.handle import ModelHandle
+from mmlu_fast.engine.storage.stored import LocalFile
 
 _HASHED_WHOLE = 2**31  # bytes; a larger checkpoint is known by samples and its files' times
 _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "architectures"}
@@ -123,12 +123,12 @@ def _reached_by(function: FunctionType) -> list[Any]:
 def _stored_parts(handle: ModelHandle, portable: bool) -> Iterator[bytes]:
     checkpoint = handle.checkpoint
     assert checkpoint
-    paths = sorted({tensor.path for tensor in checkpoint.tensors.values()})
-    if not paths and (config := checkpoint.file("config.json")) and checkpoint.commit is None:
+    files = () if checkpoint.on_hub else {tensor.file for tensor in checkpoint.tensors.values()}
+    paths = sorted(file.path for file in files if isinstance(file, LocalFile))
+    if not paths and checkpoint.commit is None and (config := checkpoint.file("config.json")):
         paths = sorted(config.parent.glob("*.bin"))
-    if checkpoint.commit and not Path(checkpoint.name).is_dir():
+    if checkpoint.commit and checkpoint.on_hub:
         yield checkpoint.commit.encode()
-        paths = []
     elif sum(path.stat().st_size for path in paths) > _HASHED_WHOLE:
         yield repr([(path.stat().st_size, portable or path.stat().st_mtime_ns) for path in paths]).encode()
         for tensor in checkpoint.tensors.values():

@@ -1,7 +1,8 @@
 """A model as the caller gave it, loaded or by name: all that can be known before its weights are read."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ import transformers
 from torch import nn
 
 from mmlu_fast.engine.model.checkpoint import Checkpoint, explained
+from mmlu_fast.engine.model.gguf_checkpoint import GgufCheckpoint
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.model.revision import possible_commits
 from mmlu_fast.errors import ModelError, UsageError, warn
 from mmlu_fast.queries import Query
 
+_ADVICE = "Pass one as tokenizer (--tokenizer)"
 _UNSET_LENGTH = int(1e20)  # a tokenizer with no limit reports 1e30
 
 
@@ -26,13 +29,21 @@ class ModelHandle:
         *,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        download: bool = True,
     ) -> None:
         self.checkpoint: Checkpoint | None = None
         self.loaded: LanguageModel | None = None
         self._tokenizer_is_a_guess = False
         if isinstance(model, str | os.PathLike):
             self.name = os.fspath(model)
-            self.checkpoint = checkpoint = Checkpoint(self.name, revision, trust_remote_code)
+            checkpoint: Checkpoint
+            if self.name.endswith(".gguf") and not os.path.isdir(self.name):
+                checkpoint = GgufCheckpoint(self.name, revision)
+                with _advising_a_tokenizer():
+                    tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
+            else:
+                checkpoint = Checkpoint(self.name, revision, trust_remote_code, download)
+            self.checkpoint = checkpoint
             self.config, self.revision = checkpoint.config, checkpoint.commit
             own = checkpoint.adapter if checkpoint.adapter and checkpoint.own_tokenizer else None
             source, revision = own or (checkpoint.name, checkpoint.revision)
@@ -117,21 +128,25 @@ class ModelHandle:
             )
 
 
-def _load_tokenizer(source: str, revision: str | None, trust_remote_code: bool) -> Any:
-    advice = "Pass one as tokenizer (--tokenizer)"
-    if not source:
-        raise ModelError(f"the model was not loaded by name, so its tokenizer is unknown. {advice}")
+@contextmanager
+def _advising_a_tokenizer() -> Iterator[None]:
     try:
-        with explained(f"load the tokenizer of {source}"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                source, revision=revision, trust_remote_code=trust_remote_code
-            )
+        yield
     except ModelError as error:
-        raise ModelError(f"{error}\n{advice}") from error
+        raise ModelError(f"{error}\n{_ADVICE}") from error
+
+
+def _load_tokenizer(source: str, revision: str | None, trust_remote_code: bool) -> Any:
+    if not source:
+        raise ModelError(f"the model was not loaded by name, so its tokenizer is unknown. {_ADVICE}")
+    with _advising_a_tokenizer(), explained(f"load the tokenizer of {source}"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source, revision=revision, trust_remote_code=trust_remote_code
+        )
     # With no tokenizer files, transformers makes one that knows only its special tokens.
     if (
         not set(tokenizer.encode("Answer", add_special_tokens=False)) - set(tokenizer.all_special_ids)
         or len(tokenizer) < len(tokenizer.all_special_ids) + 8
     ):
-        raise ModelError(f"{source} has no tokenizer files. {advice}")
+        raise ModelError(f"{source} has no tokenizer files. {_ADVICE}")
     return tokenizer

@@ -1,6 +1,7 @@
 """The only module that uses transformers' private names. Should one go, it costs a feature and not every run."""
 
 import copy
+import importlib
 import re
 import sys
 from collections.abc import Callable
@@ -62,6 +63,22 @@ def are_gated_experts(module: Any) -> bool:
     names = {name for name, _ in module.named_parameters()}
     usual_gate = getattr(getattr(module, "_apply_gate", None), "__func__", None) is usual
     return usual_gate and flags == [True, False] and joined and names == {"gate_up_proj", "down_proj"}
+
+
+def sums_its_experts(module: Any) -> bool:
+    """Whether it is declared to be a weighted sum over stacked experts, which transformers itself may reorder."""
+    declared = all(hasattr(module, name) for name in ("has_gate", "is_transposed", "num_experts"))
+    return declared and not getattr(module, "_is_expert_parallel", False)
+
+
+def is_llama4_mixture(module: Any) -> bool:
+    """It weights an expert's input, not its output, and sends every token through every expert."""
+    return type(module).__name__ == "Llama4TextMoe" and type(module).__module__.startswith("transformers.")
+
+
+def has_quantiser(method: str) -> bool:
+    table = getattr(importlib.import_module("transformers.quantizers.auto"), "AUTO_QUANTIZER_MAPPING", None)
+    return table is None or any(name.startswith(method) for name in table)
 
 
 def only_records_outputs(hook: Any) -> bool:

@@ -68,6 +68,15 @@ class LanguageModel:
         return None
 
     @cached_property
+    def blocks(self) -> list[nn.Module]:
+        """All its layers in the order in which they run: an encoder's, and then the decoder's."""
+        if not self.encoder_decoder:
+            return list(self.layers or ())
+        sides = [self.base.get_encoder(), self.base.get_decoder()]
+        lists = [next((m for m in side.modules() if isinstance(m, nn.ModuleList)), ()) for side in sides]
+        return [*lists[0], *lists[1]] if all(lists) and lists[0] is not lists[1] else []
+
+    @cached_property
     def precision(self) -> torch.dtype:
         """What its rounding is judged by. Finding out may run a few of its modules."""
         with suppress(Failure), trial("trying its projections"):  # some take more than their input

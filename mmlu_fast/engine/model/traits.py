@@ -6,6 +6,7 @@ from torch import nn
 
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.storage.formats import format_of, quantisation_of
 
 
 def why_unshared(model: LanguageModel, longest: int) -> str | None:
@@ -33,6 +34,14 @@ def why_no_tree(model: LanguageModel, *, follows_state: bool) -> str | None:
     if not internals.attention_is_replaceable(model.base):
         return "its attention cannot be replaced"
     return None
+
+
+def quantisation_name(model: LanguageModel) -> str | None:
+    """Of a loaded model: as its config states it, or else the class of its weights."""
+    if stated := format_of(quantisation_of(model.config)):
+        return stated.name
+    kinds = {type(p) for block in model.blocks for p in block.parameters()} - {nn.Parameter}
+    return "+".join(sorted(f"{kind.__module__.partition('.')[0]} {kind.__name__}" for kind in kinds)) or None
 
 
 def batch_dependence(model: nn.Module) -> str | None:

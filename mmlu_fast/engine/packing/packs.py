@@ -71,15 +71,19 @@ class Tree:
             yield Pack(tokens, positions, subtree_end, forks, carried, self._rows[inside] - start, self._reads[inside])
 
 
-def split_tree(requests: Requests, sequences: np.ndarray, most_tokens: int) -> list[np.ndarray]:
-    """Runs of sorted sequences whose own trees have at most `most_tokens`, or else a single sequence."""
-    order, shared = requests.sorted(sequences)
-    ends = (requests.lengths[order] - shared).cumsum()
+def split_tree(requests: Requests, sequences: np.ndarray, most_tokens: int, *, shares: bool = True) -> list[np.ndarray]:
+    """Runs of sorted sequences whose own trees have at most `most_tokens`, or else a single sequence.
+
+    Where nothing `shares` tokens, they are sorted by length.
+    """
+    lengths = requests.input_lengths
+    order, shared = requests.sorted(sequences) if shares else (sequences[lengths[sequences].argsort(kind="stable")], 0)
+    ends = (lengths[order] - shared).cumsum()
     # Parts of like size, since a small last one would cost a whole pass over the weights for little.
-    target = min(most_tokens, ends[-1] / -(-ends[-1] // most_tokens) * 1.1 + requests.longest)
+    target = min(most_tokens, ends[-1] / -(-ends[-1] // most_tokens) * 1.1 + lengths[order].max())
     parts, first = [], 0
     while first < len(order):
-        before = ends[first] - requests.lengths[order[first]]  # a part computes its root path again
+        before = ends[first] - lengths[order[first]]  # a part computes its root path again
         end = max(first + 1, int(ends.searchsorted(before + target, side="right")))
         parts.append(order[first:end])
         first = end

@@ -4,7 +4,7 @@ The first is small, so that work starts early, and they double, so that little i
 bounds follow from the queries alone, never from timing: repeated runs give the same scores, and ranks agree.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -26,7 +26,16 @@ class _Size(NamedTuple):
 
 
 class Stages:
-    def __init__(self, stream: QueryStream, decoder_start: int | None, share: Share, wave_tokens: int) -> None:
+    def __init__(
+        self,
+        stream: QueryStream,
+        decoder_start: int | None,
+        share: Share,
+        wave_tokens: int,
+        first: Collection[int] = (),
+    ) -> None:
+        """The queries with the `first` numbers make a stage before all others, whoever has answered them."""
+        self._first = set(first)
         self._stream, self._decoder_start, self._share = stream, decoder_start, share
         self._wave_tokens = wave_tokens if share.ranks == 1 else 0  # ranks may have planned other waves
         self._sizes: list[_Size] = []  # by group, without what is done
@@ -37,6 +46,9 @@ class Stages:
         enough, tokens = max(_FIRST_TOKENS, self._wave_tokens), 0
         growth = 2 if self._share.ranks == 1 else 8  # ranks may be streaming, and each stage then reads every weight
         queries: list[Query] = []
+        if self._first:
+            own = [query for group in self._stream for query in group if query.number in self._first]
+            yield ScoreAccumulator(Requests.build(own, self._stream.wanted, self._decoder_start))
         for position, group in enumerate(self._stream):
             queries += self._left(group)
             tokens += self._measured()[position].shared // self._share.ranks
@@ -58,8 +70,10 @@ class Stages:
         )
 
     def _stage(self, queries: Sequence[Query]) -> ScoreAccumulator:
-        requests, (_, rank, ranks) = Requests.build(queries, self._stream.wanted, self._decoder_start), self._share
+        requests, (_, rank, ranks, _) = Requests.build(queries, self._stream.wanted, self._decoder_start), self._share
         own = None if ranks == 1 else share_of(requests, np.arange(len(requests.spans)), rank, ranks)
+        if self._first:  # they stay in the stage, on which ranks have to agree
+            own = [i for i in (range(len(queries)) if own is None else own) if queries[i].number not in self._first]
         return ScoreAccumulator(requests, own)
 
     def _left(self, group: Sequence[Query]) -> list[Query]:
@@ -67,6 +81,8 @@ class Stages:
 
     def _measured(self) -> list[_Size]:
         for queries in map(self._left, self._stream.made[len(self._sizes) :]):
+            if self._share.ranks == 1:
+                queries = [query for query in queries if query.number not in self._first]
             beginnings = [len(query.beginning) for query in queries]
             own = sum(len(query.ending) + sum(len(ids) - 1 for ids in query.continuations) for query in queries)
             self._sizes.append(_Size(own + max(beginnings, default=0), own + sum(beginnings)))

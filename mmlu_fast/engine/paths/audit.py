@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from mmlu_fast.engine.layers.head import OwnHead
-from mmlu_fast.engine.loop import ExecutionPath
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.packing.scores import LOGPROBS, PROBS
 from mmlu_fast.engine.paths.plain import PlainPath
 from mmlu_fast.engine.runtime.failures import Disagreement, is_out_of_memory, trial
 from mmlu_fast.engine.runtime.tolerances import rounding
+from mmlu_fast.engine.waves import ExecutionPath
 from mmlu_fast.errors import warn
 
 _MOST_SEQUENCES = 3

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmlu_fast.engine.layers.head import HeadInput, maker_of
+from mmlu_fast.engine.layers.head import HeadInput, OwnHead, find_head, maker_of
 from mmlu_fast.engine.layers.own_products import fastest_products
-from mmlu_fast.engine.layers.paused_forward import PausedForward
-from mmlu_fast.engine.loop import ExecutionPath, Job, run_wave
+from mmlu_fast.engine.layers.paused_forward import PausedForward, tensors_among
+from mmlu_fast.engine.memory.footprint import TOKENS_A_FORK
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.paths.findings import Findings
+from mmlu_fast.engine.runtime.failures import Unsupported, trial
+from mmlu_fast.engine.runtime.tasks import while_running
+from mmlu_fast.engine.waves import ExecutionPath, Job
 from mmlu_fast.kernels.backends import upload
 
 
@@ -26,37 +29,29 @@ class BatchPath(ExecutionPath):
     def products(self) -> AbstractContextManager[Any]:
         return fastest_products(self.model)
 
-    def batches(self, job: Job) -> Iterator["Batch"]:
-        raise NotImplementedError
-
-    def waves(self, job: Job) -> Iterator[list["Batch"]]:
-        wave: list[Batch] = []
-        plan = self.weights.plan  # resident weights have no room in a wave; it shrinks when the pack has had to
-        room = plan.wave_tokens * job.pack_tokens // plan.pack_tokens
-        for batch in self.batches(job):
-            if wave and sum(unit.tokens.size for unit in wave) + batch.tokens.size > room:
-                yield wave
-                wave = []
-            wave.append(batch)
-            if batch.ends_wave or not room:
-                yield wave
-                wave = []
-        if wave:
-            yield wave
-
-    def layers(self) -> Generator[int, None, None]:
+    def layers(self, first: int = 0, several_blocks: bool = False) -> Generator[int, None, None]:
         """Resident layers need no turns, so there the forward is left alone."""
         if self.weights.streamed:
-            yield from self.weights.layers()
+            yield from super().layers(first, several_blocks)
 
-    def most_rows(self, requests: Requests) -> int:
-        return int(np.clip(self.head.most_reads // requests.read_counts.max(), 1, 64))
+    def most_rows(self, job: Job) -> int:
+        most = job.pack_tokens // TOKENS_A_FORK if self.weights.streamed and self.shares_tokens else 64
+        return int(np.clip(min(self.head.most_reads // job.requests.read_counts.max(), most), 1, 64))
+
+    def check(self, batch: "Batch", probe: np.ndarray) -> None:
+        """Learn the head from a batch, and unless the weights are streamed, make the path's trial now."""
+        with self.model.positions_forgotten():
+            self.head = find_head(self.model, batch.output, self.weights.head)
+        if self.weights.head and isinstance(self.head, OwnHead):
+            raise Unsupported(self.head.reason)
+        if not self.weights.streamed and (unit := self.trial(probe)):
+            with closing(unit):
+                unit.begin()
+                unit.finish()
 
 
 class Batch:
     """One call of the model's forward, on whole sequences or on their ends."""
-
-    ends_wave = False  # later units need what it makes
 
     def __init__(self, path: BatchPath, sequences: Sequence[np.ndarray]) -> None:
         self.path, self.rows = path, padded(sequences)[0]
@@ -74,19 +69,21 @@ class Batch:
         return self
 
     def output(self) -> Any:
-        """The model's, with this batch run as a wave of its own."""
-        with closing(run_wave(self.path, [self])) as turns:
-            return next(self.resume() for _, layer in turns if layer is None)
-
-    def begin(self) -> None:
-        tokens = upload(self.rows, self.path.model.device)
-        self._call = PausedForward(lambda: self.forward(tokens), self.path.weights.swapped_layers)
+        """The model's, in one go. Streamed weights are not loaded for it, so there it shows only what follows them."""
         with self.path.products():
-            self._call.begin()
+            return self.forward(upload(self.rows, self.path.model.device))
+
+    def begin(self, layers: int = 0, notes: Any = None) -> None:
+        device = self.path.model.device
+        self._call = PausedForward(
+            lambda: self.forward(upload(self.rows, device)), self.path.weights.swapped_layers, device
+        )
+        with self.path.products():
+            self._call.begin(notes or ())
 
     def run_layer(self, index: int) -> None:
         assert self._call
-        with self.path.products():
+        with while_running(self.path.products):
             self._call.run_layer(index)
 
     def resume(self) -> Any:
@@ -104,10 +101,60 @@ class Batch:
         taken = self.path.head.take(self.resume, lambda x: x[upload(rows, x.device), upload(columns, x.device)])
         return [HeadInput(reads, taken)]
 
+    def tensors(self) -> dict[str, Tensor]:
+        return tensors_among(self._call.values()) if self._call else {}
+
+    def notes(self) -> Any:
+        return self._call and self._call.outlines
+
     def close(self) -> None:
         if self._call:
             self._call.close()
         self._call = None
+
+
+class Trial:
+    """A few small batches that go through the layers as one unit, and raise if the path is not right for the model."""
+
+    what: str  # it does, as an error would name it
+
+    def __init__(self, path: BatchPath, batches: Sequence[Batch]) -> None:
+        self.path, self._batches, self.tokens = path, batches, np.concatenate([batch.tokens for batch in batches])
+        self.running: Batch | None = None
+
+    def judge_layer(self, index: int) -> None:
+        """After each streamed layer."""
+
+    def judge(self) -> None:
+        raise NotImplementedError
+
+    def begin(self, layers: int = 0, notes: Any = None) -> None:
+        with trial(self.what), self.path.model.positions_forgotten():
+            for i, batch in enumerate(self._batches):
+                batch.begin(layers, notes and notes[i])
+
+    def run_layer(self, index: int) -> None:
+        with trial(self.what):
+            for batch in self._batches:
+                self.running = batch
+                batch.run_layer(index)
+            self.running = None
+            self.judge_layer(index)
+
+    def finish(self) -> Iterable[HeadInput]:
+        with trial(self.what):
+            self.judge()
+        return ()
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"{i}.{key}": x for i, batch in enumerate(self._batches) for key, x in batch.tensors().items()}
+
+    def notes(self) -> Any:
+        return [batch.notes() for batch in self._batches]
+
+    def close(self) -> None:
+        for batch in self._batches:
+            batch.close()
 
 
 def by_length(

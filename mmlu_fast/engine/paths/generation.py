@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from mmlu_fast.engine.layers.own_products import fastest_products
-from mmlu_fast.engine.loop import Job
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.paths.batches import by_length, padded
+from mmlu_fast.engine.waves import Job
 from mmlu_fast.errors import ModelError
 from mmlu_fast.kernels.backends import upload
 

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from mmlu_fast.engine.layers.delta_net import announce_slow_delta_rule, delta_nets
-from mmlu_fast.engine.layers.llama_shape import LlamaShape
 from mmlu_fast.engine.memory.plan import TREE_PATHS
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.model.foreign_code import ForeignCode
@@ -17,7 +16,7 @@ from mmlu_fast.engine.paths.cached import CachedPath
 from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.engine.paths.plain import PlainPath
 from mmlu_fast.engine.paths.tree import TreePath
-from mmlu_fast.engine.runtime.failures import Disagreement, Unsupported, trial
+from mmlu_fast.engine.runtime.failures import Disagreement, Unsupported
 from mmlu_fast.errors import ModelError, warn
 
 PATHS = ("fused", "tree", "cached", "plain")  # fastest first
@@ -68,15 +67,9 @@ class Ladder:
         except Unsupported as unsupported:
             self._go_to("cached", unsupported)
 
-    def foresee_fusing(self) -> None:
-        """From the layers' structure alone. Their check, which needs weights, may still find against it."""
-        shape = LlamaShape(self._structure, self._delta_nets)
-        for index in range(len(self._structure.layers or ()) if self.rung == "fused" else 0):
-            try:
-                with trial("reading a layer as Llama's"):
-                    shape.read(index)
-            except Unsupported as reason:
-                self._unfused[index] = reason
+    def assume_alike(self, first_alike: Sequence[int]) -> None:
+        """Take each layer to be fused or not as the first of its kind was."""
+        self._unfused = {i: self._unfused[first] for i, first in enumerate(first_alike) if first in self._unfused}
 
     def announce(self) -> None:
         announce_slow_delta_rule(self._structure, self._device)

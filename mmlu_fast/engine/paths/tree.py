@@ -1,9 +1,10 @@
 """The `tree` and `fused` paths: packs of the token tree, through layers that the engine calls itself."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,14 +13,14 @@ from mmlu_fast.engine.layers.attention import PackAttention, PrefixCache
 from mmlu_fast.engine.layers.fused import FusedLayer
 from mmlu_fast.engine.layers.head import HeadInput, OwnHead, find_head, maker_of
 from mmlu_fast.engine.layers.llama_shape import LlamaShape, whole_modules
+from mmlu_fast.engine.layers.paused_forward import leaves, tensors_among
 from mmlu_fast.engine.layers.stack import LayerCall, LayerStack
-from mmlu_fast.engine.loop import ExecutionPath, Job, Unit
-from mmlu_fast.engine.memory.activations import ActivationStore
 from mmlu_fast.engine.memory.weights import Weights
-from mmlu_fast.engine.packing.packs import Pack, Tree, split_tree
+from mmlu_fast.engine.packing.packs import Pack, Tree
 from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.engine.paths.self_check import TreeCheck
 from mmlu_fast.engine.runtime.failures import Unsupported, trial
+from mmlu_fast.engine.waves import ExecutionPath, Job, Unit
 from mmlu_fast.kernels.backends import upload
 
 
@@ -38,14 +39,13 @@ class TreePath(ExecutionPath):
             self.fused = {i: self._shape.read(i).with_form(form) for i, form in known.fused.items() if self._shape}
             self.why_unfused = known.why_unfused
             return
-        tokens = upload(probe[:3].astype(np.int64), self.model.device)[None]
+        self._probe, tokens = probe, upload(probe[:3].astype(np.int64), self.model.device)[None]
+        self._check = self._new_check()
         with weights.embedding_of(probe):
-            self._check = TreeCheck(stack, probe)
             states = stack.begin(tokens, None).states
         self.head = find_head(self.model, partial(stack.finish, tokens, None, states), weights.head)
-        if isinstance(self.head, OwnHead) and (weights.streamed or self.head.module is None):
+        if isinstance(self.head, OwnHead) and (weights.head or self.head.module is None):
             raise Unsupported(self.head.reason)
-        weights.require_light(self._check.inputs[1])
         if not weights.streamed:  # streamed layers are checked during the first wave, which loads them anyway
             for _ in self.layers():
                 pass
@@ -54,38 +54,32 @@ class TreePath(ExecutionPath):
         forms = {index: layer.form for index, layer in self.fused.items()}
         return Findings(maker_of(self.head), self.stack.extra_outputs, forms, self.why_unfused)
 
-    def waves(self, job: Job) -> Iterator[Sequence[Unit]]:
+    def units(self, job: Job, sequences: np.ndarray) -> list[Unit]:
         requests = job.requests
-        if self.weights.streamed:
-            orders = split_tree(requests, job.sequences, self.weights.plan.wave_tokens)
-        elif job.audited:
-            orders = [requests.sorted_from(job.sequences, job.audited[0])]
-        else:
-            orders = [requests.sorted(job.sequences)[0]]
-        trees = [Tree(requests, order) for order in orders]
-        job.usage.expect(sum(map(len, trees)))
-        for tree in trees:
-            # Where a prefix is carried from pack to pack, the audited sequence is cut in two, so that it sees that.
-            carries = job.audited and len(tree) > job.pack_tokens
-            first_tokens = int(requests.lengths[job.audited[0]]) // 2 if carries else None
-            caches: list[PrefixCache] = [{} for _ in self.stack.layers]
-            units = (PackState(self, pack, caches, job.isolate) for pack in tree.packs(job.pack_tokens, first_tokens))
-            yield from [list(units)] if self.weights.streamed else ([unit] for unit in units)
+        tree = Tree(
+            requests, requests.sorted_from(sequences, job.audited[0]) if job.audited else requests.sorted(sequences)[0]
+        )
+        # Where a prefix is carried from pack to pack, the audited sequence is cut in two, so that it sees that.
+        carries = job.audited and len(tree) > job.pack_tokens
+        first_tokens = int(requests.lengths[job.audited[0]]) // 2 if carries else None
+        caches: list[PrefixCache] = [{} for _ in self.stack.layers]
+        return [PackState(self, pack, caches, job.isolate) for pack in tree.packs(job.pack_tokens, first_tokens)]
 
-    def layers(self) -> Generator[int, None, None]:
+    def layers(self, first: int = 0, several_blocks: bool = False) -> Generator[int, None, None]:
         """The first time round, each is checked, and fused if it can be."""
         check = self._check
-        with closing(self.weights.layers()) as indices:
+        with closing(super().layers(first, several_blocks)) as indices:
             for index in indices:
                 if check:
                     self._check_and_fuse(index, check)
                 yield index
         if check:
             check.whole(resident=not self.weights.streamed)
-            self._check = None
+            self._check = self._new_check() if first else None  # a wave that was taken up midway missed some layers
 
-    def activation_store(self) -> ActivationStore:
-        return self.weights.activation_store()
+    def _new_check(self) -> TreeCheck:
+        with self.weights.embedding_of(self._probe):
+            return TreeCheck(self.stack, self._probe)
 
     def _check_and_fuse(self, index: int, check: TreeCheck) -> None:
         fused = None
@@ -107,7 +101,7 @@ class TreePath(ExecutionPath):
             self.why_unfused[index] = type(reason)(str(reason))  # without its traceback, which holds tensors
 
 
-@dataclass
+@dataclass(eq=False)
 class PackState:
     """A pack on its way through the layers."""
 
@@ -117,13 +111,12 @@ class PackState:
     isolate: bool
     states: Tensor = field(init=False)
     calls: list[LayerCall] = field(init=False)
-    scored_only: bool = False  # the states are those of the scored rows
 
     @property
     def tokens(self) -> np.ndarray:
         return self.pack.tokens
 
-    def begin(self) -> None:
+    def begin(self, layers: int = 0, notes: Any = None) -> None:
         placed = self.pack.on(self.path.model.device)
         inputs = self.path.stack.begin(placed.tokens, placed.position_ids)
         self.states, self.calls = inputs.states, inputs.calls
@@ -131,8 +124,8 @@ class PackState:
     def run_layer(self, index: int) -> None:
         attention, call = PackAttention(self.pack, self.caches[index], self.isolate), self.calls[index]
         if fused := self.path.fused.get(index):
-            self.scored_only = index == len(self.calls) - 1 and len(self.pack.scored) < len(self.tokens)
-            self.states = fused(self.states, call, attention, scored_only=self.scored_only)
+            scored_only = index == len(self.calls) - 1 and len(self.pack.scored) < len(self.tokens)
+            self.states = fused(self.states, call, attention, scored_only=scored_only)
         else:
             self.states = self.path.stack.run(index, self.states, call, attention)
 
@@ -141,12 +134,18 @@ class PackState:
         for start in range(0, len(placed.scored), head.most_reads):
             part = slice(start, start + head.most_reads)
             rows = placed.scored[part]
-            if self.scored_only:
+            if self.states.shape[-2] < len(self.tokens):  # the last layer has kept only the scored rows
                 states = self.states[..., part, :]
             else:
                 states = self.states.index_select(-2, rows.to(self.states.device))
             finish = partial(self.path.stack.finish, placed.tokens[:, rows], placed.position_ids[:, rows], states)
             yield HeadInput(self.pack.reads[part], head.take(finish, lambda last: last[0]))
 
+    def tensors(self) -> dict[str, Tensor]:
+        return tensors_among(leaves({"states": self.states, "calls": self.calls}, "pack"))
+
+    def notes(self) -> None:
+        return None
+
     def close(self) -> None:
-        vars(self).pop("states", None)
+        vars(self).update(states=None, calls=[])

@@ -29,6 +29,10 @@ def parse_device(device: str | int | torch.device) -> torch.device | None:
     return best_device() if device == "cuda" else parsed
 
 
+def is_absent_gpu(device: str | int | torch.device) -> bool:
+    return str(device).partition(":")[0] == "cuda" and not torch.cuda.is_available()
+
+
 def best_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
@@ -65,7 +69,5 @@ def usual_dtype(config: Any, device: torch.device) -> torch.dtype:
     stated = getattr(config, "dtype", None) or getattr(config.get_text_config(decoder=True), "dtype", None)
     if device.type == "cpu" or stated not in DTYPES:
         return torch.float32
-    emulated = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
-    quantisation = getattr(config, "quantization_config", None)
-    awq = isinstance(quantisation, dict) and quantisation.get("quant_method") == "awq"  # its kernels lack bfloat16
-    return torch.float16 if stated == torch.bfloat16 and (emulated or awq) else stated
+    emulated = device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] < 8
+    return torch.float16 if stated == torch.bfloat16 and emulated else stated

@@ -13,7 +13,7 @@ from mmlu_fast.queries import ProgressSink
 class Usage:
     def __init__(self, device: torch.device, weights_held: int, sink: ProgressSink | None) -> None:
         self._device, self._weights_held, self._sink = device, weights_held, sink
-        self._tokens, self._expected = 0.0, 0
+        self._tokens, self._expected = 0.0, 0.0
         self.later_tokens: Callable[[], int] = lambda: 0  # beyond those expected, as far as they are known
         self._process = psutil.Process()
         self._first_rss = self._top_rss = self._process.memory_info().rss
@@ -31,10 +31,12 @@ class Usage:
         self._expected = self.tokens + tokens
         self.advance(0)
 
-    def advance(self, tokens: float) -> None:
-        self._tokens += tokens
+    def advance(self, tokens: float, restored: bool = False) -> None:
+        """What is `restored` was computed by an earlier attempt."""
+        self._tokens += 0 if restored else tokens
+        self._expected -= tokens if restored else 0
         if self._sink:
-            self._sink.show(self.tokens, self._expected + self.later_tokens())
+            self._sink.show(self.tokens, round(self._expected) + self.later_tokens())
         if self._device.type != "cuda":
             self._top_rss = max(self._top_rss, self._process.memory_info().rss)
 

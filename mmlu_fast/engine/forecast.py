@@ -1,0 +1,64 @@
+"""What a run would do and cost, with no weight read."""
+
+from typing import Any
+
+import numpy as np
+
+from mmlu_fast.engine.memory.plan import TREE_PATHS
+from mmlu_fast.engine.packing.packs import split_tree
+from mmlu_fast.engine.packing.stages import Stages
+from mmlu_fast.engine.packing.stream import QueryStream
+from mmlu_fast.engine.placement import Placement
+from mmlu_fast.engine.rehearsal import rehearse
+from mmlu_fast.engine.runtime.devices import dtype_name
+from mmlu_fast.queries import Share
+
+
+def forecast(placement: Placement, queries: QueryStream) -> dict[str, Any]:
+    """Padding is not counted, so on `cached` and `plain` the tokens are a lower bound."""
+    handle, ladder, on_host = placement.handle, placement.ladder(), placement.device.type == "cpu"
+    longest = max(query.fed_tokens(handle.encoder_decoder) for group in queries for query in group)
+    longest = min(longest, queries.wanted.max_length)
+    ladder.rule_out(longest)
+    placement.plan(longest, ladder.rung, from_config=True)  # a refusal comes before any wait
+    if handle.checkpoint and placement.structure.blocks:
+        rehearse(ladder, handle.checkpoint, longest)
+    plan, (size, stored) = placement.plan(longest, ladder.rung, from_config=True), placement.source.estimated_sizes
+
+    shares, waves, pairs = ladder.rung in (*TREE_PATHS, "cached"), [], 0
+    for stage in Stages(queries, handle.decoder_start, Share(), plan.wave_tokens):
+        requests, most = stage.requests, plan.wave_tokens or int(stage.requests.input_lengths.sum())
+        for wave in split_tree(requests, np.arange(len(requests.lengths)), most, shares=shares):
+            order, shared = requests.sorted(wave) if shares else (wave, 0)
+            lengths = requests.input_lengths[order]
+            waves.append(int((lengths - shared).sum()))
+            pairs += int((lengths * (lengths + 1) - shared * (shared + 1)).sum()) // 2
+
+    read = sent = stored.whole
+    if plan.streamed and not plan.keeps_weights:
+        blocks = sum(-(-tokens // min(plan.block_tokens, max(plan.strand_tokens, 8 * longest))) for tokens in waves)
+        read = len(waves) * stored.whole
+        sent = read + (blocks - len(waves)) * stored.all_experts
+        read = read if plan.keeps_experts else sent
+    if plan.streamed:
+        sent += sum(waves) * size.depth * size.carried
+    return {
+        "parameters": placement.structure.base.num_parameters(),
+        "format": placement.quantisation,
+        "device": str(placement.device),
+        "dtype": dtype_name(placement.dtype),
+        "expected_path": ladder.name,
+        "why_no_faster": ladder.reason,
+        "weights": "packed on the device" if plan.keeps_weights else "streamed" if plan.streamed else "resident",
+        "weight_size_bytes": size.weights,
+        "stored_size_bytes": stored.whole,
+        "estimated_peak_bytes": plan.peak,
+        "host_memory_bytes": plan.peak if on_host else plan.host_bytes,
+        "longest_prompt": longest,
+        "computed_tokens": sum(waves),
+        "pack_tokens": plan.pack_tokens,
+        "waves": len(waves) if plan.streamed else None,
+        "read_bytes": read,
+        "sent_to_device_bytes": None if on_host else sent,
+        "flop": sum(waves) * size.operations + pairs * size.pair_operations,
+    }

@@ -1,0 +1,131 @@
+"""A mixture whose experts pass through the device a few at a time, over a block of tokens that stays there.
+
+Sending tokens to the experts would cost far more of the bus than sending each packed expert to the tokens.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmlu_fast.engine.layers.experts import FusedExperts
+from mmlu_fast.engine.layers.llama_shape import LlamaShape
+from mmlu_fast.engine.layers.own_products import fastest_products
+from mmlu_fast.engine.memory.plan import MemoryPlan
+from mmlu_fast.engine.memory.read_ahead import ReadAhead
+from mmlu_fast.engine.memory.reader import Reader
+from mmlu_fast.engine.memory.skeleton import SkeletonLoader, Tensors
+from mmlu_fast.engine.model import internals
+from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.runtime.failures import Unsupported
+from mmlu_fast.engine.runtime.tasks import current_task
+
+
+class Routed(NamedTuple):
+    """What a unit asks of a mixture."""
+
+    experts: "StreamedExperts"
+    states: Tensor  # [tokens, width]
+    chosen: Tensor  # [tokens, experts for each]
+    shares: Tensor
+
+
+class ExpertSupply(NamedTuple):
+    """Layers are read ahead at the same time, so experts have a reader and a stream of their own."""
+
+    model: LanguageModel
+    loader: SkeletonLoader
+    reader: Reader
+    loads: ReadAhead
+    plan: MemoryPlan
+
+
+class StreamedExperts:
+    """Takes over the module, whose parameters from then on have room for one expert."""
+
+    def __init__(self, module: Any, names: list[str], supply: ExpertSupply) -> None:
+        self._module, self._names, self._supply, self._count = module, names, supply, module.num_experts
+        model, loader = supply.model, supply.loader
+        self._blanks = {name: loader.blanks[name][:1] for name in names}
+        loader.install(self._blanks)
+        by_name = [loader.specs[name].by_expert(self._count) for name in names]
+        self._specs = [dict(zip(names, own, strict=True)) for own in zip(*by_name, strict=True)]
+        for name, spec in self._specs[0].items():
+            spec.require_shape(model.base, self._blanks[name].shape)
+        self._fused = None
+        if internals.are_gated_experts(module) and module.down_proj.dtype == model.dtype:
+            with suppress(Unsupported):
+                self._fused = FusedExperts(module, LlamaShape(model, {}).activation(module.act_fn))
+        parent = model.base.get_submodule(names[0].rsplit(".", 2)[0])
+        self._weights_inputs = internals.is_llama4_mixture(parent)
+        owner, forward = (parent, partial(self._llama4, parent)) if self._weights_inputs else (module, self._forward)
+        vars(owner).update(forward=forward, mmlu_fast_streams=True)
+        self._turn: ExitStack | None = None
+        self._first: Tensors = {}
+
+    def begin_turn(self, turn: ExitStack, keep: bool) -> None:
+        """Its layer is in place for as long as `turn` lasts. With `keep`, its experts wait in host memory."""
+        self._turn = turn
+        turn.callback(vars(self).update, _turn=None, _first={})
+        if keep:
+            turn.enter_context(self._supply.reader.holding(self._stored(range(self._count))))
+        else:
+            for part in (part for weight in self._stored(range(self._count)) for part in weight.parts):
+                part.announce()
+
+    def answer(self, requests: Sequence[Routed]) -> Sequence[Tensor]:
+        """Each request's float32 sum over its experts."""
+        states, chosen, shares = (torch.cat([request[i] for request in requests]) for i in (1, 2, 3))
+        experts, order = chosen.flatten().sort(stable=True)
+        counts = experts.bincount(minlength=self._count).tolist()
+        tokens, weights = (order // chosen.shape[1]).split(counts), shares.flatten()[order].split(counts)
+        total, plan = torch.zeros_like(states, dtype=torch.float32), self._supply.plan
+        used, self._first = [e for e in range(self._count) if counts[e]], {}
+        groups = [used[i : i + plan.expert_group] for i in range(0, len(used), plan.expert_group)]
+        with closing(self._supply.loads.in_turn([partial(self._load, group) for group in groups])) as loaded:
+            for group, own in zip(groups, loaded, strict=True):
+                for at, e in enumerate(group):
+                    for rows, share in zip(*(x[e].split(plan.pack_tokens) for x in (tokens, weights)), strict=True):
+                        total.index_add_(0, rows, self._one(own[at], states.index_select(0, rows), share))
+        return total.split([len(request.states) for request in requests])
+
+    def _forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if task := current_task():
+            return task.ask(Routed(self, hidden_states, top_k_index, top_k_weights)).to(hidden_states.dtype)
+        # Only checks run outside a task. They ask how tokens meet, so one expert can stand for all.
+        if self._turn and not self._first:
+            self._first = self._load([0])[0]
+        return self._one(self._first or self._blanks, hidden_states, top_k_weights.sum(1)).to(hidden_states.dtype)
+
+    def _llama4(self, mixture: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        states = hidden_states.reshape(-1, hidden_states.shape[-1])
+        scores, logits = mixture.router(states)
+        chosen = logits.topk(mixture.top_k).indices
+        return self._forward(states, chosen, scores.gather(1, chosen)).add_(mixture.shared_expert(states)), logits
+
+    def _one(self, expert: Tensors, states: Tensor, shares: Tensor) -> Tensor:
+        module = self._module
+        try:
+            self._supply.loader.install(expert)
+            if self._fused:
+                return self._fused.weighted(0, states, shares)
+            module.num_experts = 1
+            with fastest_products(self._supply.model):
+                if self._weights_inputs:
+                    return type(module).forward(module, states * shares[:, None]).float()
+                chosen = torch.zeros_like(shares, dtype=torch.int64)
+                return type(module).forward(module, states, chosen[:, None], shares[:, None]).float()
+        finally:
+            module.num_experts = self._count
+            self._supply.loader.install(self._blanks)
+
+    def _load(self, experts: Sequence[int]) -> list[Tensors]:
+        loader, reader = self._supply.loader, self._supply.reader
+        with reader.holding(self._stored(experts), only_remote=True):
+            return [loader.make(self._names, self._specs[e], reader) for e in experts]
+
+    def _stored(self, experts: Sequence[int]) -> list[Any]:
+        return [source.weight for e in experts for spec in self._specs[e].values() for source in spec.sources]

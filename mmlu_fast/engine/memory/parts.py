@@ -1,0 +1,75 @@
+"""Which of a model's parameters are streamed, and in what pieces."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from mmlu_fast.engine.model import internals
+from mmlu_fast.engine.model.language_model import LanguageModel
+
+_TOKEN_TABLES = ("embed_tokens", "embed_tokens_per_layer")
+
+
+def needed_parameters(model: LanguageModel) -> dict[str, nn.Parameter]:
+    """Other parts, such as a vision tower, are never run."""
+    unused = tuple(
+        f"{name}."
+        for name, part in model.base.named_modules()
+        if name and isinstance(part, PreTrainedModel) and all(m is not model.layers for m in part.modules())
+    )
+    named = model.base.named_parameters(remove_duplicate=False)
+    return {name: p for name, p in named if model.encoder_decoder or not name.startswith(unused)}
+
+
+class StreamedParts:
+    """All by name. `by_rows` says whether a parameter's rows can be read one by one."""
+
+    def __init__(self, model: LanguageModel, by_rows: Callable[[str], bool] = lambda _: True) -> None:
+        self.parameters = parameters = needed_parameters(model)
+        names = {module: name for name, module in model.base.named_modules()}
+        head = model.base.get_output_embeddings()
+
+        def rows_of(module: nn.Module) -> bool:
+            return f"{names[module]}.weight" in parameters and by_rows(f"{names[module]}.weight")
+
+        self.tables = {  # of which only the rows in use are read
+            f"{name}.weight": module
+            for module, name in names.items()
+            if isinstance(module, nn.Embedding) and (module is model.embedding or name.endswith(_TOKEN_TABLES))
+            if rows_of(module)
+        }
+        self.head = f"{names[head]}.weight" if type(head) is nn.Linear and rows_of(head) else None  # read in slices
+        # By layer: each mixture's stacked parameters, which pass through a few experts at a time, and all the others.
+        self.experts = [
+            {module: [f"{names[module]}.{leaf}" for leaf in module._parameters] for module in _mixtures(block)}
+            for block in model.blocks
+        ]
+        stacked = {name for layer in self.experts for own in layer.values() for name in own}
+        self.layers = [
+            [name for name in parameters if name.startswith(f"{names[block]}.") and name not in stacked]
+            for block in model.blocks
+        ]
+        streamed = {self.head, *self.tables, *stacked, *(name for layer in self.layers for name in layer)}
+        self.rest = [name for name in parameters if name not in streamed]
+
+
+def _mixtures(block: nn.Module) -> list[Any]:
+    """An adapter on the experts needs them all in place, and so does a hook."""
+    found = []
+    for parent in block.modules():
+        for module in parent.children():
+            llama4 = internals.is_llama4_mixture(parent) and module is parent.experts
+            if (llama4 or internals.sums_its_experts(module)) and not hasattr(parent, "base_layer"):
+                own, count = list(module._parameters.values()), module.num_experts
+                stacked = len(own) == len(list(module.parameters())) and all(p.shape[:1] == (count,) for p in own)  # type: ignore[union-attr]
+                touched = [parent, module] if llama4 else [module]
+                hooks = [hook for m in touched for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
+                if (
+                    stacked
+                    and all(map(internals.only_records_outputs, hooks))
+                    and not any("forward" in vars(m) for m in touched)
+                ):
+                    found.append(module)
+    return found

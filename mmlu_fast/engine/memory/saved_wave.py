@@ -1,0 +1,71 @@
+"""A wave's states on disk, so that a kill costs minutes although the wave takes hours."""
+
+import os
+import pickle
+import time
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from mmlu_fast.errors import warn
+
+SECONDS_BETWEEN = 300
+
+
+class SavedWave(NamedTuple):
+    run: str  # the model, its dtype and this release
+    queries: list[int]  # by number
+    pack_tokens: int
+    tokens: int
+    layout: str  # a digest of its path and its units
+    layer: int  # the one that is under way
+    strands: int  # that have passed that layer
+    units: list[dict[str, Any]]
+
+
+class WaveFile:
+    """Only a shortcut: one that is damaged or does not fit this run is passed over, and its work is done again."""
+
+    def __init__(self, path: Path, run: str) -> None:
+        self._path, self.run, self._last = path, run, time.monotonic()
+
+    def read(self) -> SavedWave | None:
+        if not self._path.exists():
+            return None
+        try:
+            with zipfile.ZipFile(self._path) as archive:  # torch does not look at the checksums that it writes
+                if name := archive.testzip():
+                    raise ValueError(name)
+            saved = SavedWave(**torch.load(self._path, mmap=True, weights_only=True))
+        except (OSError, RuntimeError, TypeError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
+            warn(f"{self._path} is damaged, so its work is done again")
+            return None
+        return saved if saved.run == self.run else None
+
+    def write_if_due(self, wave: Callable[[], SavedWave]) -> None:
+        if time.monotonic() - self._last < SECONDS_BETWEEN:
+            return
+        partial = self._path.with_suffix(".tmp")
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                torch.save(wave()._asdict(), file)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, self._path)
+        except (OSError, RuntimeError) as error:
+            cause = error.__context__ or error
+            warn(f"cannot save the wave's states as {self._path} ({cause}), so a kill may lose more than minutes")
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+            self._last = time.monotonic()
+
+    def remove(self) -> None:
+        for path in (self._path, self._path.with_suffix(".tmp")):
+            with suppress(OSError):
+                path.unlink()

@@ -1,0 +1,101 @@
+"""Where streamed weights would come from, and how large they are there."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from mmlu_fast.engine.layers.linear import is_plain
+from mmlu_fast.engine.memory.adapters import adapted_skeleton
+from mmlu_fast.engine.memory.footprint import Footprint, StoredSize
+from mmlu_fast.engine.memory.parts import StreamedParts
+from mmlu_fast.engine.memory.specs import WeightSpec, checkpoint_specs, direct_specs
+from mmlu_fast.engine.memory.streaming import refusal, streamed_parts
+from mmlu_fast.engine.model.checkpoint import Checkpoint
+from mmlu_fast.engine.model.foreign_code import ForeignCode
+from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.runtime.failures import Failure
+from mmlu_fast.engine.storage.packed import WIDENING_BYTES, Packed
+from mmlu_fast.engine.storage.stored import HostTensor
+
+
+class WeightSource:
+    """A checkpoint, or with none, the caller's own model in host memory."""
+
+    def __init__(self, structure: LanguageModel, checkpoint: Checkpoint | None, device: torch.device) -> None:
+        self._structure, self._checkpoint, self._device = structure, checkpoint, device
+
+    def skeleton(self) -> tuple[LanguageModel, Mapping[str, WeightSpec]]:
+        """A new one to stream into, with how each of its parameters is made."""
+        if checkpoint := self._checkpoint:
+            model = LanguageModel(checkpoint.skeleton(self._structure.dtype), self._device)
+            return adapted_skeleton(model, self._specs, checkpoint) if checkpoint.adapter else (model, self._specs)
+        # A copy of the structure is streamed into, so that the caller's model is never touched.
+        base = self._structure.base
+        blanks = {id(p): nn.Parameter(p.detach().to("meta"), requires_grad=False) for p in base.parameters()}
+        return LanguageModel(copy.deepcopy(base, blanks), self._device), self._specs
+
+    @cached_property
+    def sizes(self) -> tuple[Footprint, StoredSize]:
+        """From the shards' headers."""
+        adapted = self._checkpoint and self._checkpoint.adapter
+        model, specs = self.skeleton() if adapted else (self._structure, self._specs)
+        parts, sizes, seen = streamed_parts(model, specs), {}, set()
+        for name in parts.parameters:
+            sources = specs[name].sources if name in specs else ()
+            sizes[name] = 0 if id(sources) in seen else sum(source.weight.nbytes for source in sources)
+            seen.add(id(sources))
+        packed = [s.weight for spec in specs.values() for s in spec.sources if isinstance(s.weight, Packed)]
+        stored = StoredSize.of(parts, sizes, bool(packed))
+        at_once = max((weight.step * math.prod(weight.shape[1:]) for weight in packed), default=0)
+        return Footprint.of(model, parts), replace(stored, largest=stored.largest + at_once * WIDENING_BYTES * 2 // 3)
+
+    @cached_property
+    def estimated_sizes(self) -> tuple[Footprint, StoredSize]:
+        """With no download. Without the files, every matrix of a layer counts as quantised; in MXFP4, its experts."""
+        model, checkpoint = self._structure, self._checkpoint
+        if not checkpoint or (checkpoint.is_at_hand and not checkpoint.needs_its_library):
+            return self.sizes
+        parts, seen = StreamedParts(model), set()
+        stated = checkpoint and checkpoint.format
+        plain = (checkpoint and checkpoint.stated_dtype) or model.dtype
+        narrowed = {name for layer in parts.experts for names in layer.values() for name in names}
+        narrowed |= set() if stated and stated.name == "mxfp4" else {name for layer in parts.layers for name in layer}
+        sizes = {}
+        for name, p in parts.parameters.items():
+            bits = stated and name in narrowed and p.ndim > 1 and not name.endswith("bias") and stated.bits
+            sizes[name] = 0 if id(p) in seen else p.numel() * (bits or 8 * plain.itemsize) / 8
+            seen.add(id(p))
+        return Footprint.of(model, parts), StoredSize.of(parts, sizes, bool(stated))
+
+    def why_not_streamed(self, foreign: Sequence[ForeignCode], *, from_config: bool) -> str | None:
+        model, checkpoint = self._structure, self._checkpoint
+        if not model.blocks:
+            return "it has no single list of layers"
+        inner = {None, *model.base.modules()} - {model.base, model.base.get_output_embeddings()}
+        if outer := [code for code in foreign if code.module not in inner]:
+            return f"it has {outer[0].description}, and a streamed head has no logits to give that"
+        if checkpoint is None:
+            if model.adapter_reads_prompt:
+                return "its adapter works on the whole prompt, and such a one streams only when given by folder"
+            if not all(p.is_cpu and is_plain(p) for p in model.base.parameters()):
+                return "a loaded model streams only from plain float weights on the CPU"
+        elif checkpoint.format and checkpoint.needs_its_library:
+            return f"its format, {checkpoint.format.name}, is one that only its own library reads"
+        elif not from_config and not checkpoint.tensors:
+            return "its weights are not in safetensors files"
+        return None
+
+    @cached_property
+    def _specs(self) -> Mapping[str, WeightSpec]:
+        if self._checkpoint is None:
+            named = self._structure.base.named_parameters(remove_duplicate=False)
+            return direct_specs({name: HostTensor(name, p) for name, p in named})
+        try:
+            return checkpoint_specs(self._structure, self._checkpoint.weights)
+        except Failure as failure:
+            raise refusal(str(failure)) from failure

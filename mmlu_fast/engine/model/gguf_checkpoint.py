@@ -1,0 +1,132 @@
+"""A GGUF file, or one split into several, as a checkpoint under transformers' names."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from mmlu_fast.engine.model.checkpoint import Checkpoint, explained
+from mmlu_fast.engine.model.gguf_config import ARCHITECTURES, gguf_config
+from mmlu_fast.engine.model.gguf_tokenizer import gguf_tokenizer
+from mmlu_fast.engine.storage.formats import Format
+from mmlu_fast.engine.storage.ggml import ggml_weight
+from mmlu_fast.engine.storage.packed import Weight, then
+from mmlu_fast.engine.storage.stored import FileTensor, LocalFile, Stamp, damaged, read_whole
+from mmlu_fast.errors import ModelError, UsageError, import_extra
+
+_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_IN_LAYER = {
+    "attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm",
+    "attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj", "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj", "attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm",
+    "ffn_gate": "mlp.gate_proj", "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj", "ffn_gate_inp": "mlp.gate",
+}  # fmt: skip
+_IN_GEMMA = {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_EXPERTS = {
+    "ffn_gate_exps": ("gate_proj", "w1"),
+    "ffn_up_exps": ("up_proj", "w3"),
+    "ffn_down_exps": ("down_proj", "w2"),
+}
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, name: str, revision: str | None) -> None:
+        if revision:
+            raise UsageError(f"{name} is a file, so it has no revision")
+        self._paths = _split_files(Path(name).expanduser())
+        self.name, self.commit, self.revision, self.trust_remote_code = str(self._paths[0]), None, None, False
+        self._stamps = {path: Stamp.of(path.stat()) for path in self._paths}
+        self._gguf, self._stored = import_extra("gguf", "gguf"), dict[str, Weight]()
+        self._types: Counter[str] = Counter()  # bytes
+        self._metadata, *_ = (self._read(path) for path in self._paths)
+        self._architecture = self._metadata.get("general.architecture")
+        if self._architecture not in ARCHITECTURES:
+            raise ModelError(
+                f"{name} holds a {self._architecture} model, and GGUF is read only for {', '.join(ARCHITECTURES)}. "
+                "Use the model's safetensors checkpoint"
+            )
+        with explained(f"read the config of {name}"):
+            stored: Any = self._stored.pop("rope_freqs.weight", None)
+            factors = stored and read_whole([stored])[stored]
+            self.config = gguf_config(self._metadata, {key: w.shape for key, w in self._stored.items()}, factors)
+
+    @cached_property
+    def format(self) -> Format:
+        number = self._metadata.get("general.file_type")
+        stated = next((kind.name for kind in self._gguf.LlamaFileType if kind == number), None)
+        kind = stated.partition("_")[2] if stated else self._types.most_common(1)[0][0]
+        return Format(f"gguf {kind}", None, lambda *_: [], bool(self._types.keys() - {"F32", "F16", "BF16"}))
+
+    @cached_property
+    def tensors(self) -> dict[str, FileTensor]:
+        return {key: part for key, w in self._stored.items() for part in w.parts if isinstance(part, FileTensor)}
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        found: dict[str, Weight] = {}
+        gemma, mixtral = self._architecture.startswith("gemma"), self.config.model_type == "mixtral"
+        names = _IN_LAYER | (_IN_GEMMA if gemma else {"ffn_gate_inp": "block_sparse_moe.gate"} if mixtral else {})
+        for key, weight in self._stored.items():
+            *layer, part, leaf = key.removeprefix("blk.").split(".")
+            stem = f"model.layers.{layer[0]}." if layer else ""
+            if gemma and part.endswith("norm"):  # stored with the 1 added that the model adds
+                weight = then(weight, lambda values: values - 1)
+            if self._architecture == "llama" and part in ("attn_q", "attn_k"):
+                weight = then(weight, partial(_half_against_half, self.config.head_dim), self.config.head_dim)
+            if part in _EXPERTS:
+                block = "block_sparse_moe" if mixtral else "mlp"
+                for i in range(weight.shape[0]):
+                    found[f"{stem}{block}.experts.{i}.{_EXPERTS[part][mixtral]}.{leaf}"] = _one_of(weight, i)
+            elif len(layer) > 1 or part not in (names if layer else _OUTER):
+                raise ModelError(f"{self.name} has {key}, which a {self.config.model_type} model would not use")
+            else:
+                found[f"{stem}{(names if layer else _OUTER)[part]}.{leaf}"] = weight
+        return {key: replace(weight, name=key) for key, weight in found.items()}  # type: ignore[type-var]
+
+    def tokenizer(self) -> Any:
+        with explained(f"read the tokenizer of {self.name}"):
+            return gguf_tokenizer(self._metadata, self._paths[0])
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        """Notes its tensors, and returns its metadata."""
+        file = LocalFile(path, self._stamps[path])
+        try:
+            reader = self._gguf.GGUFReader(path)
+        except (ValueError, IndexError, KeyError) as error:
+            raise damaged(path, error) from None
+        if reader.byte_order != "I":
+            raise ModelError(f"{path} is for a machine with the other byte order")
+        for t in reader.tensors:
+            shape = tuple(reversed(t.shape.tolist()))
+            self._stored[t.name] = ggml_weight(t.name, t.tensor_type, shape, file, int(t.data_offset))
+            self._types[t.tensor_type.name] += int(t.n_bytes)
+        return {key: field.contents() for key, field in reader.fields.items()}
+
+
+def _split_files(path: Path) -> list[Path]:
+    paths = [path]
+    if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name):
+        paths = [path.with_name(f"{split[1]}-{i + 1:05}-of-{split[2]}.gguf") for i in range(int(split[2]))]
+    if absent := [own for own in (path, *paths) if not own.is_file()]:
+        raise ModelError(f"there is no GGUF file at {absent[0]}")
+    return paths
+
+
+def _half_against_half(head_size: int, rows: Tensor) -> Tensor:
+    """llama.cpp rotates neighbouring pairs, and orders a Llama's queries and keys to suit."""
+    return rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _one_of(stacked: Any, index: int) -> Weight:
+    one = stacked.rows(index, index + 1)
+    if isinstance(one, FileTensor):
+        return replace(one, shape=one.shape[1:])
+    return replace(one, shape=one.shape[1:], parts=tuple(replace(p, shape=p.shape[1:]) for p in one.parts))

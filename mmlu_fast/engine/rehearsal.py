@@ -1,0 +1,87 @@
+"""Which path a checkpoint will take, found before any of its weights is read.
+
+A copy of its structure with narrower MLPs and random weights makes the self-check on the CPU, until each kind of layer
+has been through it.
+"""
+
+import copy
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import takewhile
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmlu_fast.engine.loop import run_wave
+from mmlu_fast.engine.memory.plan import MemoryPlan
+from mmlu_fast.engine.memory.specs import direct_specs
+from mmlu_fast.engine.memory.streaming import StreamedWeights
+from mmlu_fast.engine.model.checkpoint import Checkpoint
+from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.paths.ladder import Ladder
+from mmlu_fast.engine.runtime.failures import Unsupported
+from mmlu_fast.engine.runtime.sizes import MIB
+from mmlu_fast.engine.storage.stored import FileTensor, Pieces
+from mmlu_fast.engine.waves import Wave
+from mmlu_fast.errors import MMLUFastError, recorded_warnings
+
+_PROBE = np.arange(3, 27, dtype=np.int32)
+_NARROW = 64
+
+
+class _Noise:
+    """Stands in for a file of float32 values."""
+
+    name = "random weights"
+
+    def __init__(self, centre: float, spread: float) -> None:
+        self._values = torch.randn(10007, generator=torch.Generator().manual_seed(0), device="cpu") * spread + centre
+
+    def read_into(self, pieces: Pieces) -> None:
+        for start, buffer in pieces:
+            values = self._values.roll(-(start // 4))
+            for part in buffer.view(torch.float32).split(len(values)):
+                part.copy_(values[: len(part)])
+
+    def announce(self, offset: int, size: int) -> None:
+        pass
+
+
+def rehearse(ladder: Ladder, checkpoint: Checkpoint, longest: int) -> None:
+    """Takes the ladder down as far as a run would. If the copy cannot be made, its structure alone has to do."""
+    with suppress(MMLUFastError), recorded_warnings(silent=True):
+        while ladder.rung != "own":
+            try:
+                return _check(ladder, _narrowed(checkpoint), longest)
+            except Unsupported as reason:
+                ladder.step_down(reason)
+
+
+def _narrowed(checkpoint: Checkpoint) -> LanguageModel:
+    narrow = copy.copy(checkpoint)
+    narrow.config = copy.deepcopy(checkpoint.config)
+    settings = vars(narrow.config.get_text_config(decoder=True))
+    for name in ("intermediate_size", "intermediate_size_mlp", "d_ff", "ffn_dim"):
+        if type(settings.get(name)) is int and "state_size" not in settings:  # in Mamba it is the mixer's width
+            settings[name] = min(settings[name], _NARROW)
+    return LanguageModel(narrow.skeleton(torch.float32), torch.device("cpu"))
+
+
+def _check(ladder: Ladder, model: LanguageModel, longest: int) -> None:
+    def noise(name: str, p: Tensor) -> FileTensor:
+        file = _Noise(0, p.shape[-1] ** -0.5) if p.ndim > 1 else _Noise(1, 0.1)
+        return FileTensor(name, tuple(p.shape), torch.float32, file, 0)
+
+    specs = direct_specs({name: noise(name, p) for name, p in model.base.named_parameters(remove_duplicate=False)})
+    plan = replace(MemoryPlan(model.device, 64, 0, 0), wave_tokens=64, expert_group=1, layer_bytes=MIB, chunk_bytes=MIB)
+    types = getattr(model.text_config, "layer_types", None) or ()
+    kinds = [(repr(block), *types[i : i + 1]) for i, block in enumerate(model.blocks)]
+    last = max(map(kinds.index, kinds), default=0)
+    with model.borrowed():
+        path = ladder.start(StreamedWeights(model, specs, plan), _PROBE, max(longest, len(_PROBE)), None)
+        trial = path.trial(_PROBE)
+        with closing(run_wave(path, Wave([], trial)) if trial else path.layers()) as steps:
+            for _ in takewhile(lambda step: (step[1] if trial else step) != last, steps):  # type: ignore[index]
+                pass
+    ladder.assume_alike([kinds.index(kind) for kind in kinds])

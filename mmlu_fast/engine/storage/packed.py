@@ -1,0 +1,105 @@
+"""A weight that is stored as several narrow tensors, and how to widen any stretch of its rows."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from mmlu_fast.engine.storage.stored import Stored
+
+WIDENING_BYTES = 24  # held at most, for each value that is being widened
+
+
+class Cut(NamedTuple):
+    """Which entries of a part belong to which rows of the weight."""
+
+    dim: int = 0
+    per_row: Fraction = Fraction(1)
+
+    def of(self, start: int, stop: int) -> slice:
+        return slice(int(start * self.per_row), math.ceil(stop * self.per_row))
+
+
+ROWS, COLUMNS = Cut(), Cut(1)
+
+
+@dataclass(frozen=True)
+class Packed:
+    name: str
+    shape: tuple[int, ...]  # once widened
+    parts: tuple[Stored, ...]
+    cuts: tuple[Cut | None, ...]  # by part; None for one that every row needs whole
+    widen: Callable[..., Tensor]  # of the parts, cut alike: the rows' values in float32. It leaves them as they are
+    together: int = 1  # rows that cannot be widened apart, beyond what the cuts imply
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    @property
+    def step(self) -> int:
+        """A stretch of rows begins at a multiple of this."""
+        return math.lcm(self.together, *(cut.per_row.denominator for cut in self.cuts if cut))
+
+    def rows(self, start: int, stop: int) -> Self:
+        """For a weight that is `stored_by_rows`."""
+        stop = min(stop, self.shape[0])
+        spans = [cut and cut.of(start, stop) for cut in self.cuts]
+        parts = tuple(part.rows(s.start, s.stop) if s else part for part, s in zip(self.parts, spans, strict=True))
+        return replace(self, shape=(stop - start, *self.shape[1:]), parts=parts)
+
+    def widened(self, parts: Sequence[Tensor], rows: int, dtype: torch.dtype, most_values: int) -> Tensor:
+        """From its parts on the device, about `most_values` at a time."""
+        weight = torch.empty((rows, *self.shape[1:]), dtype=dtype, device=parts[0].device)
+        step = max(1, most_values // (math.prod(self.shape[1:]) * self.step)) * self.step
+        for start in range(0, rows, step):
+            stop = min(start + step, rows)
+            own = (
+                part[(slice(None),) * cut.dim + (cut.of(start, stop),)] if cut else part
+                for part, cut in zip(parts, self.cuts, strict=True)
+            )
+            weight[start:stop] = self.widen(*own).reshape(stop - start, *self.shape[1:])
+        return weight
+
+
+Weight = Stored | Packed
+
+
+def stored_by_rows(weight: Weight) -> bool:
+    """Whether any one row can be read by itself."""
+    return not isinstance(weight, Packed) or (weight.step == 1 and all(not cut or cut.dim == 0 for cut in weight.cuts))
+
+
+def then(weight: Weight, change: Callable[[Tensor], Tensor], together: int = 1) -> Packed:
+    """The weight with a change made to its float32 rows, so many `together`."""
+    if not isinstance(weight, Packed):
+        weight = Packed(weight.name, weight.shape, (weight,), (ROWS,), Tensor.float)
+    widen, rest = weight.widen, weight.shape[1:]
+    return replace(weight, widen=lambda *parts: change(widen(*parts).reshape(-1, *rest)), together=together)
+
+
+def fields(words: Tensor, bits: int) -> Tensor:
+    """The unsigned numbers that fill the last dimension, lowest bits first, as uint8."""
+    raw = words.reshape(-1).contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
+    if 8 % bits == 0:
+        return torch.stack([raw >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).flatten(-2)
+    count = raw.shape[-1] * 8 // bits
+    first = torch.arange(count, device=raw.device) * bits
+    low, high = (raw.index_select(-1, (first // 8 + i).clamp(max=raw.shape[-1] - 1)).short() for i in (0, 1))
+    return ((low | high << 8) >> (first % 8).short() & (1 << bits) - 1).to(torch.uint8)
+
+
+def looked_up(table: Tensor, codes: Tensor) -> Tensor:
+    return table.index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def spread(scale: Tensor, shape: Sequence[int], block: Sequence[int]) -> Tensor:
+    """A value for each block of the last two dimensions, in a shape that broadcasts over them."""
+    for dim in (-1, -2):
+        if scale.shape[dim] > 1 and block[dim] > 1:
+            scale = scale.repeat_interleave(block[dim], dim).narrow(dim, 0, shape[dim])
+    return scale

@@ -1,0 +1,92 @@
+"""`mmlu-fast plan`, given a config and a tokenizer and no weights."""
+
+import json
+
+import pytest
+import torch
+
+from mmlu_fast import evaluate
+from mmlu_fast.benchmark.rates import keep_product_rate
+from mmlu_fast.cli import main
+from mmlu_fast.engine import EngineOptions, ModelHandle
+from mmlu_fast.engine.placement import Placement
+from tests.engine.test_streaming import BY_NAME, CPU
+from tests.published_shapes import SHAPES, config_of
+from tests.tiny import saved
+
+QUESTIONS = ["--data=sample", "--subjects=anatomy,astronomy", "--limit=4", "--shots=2", "--max-length=2048"]
+LONGEST, WHOLE_TEST = 3147, 1_375_632  # in tokens, under SmolLM2's tokenizer
+
+
+@pytest.fixture
+def folder_of(tokenizer, tmp_path):
+    def write(config):
+        config.save_pretrained(tmp_path)
+        tokenizer.save_pretrained(tmp_path)
+        return tmp_path
+
+    return write
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(folder, *flags):
+        capsys.readouterr()
+        assert main(["plan", str(folder), "--json", *QUESTIONS, *flags]) == 0, capsys.readouterr().err
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_the_path_is_foreseen(name, folder_of, plan):
+    assert plan(folder_of(BY_NAME[name].model().config), "--device=cpu")["expected_path"] == BY_NAME[name].path
+
+
+def test_it_is_for_a_card_that_is_not_there(folder_of, plan, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    folder = folder_of(BY_NAME["Qwen3.5"].model().config)
+    found = plan(folder, "--device=cuda", "--max-memory=1GiB")
+    assert (found["device"], found["expected_path"], found["weights"]) == ("cuda", "cached", "resident")
+    assert main(["plan", str(folder), "--device=cuda", *QUESTIONS]) == 2
+    assert "give the size of the card as --max-memory" in capsys.readouterr().err
+
+
+def test_the_work_and_the_time(llama, tokenizer, tmp_path, plan, monkeypatch, never_resident):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder, flags = saved(llama, tokenizer, tmp_path / "model"), ["--device=cpu", "--max-memory=64MiB"]
+    found, stats = plan(folder, *flags), evaluate(folder, max_memory="64MiB", **CPU).stats
+    products = 2 * sum(p.numel() for p in llama.model.layers.parameters() if p.ndim > 1) * stats.computed_tokens
+    assert found["computed_tokens"] == stats.computed_tokens and products < found["flop"] < 3 * products
+    assert found["read_bytes"] == sum(p.nbytes for p in llama.parameters()) and "least_seconds" not in found
+    keep_product_rate(torch.device("cpu"), "float32", 1e6)
+    assert plan(folder, *flags)["least_seconds"] == found["flop"] / 1e6
+    timed = plan(folder, *flags, "--tflops=1", "--read-rate=1KB")
+    assert (timed["least_seconds"], timed["bound_by"]) == (found["read_bytes"] / 1000, "reading")
+
+
+def placed(folder, monkeypatch, **options):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    placement = Placement(ModelHandle(folder), EngineOptions(only_planned=True, **options), None)
+    ladder = placement.ladder()
+    ladder.rule_out(LONGEST)
+    return placement.plan(LONGEST, ladder.rung, from_config=True)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_large_models_fit_small_cards_in_one_wave(name, folder_of, monkeypatch):
+    budget = SHAPES[name][0] * 2**30
+    found = placed(folder_of(config_of(name)), monkeypatch, device="cuda", max_memory=budget, max_host_memory="200GiB")
+    assert found.peak <= budget and found.wave_tokens > WHOLE_TEST and found.pack_tokens >= 256
+
+
+def test_so_they_do_on_a_cpu(folder_of, monkeypatch):
+    found = placed(folder_of(config_of("Qwen3-235B")), monkeypatch, device="cpu", max_memory="56GiB")
+    assert found.wave_tokens > WHOLE_TEST and found.keeps_experts
+
+
+def test_packed_sizes_are_counted(folder_of, monkeypatch):
+    nf4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    folder = folder_of(config_of("Llama-70B, AWQ", quantization_config=nf4))
+    for size, kept in (("48GiB", True), ("24GiB", False)):
+        assert placed(folder, monkeypatch, device="cuda", max_memory=size).keeps_weights == kept
