@@ -47,7 +47,7 @@ def bandwidth_limit(device: torch.device, size: int, seconds: float) -> float:
     """
     whole = torch.ones(size // 4, dtype=torch.float32, device=device)
     source, target = whole[: len(whole) // 2], whole[len(whole) - len(whole) // 2 :]
-    passes = [partial(target.copy_, source), source.neg_, whole.sum] * 3
+    passes: list[Callable[[], Any]] = [partial(target.copy_, source), source.neg_, whole.sum] * 3
     return whole.nbytes / min(seconds_a_call(work, device, seconds / len(passes)) for work in passes)
 
 

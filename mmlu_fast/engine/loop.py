@@ -65,8 +65,6 @@ def run_wave(path: ExecutionPath, wave: Wave) -> Generator[tuple[Unit, int | Non
     units = list(chain(*wave.strands))
     with ExitStack() as stack:
         store = stack.enter_context(closing(path.weights.activation_store()))
-        if path.model.rope_threshold is not None:
-            stack.enter_context(path.model.positions_forgotten())
         for unit in stack.enter_context(closing(path.weights.embedded(units))):
             stack.callback(unit.close)
             wave.begin(unit)

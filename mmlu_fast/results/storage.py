@@ -21,7 +21,7 @@ FORMAT_VERSION = 2  # version 1 with room for a null prediction, and written onl
 _MINUS_INFINITY = "-inf"  # strict JSON has no number for it
 _ROUNDING = 1e-3  # far above float32's error in a softmax, and far below any real mistake
 _LOGIT_ROUNDING = 0.125  # half a bfloat16 step at logits below 64, by which a log-probability may pass 0
-_ADDED = ("quantisation",)  # older files lack these, and older releases pass over them
+_ADDED = ("quantisation",)  # written only where set; a release that does not know them passes over them
 _OPTIONAL_OUTPUTS = ("probs", "logprobs", "prediction_norm", "rotations")
 
 
@@ -113,7 +113,8 @@ def question_record(question: QuestionResult) -> dict[str, Any]:
 
 
 def _members(instance: Any) -> dict[str, Any]:
-    return {field.name: getattr(instance, field.name) for field in fields(instance)}
+    members = {field.name: getattr(instance, field.name) for field in fields(instance)}
+    return {name: value for name, value in members.items() if value is not None or name not in _ADDED}
 
 
 def _dumps(value: object, indent: int | None = None) -> str:

@@ -99,29 +99,69 @@ def words_of(values, bits):
 
 
 def integers(method, bits=4, layout="gptq", shuffled=False):
-    """Written from the formats' descriptions. test_quantised.py has the makers' library read such files too."""
+    """Written from the formats' descriptions, for where gptqmodel is not installed."""
 
     def pack(weight):
         outputs, inputs = weight.shape
         groups = (torch.randperm(inputs) if shuffled else torch.arange(inputs)).int() // 32
         scales = (torch.rand(inputs // 32, outputs) / 2**bits + 0.01).half()
         zeros = torch.randint(2**bits // 2 - 1, 2**bits // 2 + 1, scales.shape)
+        zeros[0, 2] = 0
         codes = (weight.T / scales[groups] + zeros[groups]).round().clamp(0, 2**bits - 1).long()
         if method == "awq":
             order = torch.arange(outputs).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
             parts = {"qweight": words_of(codes[:, order], 4), "qzeros": words_of(zeros[:, order], 4)}
         else:
-            parts = {
-                "qweight": words_of(codes.T, bits).T,
-                "qzeros": words_of(zeros - int(layout == "gptq"), bits),
-                "g_idx": groups,
-            }
+            ones = words_of(torch.full_like(zeros, layout == "gptq"), bits)
+            parts = {"qweight": words_of(codes.T, bits).T, "qzeros": words_of(zeros, bits) - ones, "g_idx": groups}
         return parts | {"scales": scales}, ((codes - zeros[groups]) * scales[groups].float()).T
 
     config = {"quant_method": method, "bits": bits, "group_size": 32} | (
         {"checkpoint_format": layout} if method == "gptq" else {}
     )
     return lambda model, tokenizer, folder: repack(model, tokenizer, folder, pack, config)
+
+
+def by_gptqmodel(method, bits=4, layout="gptq"):
+    def write(model, tokenizer, folder):
+        library = pytest.importorskip("gptqmodel")
+        from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+        from gptqmodel.nn_modules.qlinear.torch_awq import AwqTorchLinear, dequantize_gemm
+        from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
+
+        config = library.QuantizeConfig(bits=bits, group_size=32, sym=False, quant_method=method, format=layout)
+
+        def pack(weight):
+            (outputs, inputs), dense = weight.shape, torch.nn.Linear(1, 1, bias=False)
+            groups = (torch.randperm(inputs) if method == "gptq" else torch.arange(inputs)).int() // 32
+            scales = 2.0 ** -torch.randint(bits + 1, bits + 3, (outputs, inputs // 32))  # its float16 is then exact
+            zeros = torch.randint(2**bits, scales.shape).float()
+            dense.weight.data = (torch.randint(2**bits, weight.shape) - zeros[:, groups]) * scales[:, groups]
+            own = (TorchLinear if method == "gptq" else AwqTorchLinear)(bits, 32, False, True, inputs, outputs)
+            own.pack(dense, scales, zeros, groups)
+            wide = (
+                own.dequantize_weight()
+                if method == "gptq"
+                else dequantize_gemm(own.qweight, own.qzeros, own.scales, 4, 32)
+            )
+            if layout == "gptq":
+                convert_gptq_v2_to_v1_format_module(own, config)
+            return own.state_dict(), wide.T
+
+        return repack(model, tokenizer, folder, pack, json.loads(json.dumps(config.to_dict())))
+
+    return write
+
+
+def fp8_by_gptqmodel(model, tokenizer, folder):
+    """Its weight_scale_inv divides."""
+
+    def pack(weight):
+        scale = 448 / weight.abs().amax(1, keepdim=True)
+        values = (weight * scale).to(torch.float8_e4m3fn)
+        return {"weight": values, "weight_scale_inv": scale[:, 0]}, values.float() / scale
+
+    return repack(model, tokenizer, folder, pack, {"quant_method": "fp8", "weight_scale_semantics": "inverse"})
 
 
 def mxfp4(_, tokenizer, folder):
@@ -148,6 +188,10 @@ FORMATS = {
     "gptq 3-bit": integers("gptq", 3, "gptq_v2"),
     "gptq 8-bit": integers("gptq", 8),
     "awq 4-bit": integers("awq"),
+    **{f"gptq {bits}-bit, by gptqmodel": by_gptqmodel("gptq", bits) for bits in (2, 3, 4, 8)},
+    "gptq 4-bit, version 2 by gptqmodel": by_gptqmodel("gptq", 4, "gptq_v2"),
+    "awq 4-bit, by gptqmodel": by_gptqmodel("awq", 4, "gemm"),
+    "fp8, with scales that divide": fp8_by_gptqmodel,
     "bitsandbytes nf4": bitsandbytes("nf4", True),
     "bitsandbytes fp4": bitsandbytes("fp4", False),
     "compressed-tensors int4": compressed("W4A16", "pack-quantized"),
@@ -253,14 +297,34 @@ def test_a_missing_or_misshapen_part_is_named(tokenizer, tmp_path, damage, messa
         evaluate(tmp_path / "packed", **CPU)
 
 
-def test_formats_that_we_cannot_read_are_named(llama, tokenizer, tmp_path):
-    edit_config(saved(llama, tokenizer, tmp_path), quantization_config={"quant_method": "exl9"})
-    with pytest.raises(ModelError, match="neither mmlu_fast nor transformers knows, exl9"):
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"quant_method": "exl9"}, "neither mmlu_fast nor transformers knows, exl9"),
+        ({"group_size": 64, "bits": 4}, "knows, one with no quant_method"),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "is rotated at run time"),
+    ],
+)
+def test_formats_that_cannot_be_loaded_are_named(llama, tokenizer, tmp_path, config, message):
+    edit_config(saved(llama, tokenizer, tmp_path), quantization_config=config)
+    with pytest.raises(ModelError, match=message):
         evaluate(tmp_path, **CPU)
-    edit_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 4, "version": "gemv"})
-    with pytest.raises(
-        BudgetError, match="cannot be streamed: its format, awq 4-bit, is one that only its own library"
-    ):
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"quant_method": "awq", "version": "gemv"},
+        {"format": "gptq_p", "bits": 3},
+        {"bits": 5},
+        {"dynamic": {"+:.*down_proj": {"bits": 6}}},
+        {"pack_dtype": "int16"},
+    ],
+    ids=str,
+)
+def test_other_layouts_are_left_to_their_library(llama, tokenizer, tmp_path, layout):
+    edit_config(saved(llama, tokenizer, tmp_path), quantization_config={"quant_method": "gptq", "bits": 4} | layout)
+    with pytest.raises(BudgetError, match=r"cannot be streamed: its format, \w+ .-bit, is one that only its own"):
         evaluate(tmp_path, max_memory="100KiB", **CPU)
 
 

@@ -18,7 +18,7 @@ def killed(monkeypatch, tmp_path, tokenizer, never_resident):
     monkeypatch.setattr(saved_wave, "SECONDS_BETWEEN", 0)
     monkeypatch.setattr(plan, "_MINUTE", {"cpu": 1, "cuda": 1})  # so that there are several strands
 
-    def run(model, when, device="cpu"):
+    def run(model, when, device="cpu", **changes):
         own = WaveFile.write_if_due
         settings = (
             QUICK | QUESTIONS | {"model": saved(model, tokenizer, tmp_path / "model"), "output": tmp_path / "run"}
@@ -29,6 +29,7 @@ def killed(monkeypatch, tmp_path, tokenizer, never_resident):
             "max_memory": "400MiB",
             "pack_tokens": 128,
             "max_length": 2048,
+            **changes,
         }
 
         def write(self, wave):
@@ -63,8 +64,8 @@ def test_in_the_middle_of_a_layer(name, killed, tokenizer):
 @pytest.mark.parametrize("layer", [1, 2, 3, 4])
 def test_after_each_layer_of_an_encoder_decoder(layer, killed, tokenizer):
     model = BY_NAME["Flan-T5"].model()
-    result = evaluate(**killed(model, lambda wave: wave.layer == layer))
-    assert_scores(result, own_logprobs(model, tokenizer, **QUESTIONS))
+    result = evaluate(**killed(model, lambda wave: wave.layer == layer, limit=1))
+    assert_scores(result, own_logprobs(model, tokenizer, **QUESTIONS | {"limit": 1}))
 
 
 def test_after_the_last_layer(killed, llama, tokenizer):

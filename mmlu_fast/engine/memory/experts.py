@@ -78,7 +78,7 @@ class StreamedExperts:
 
     def answer(self, requests: Sequence[Routed]) -> Sequence[Tensor]:
         """Each request's float32 sum over its experts."""
-        states, chosen, shares = (torch.cat([request[i] for request in requests]) for i in (1, 2, 3))
+        states, chosen, shares = map(torch.cat, zip(*(request[1:] for request in requests), strict=True))
         experts, order = chosen.flatten().sort(stable=True)
         counts = experts.bincount(minlength=self._count).tolist()
         tokens, weights = (order // chosen.shape[1]).split(counts), shares.flatten()[order].split(counts)

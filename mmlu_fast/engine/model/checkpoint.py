@@ -81,6 +81,8 @@ class Checkpoint:
         self.commit = path.parent.name if path.parent.parent.name == "snapshots" else self.revision
         if self.on_hub:  # a branch may move before the weights are fetched
             self.revision, self.by_ranges = self.commit, not download
+        if self.format and self.format.refusal:
+            raise ModelError(f"{self.name} {self.format.refusal}; load it with that, and pass the model")
         if self.format and self.needs_its_library and not internals.has_quantiser(method_of(self.quantisation)):
             raise ModelError(
                 f"{self.name} is in a format that neither mmlu_fast nor transformers knows, {self.format.name}"

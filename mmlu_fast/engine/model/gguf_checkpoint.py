@@ -47,7 +47,7 @@ class GgufCheckpoint(Checkpoint):
         self._gguf, self._stored = import_extra("gguf", "gguf"), dict[str, Weight]()
         self._types: Counter[str] = Counter()  # bytes
         self._metadata, *_ = (self._read(path) for path in self._paths)
-        self._architecture = self._metadata.get("general.architecture")
+        self._architecture = str(self._metadata.get("general.architecture"))
         if self._architecture not in ARCHITECTURES:
             raise ModelError(
                 f"{name} holds a {self._architecture} model, and GGUF is read only for {', '.join(ARCHITECTURES)}. "

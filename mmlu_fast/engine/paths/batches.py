@@ -1,7 +1,7 @@
 """Right-padded batches of similar length, through the model's own `forward`: the units of `cached` and `plain`."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ class Batch:
 
     def output(self) -> Any:
         """The model's, in one go. Streamed weights are not loaded for it, so there it shows only what follows them."""
-        with self.path.products():
+        with self._running():
             return self.forward(upload(self.rows, self.path.model.device))
 
     def begin(self, layers: int = 0, notes: Any = None) -> None:
@@ -78,17 +78,17 @@ class Batch:
         self._call = PausedForward(
             lambda: self.forward(upload(self.rows, device)), self.path.weights.swapped_layers, device
         )
-        with self.path.products():
+        with self._running():
             self._call.begin(notes or ())
 
     def run_layer(self, index: int) -> None:
         assert self._call
-        with while_running(self.path.products):
+        with while_running(self._running):
             self._call.run_layer(index)
 
     def resume(self) -> Any:
         assert self._call
-        with self.path.products():
+        with self._running():
             return self._call.finish()
 
     def finish(self) -> Iterable[HeadInput]:
@@ -111,6 +111,13 @@ class Batch:
         if self._call:
             self._call.close()
         self._call = None
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Dynamic RoPE would remember this batch's length for the next."""
+        model = self.path.model
+        with self.path.products(), nullcontext() if model.rope_threshold is None else model.positions_forgotten():
+            yield
 
 
 class Trial:

@@ -41,7 +41,6 @@ class PlainPath(BatchPath):
     def units(self, job: Job, sequences: np.ndarray) -> list[Unit]:
         requests, lengths = job.requests, job.requests.input_lengths[sequences]
         rows = 1 if self._alone else self.most_rows(job)
-        # Shortest first suits dynamic RoPE, whose frequencies follow the longest input of a wave so far.
         groups = by_length(lengths, job.pack_tokens, most_rows=rows, exact_past=self.model.rope_threshold)
         return [
             self.batch([requests.sequence(s) for s in own], [requests.source(s) for s in own]).reading(requests, own)

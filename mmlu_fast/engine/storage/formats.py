@@ -19,8 +19,10 @@ class Format(NamedTuple):
     bits: float | None  # about, for each weight of a layer and with the scales
     find: Finder | None  # None where only its own library can load it
     narrows_activations: bool = False  # a server would
+    refusal: str | None = None  # why neither we nor transformers may load it
 
 
+_OTHER_LAYOUTS = {"gptq_p", "marlin", "bitblas", "gemv", "gemv_fast", "llm-awq"}
 FP8 = Format("fp8", 8.01, fp8_weights, True)
 
 
@@ -32,7 +34,9 @@ def quantisation_of(config: Any) -> dict[str, Any]:
 
 
 def method_of(config: Mapping[str, Any]) -> str:
-    return _plain(config.get("quant_method", "bitsandbytes"))
+    """bitsandbytes' early configs name none, and nor do MLX's."""
+    early = config.get("load_in_4bit") or config.get("load_in_8bit")
+    return _plain(config.get("quant_method", "bitsandbytes" if early else "one with no quant_method"))
 
 
 def format_of(config: Mapping[str, Any]) -> Format | None:
@@ -44,11 +48,10 @@ def format_of(config: Mapping[str, Any]) -> Format | None:
     if method == "mxfp4":
         return Format("mxfp4", 4.25, mxfp4_weights)
     if method in ("gptq", "awq"):
-        layouts = {_plain(config[key]) for key in ("checkpoint_format", "format", "version") if config.get(key)}
-        known = {"gptq", "gptq_v2"} if method == "gptq" else {"gemm"} if bits == 4 else set()
-        usual = (layouts or known) & known and not layouts & {"marlin", "bitblas", "gemv", "gemv_fast", "llm-awq"}
-        find = (gptq_weights if method == "gptq" else awq_weights) if usual else None
-        return Format(f"{method} {bits}-bit", bits and bits + (16 + bits) / group * (group > 0), find)
+        find = (gptq_weights if method == "gptq" else awq_weights) if _is_usual_layout(method, config) else None
+        refusal = "is rotated at run time, which only gptqmodel's own loader does" if config.get("rotation") else None
+        size = bits and bits + (16 + bits) / group * (group > 0)
+        return Format(f"{method} {bits}-bit", size, find, bool(config.get("activation")), refusal)
     if method == "bitsandbytes":
         if not config.get("load_in_4bit"):
             return Format("bitsandbytes int8", 8.01, None)
@@ -73,6 +76,15 @@ def unpacked(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> di
     notes = {key for key in tensors if packed and (STATE in key or key.endswith(".weight_shape"))}
     rest: dict[str, Weight] = {key: tensor for key, tensor in tensors.items() if key not in taken and key not in notes}
     return rest | {weight.name: weight for weight in packed}
+
+
+def _is_usual_layout(method: str, config: Mapping[str, Any]) -> bool:
+    """Others have tensors of the same names and shapes, with the bits in another order."""
+    layouts = {_plain(config[key]) for key in ("checkpoint_format", "format", "version") if config.get(key)}
+    widths = {own.get("bits", config.get("bits")) for own in (config, *(config.get("dynamic") or {}).values())}
+    usual, usual_widths = ({"gptq", "gptq_v2"}, {2, 3, 4, 8}) if method == "gptq" else ({"gemm"}, {4})
+    known = (not layouts or bool(layouts & usual)) and not layouts & _OTHER_LAYOUTS
+    return known and widths <= usual_widths and config.get("pack_dtype", "int32") == "int32"
 
 
 def _plain(value: Any) -> str:

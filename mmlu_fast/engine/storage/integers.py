@@ -38,7 +38,10 @@ def _gptq(
 ) -> Tensor:
     values = fields(words.T, bits).float()
     groups = torch.arange(values.shape[1], device=values.device) // size if groups is None else groups
-    zero = (fields(zeros, bits) + shift & (1 << bits) - 1).T
+    if 32 % bits:
+        zero = (fields(zeros, bits) + shift & (1 << bits) - 1).T
+    else:  # the ones were taken from the whole word, so a zero of 0 has borrowed from its neighbour
+        zero = fields(zeros + shift * (2**32 - 1) // (2**bits - 1), bits).T
     return values.sub_(zero.index_select(1, groups)).mul_(scales.T.index_select(1, groups))
 
 

@@ -29,12 +29,18 @@ def fp8_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) ->
                         f'{scale.name} holds integers, and the config does not call them exponents ("ue8m0")'
                     )
                 scale = replace(scale, dtype=torch.float8_e8m0fnu)
-            weights.append(scaled(tensor, scale, [config.get("weight_block_size") or (128, 128)]))
+            blocks = [config.get("weight_block_size") or (128, 128)]
+            weights.append(scaled(tensor, scale, blocks, divides=config.get("weight_scale_semantics") == "inverse"))
     return weights
 
 
-def scaled(tensor: FileTensor, scale: FileTensor, blocks: Sequence[Sequence[int]], *zero: FileTensor) -> Packed:
-    """The scale is for the whole tensor, for each row or column, or for each of one of the kinds of `blocks`."""
+def scaled(
+    tensor: FileTensor, scale: FileTensor, blocks: Sequence[Sequence[int]], *zero: FileTensor, divides: bool = False
+) -> Packed:
+    """The scale is for the whole tensor, for each row or column, or for each of one of the kinds of `blocks`.
+
+    Whatever its name it multiplies, except in what gptqmodel writes.
+    """
     *lead, rows, columns = tensor.shape
     shape = scale.shape
     if math.prod(shape) == 1:
@@ -53,7 +59,7 @@ def scaled(tensor: FileTensor, scale: FileTensor, blocks: Sequence[Sequence[int]
         wide = values.float()
         if zeros is not None:
             wide -= spread(zeros.float(), wide.shape, block)
-        return wide.mul_(spread(scales.float(), wide.shape, block))
+        return (wide.div_ if divides else wide.mul_)(spread(scales.float(), wide.shape, block))
 
     others = [replace(part, shape=shape) for part in (scale, *zero)]
     return Packed(tensor.name, tensor.shape, (tensor, *others), (ROWS, *[cut] * len(others)), widen)
