@@ -45,6 +45,11 @@ def test_no_weights_are_kept(publish, tokenizer, tmp_path, request, name, stream
     assert_scores(result, own_logprobs(model, tokenizer))
 
 
+def test_a_tied_head_is_counted_once(publish):
+    publish(model := make_model("llama", tie_word_embeddings=True))
+    assert evaluate(NAME, download=False, **CPU).model.parameters == model.num_parameters()
+
+
 def test_a_layer_is_fetched_once_and_from_one_commit(publish, tokenizer, never_resident):
     model = make_model("llama", num_hidden_layers=12, intermediate_size=512)
     server = publish(model, max_shard_size="500KB")

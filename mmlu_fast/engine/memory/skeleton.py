@@ -47,18 +47,20 @@ class SkeletonLoader:
                     made[name] = made[twin]
                 elif name not in made:
                     made = spec.make(self._base, reader.read) | made
-        return {name: made[name].contiguous() for name in names}
+        dense = {id(made[name]): made[name].contiguous() for name in names}
+        return {name: dense[id(made[name])] for name in names}
 
     def install(self, tensors: Tensors) -> None:
         install(self._base, tensors)
 
 
 def install(model: nn.Module, tensors: Tensors) -> None:
+    parameters: dict[int, nn.Parameter] = {}  # tied ones stay one
     for name, tensor in tensors.items():
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
         if leaf in module._parameters:
-            module._parameters[leaf] = nn.Parameter(tensor, requires_grad=False)
+            module._parameters[leaf] = parameters.setdefault(id(tensor), nn.Parameter(tensor, requires_grad=False))
         else:
             module._buffers[leaf] = tensor
 
