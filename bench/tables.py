@@ -84,6 +84,8 @@ def limit():
             rates.append(
                 [case["param"], dtype, libraries, f"{rate / 1e9:.0f}", f"{rate / max(own.values()):.1%}", times]
             )
+        if "bfloat16" not in facts["rates"]:
+            rates.append([case["param"], "bfloat16", *["Not measured"] * 4])
     header = ["Work", "Ours in", "Products alone, GFLOP/s", "Whole run", "Share of the best", "Times llama.cpp's speed"]
     return table(["Work", "Way", "Time", "Mean difference", "Changed answers"], rows) + "\n" + table(header, rates)
 

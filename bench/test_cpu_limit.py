@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from bench.setting import DEVICE, TINY, cpu_only, model_of
+from bench.setting import CPU_DTYPES, DEVICE, TINY, cpu_only, model_of
 from mmlu_fast import evaluate
 from mmlu_fast.benchmark.comparison import operations, require_agreement
 from mmlu_fast.benchmark.limits import product_rates
@@ -17,7 +17,7 @@ from mmlu_fast.benchmark.peers import tokenised_task
 from mmlu_fast.engine.model.language_model import LanguageModel
 
 pytestmark = cpu_only
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+DTYPES = {name: getattr(torch, name) for name in CPU_DTYPES}
 ROUNDS = 1 if TINY else 3
 
 
@@ -41,7 +41,7 @@ def test_beside_llama_cpp(benchmark, once, choose, tokenizer, tmp_path, subject)
     data, models = choose([subject]), {name: model_of("SmolLM2", dtype=dtype) for name, dtype in DTYPES.items()}
     requests = tokenised_task(data, models["float32"], tokenizer)[2]
     ways = {name: partial(logprobs, model, tokenizer, data) for name, model in models.items()}
-    exact, _ = (way() for way in ways.values())
+    exact, *_ = (way() for way in ways.values())
     runs, rates = {}, {name: {} for name in DTYPES}
 
     def turns():

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from bench.setting import DEVICE, ON_GPU, cpu_only, model_of
+from bench.setting import CPU_DTYPES, DEVICE, ON_GPU, cpu_only, model_of
 from mmlu_fast import evaluate
 from mmlu_fast.benchmark.measure import measure
 from mmlu_fast.engine.layers.head import FusedHead
@@ -26,7 +26,7 @@ PARTS = {
 
 
 @cpu_only
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", CPU_DTYPES)
 def test_profile(benchmark, once, choose, tokenizer, dtype):
     model = model_of("SmolLM2", dtype=getattr(torch, dtype))
     settings = choose(["high_school_computer_science"]) | {"progress": False}
