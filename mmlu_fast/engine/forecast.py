@@ -42,6 +42,7 @@ def forecast(placement: Placement, queries: QueryStream) -> dict[str, Any]:
         read = read if plan.keeps_experts else sent
     if plan.streamed:
         sent += sum(waves) * size.depth * size.carried
+    peak, in_host_memory = plan.needs(max(waves))
     return {
         "parameters": placement.structure.base.num_parameters(),
         "format": placement.quantisation,
@@ -52,8 +53,8 @@ def forecast(placement: Placement, queries: QueryStream) -> dict[str, Any]:
         "weights": "packed on the device" if plan.keeps_weights else "streamed" if plan.streamed else "resident",
         "weight_size_bytes": size.weights,
         "stored_size_bytes": stored.whole,
-        "estimated_peak_bytes": plan.peak,
-        "host_memory_bytes": plan.peak if on_host else plan.host_bytes,
+        "estimated_peak_bytes": peak,
+        "host_memory_bytes": in_host_memory,
         "longest_prompt": longest,
         "computed_tokens": sum(waves),
         "pack_tokens": plan.pack_tokens,

@@ -65,6 +65,13 @@ def test_the_work_and_the_time(llama, tokenizer, tmp_path, plan, monkeypatch, ne
     assert (timed["least_seconds"], timed["bound_by"]) == (found["read_bytes"] / 1000, "reading")
 
 
+def test_memory_is_what_the_questions_need_not_what_is_allowed(llama, folder_of, plan, never_resident):
+    folder, flags = folder_of(llama.config), ["--device=cuda", "--max-memory=1GiB", "--dtype=float32"]
+    small, large = (plan(folder, *flags, f"--max-host-memory={size}") for size in ("1GiB", "2GiB"))
+    states = small["computed_tokens"] * llama.config.hidden_size * 4
+    assert states <= small["host_memory_bytes"] == large["host_memory_bytes"] <= 4 * states
+
+
 def placed(folder, monkeypatch, **options):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     placement = Placement(ModelHandle(folder), EngineOptions(only_planned=True, **options), None)

@@ -55,11 +55,21 @@ class MemoryPlan:
     keeps_experts: bool = False  # a layer's, in host memory
     layer_bytes: int = 0
     chunk_bytes: int = 0
-    host_bytes: int = 0
+    host_expert_bytes: int = 0
+    host_token_bytes: int = 0
 
     @property
     def streamed(self) -> bool:
         return self.wave_tokens > 0
+
+    def needs(self, tokens: int) -> tuple[int, int]:
+        """The peak on the device and in host memory, if the largest wave has only so many tokens."""
+        spare = self.wave_tokens - min(tokens, self.wave_tokens)
+        if self.device.type == "cpu":
+            peak = self.peak - spare * (_INDEX_BYTES + self.host_token_bytes)
+            return peak, peak
+        states = (self.wave_tokens - spare) * self.host_token_bytes
+        return self.peak - spare * _INDEX_BYTES, self.host_expert_bytes + states
 
 
 class TooSmall(Exception):
@@ -169,7 +179,7 @@ def _streamed(
         wave_tokens=wave, strand_tokens=int(minute * size.depth), block_tokens=block, expert_group=group,
         brief_wave_tokens=max(int(8 * minute), 4 * longest) if size.shares_keys else 0,
         reads_ahead=ahead, experts_ahead=experts_ahead, keeps_weights=bool(kept), keeps_experts=keeps_experts,
-        layer_bytes=size.layer, chunk_bytes=chunk, host_bytes=wave * pinned + held * keeps_experts,
+        layer_bytes=size.layer, chunk_bytes=chunk, host_expert_bytes=held * keeps_experts, host_token_bytes=pinned,
     )  # fmt: skip
 
 
