@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -38,14 +38,41 @@ def backend_order(backend: str, tensor: Tensor, *, native_fits: bool = True, lib
     return [backend]
 
 
+class _Overwritten(torch.autograd.Function):
+    """Ends a tensor's history. Without it a backward pass would go on as if the kernel had not run."""
+
+    @staticmethod
+    def forward(context: Any, target: Tensor, kernel: str) -> Tensor:
+        context.kernel = kernel
+        context.mark_dirty(target)
+        return target
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError(f"{context.kernel} overwrote a tensor in this graph, and has no gradient")
+
+
 @dataclass(frozen=True)
 class Kernel(Generic[Output]):
     name: str
     run: Callable[..., Output]  # of a back end and the arguments; "torch" is the reference
     examples: Callable[..., Iterable[Sequence[Any]]]  # of a Noise and a shape: arguments that reach every branch
+    overwrites: int | None = None  # the position of the argument that takes the result
 
     def __call__(self, order: Sequence[str], shape: tuple[Hashable, ...], *args: Any) -> Output:
         """`shape` is all that a compiled kernel is specialised on. The last back end of `order` is trusted."""
+        device = args[0].device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):
+                return self(order, shape, *args)
+        output = self._first_that_works(order, shape, args)
+        if self.overwrites is not None and (target := args[self.overwrites]) is not None:
+            torch.autograd.graph.increment_version(target)
+            if target.grad_fn and torch.is_grad_enabled():
+                _Overwritten.apply(target, self.name)
+        return output
+
+    def _first_that_works(self, order: Sequence[str], shape: tuple[Hashable, ...], args: Sequence[Any]) -> Output:
         for position, backend in enumerate(order[:-1]):
             key = (self.name, backend, args[0].device, args[0].dtype, shape)
             if key not in _faults and not (args[0].is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -72,17 +99,16 @@ class Kernel(Generic[Output]):
             made: Any = self.run(backend, *(x.clone() if isinstance(x, Tensor) else x for x in args))
             return [x for x in (made if isinstance(made, tuple) else [made]) if x is not None]
 
-        with torch.autocast(like.device.type, enabled=False):
-            for args in self.examples(noise, *shape):
-                expected = outputs("torch", args)
-                try:
-                    errors = list(map(_error, outputs(backend, args), expected))
-                except (torch.OutOfMemoryError, MemoryError):
-                    raise
-                except Exception as error:
-                    return str(error) if isinstance(error, KernelError) else f"{backend} fails ({error!r:.300})"
-                if any(errors):
-                    return f"its {backend} back end is off by {max(errors):.2g} from its reference on {like.device}"
+        for args in self.examples(noise, *shape):
+            expected = outputs("torch", args)
+            try:
+                errors = list(map(_error, outputs(backend, args), expected))
+            except (torch.OutOfMemoryError, MemoryError):
+                raise
+            except Exception as error:
+                return str(error) if isinstance(error, KernelError) else f"{backend} fails ({error!r:.300})"
+            if any(errors):
+                return f"its {backend} back end is off by {max(errors):.2g} from its reference on {like.device}"
         return None
 
 

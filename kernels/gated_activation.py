@@ -60,7 +60,7 @@ def _examples(noise: Noise, width: int, activation: Activation) -> Iterator[tupl
     yield 3 * noise(*shape), noise(*shape), activation
 
 
-_KERNEL = Kernel("gated_activation_", _run, _examples)
+_KERNEL = Kernel("gated_activation_", _run, _examples, overwrites=0)
 
 
 @torch.no_grad()

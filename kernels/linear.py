@@ -133,4 +133,4 @@ def _examples(noise: Noise, wide: bool) -> Iterator[tuple[Any, ...]]:
         yield states, weight, noise(outputs) / 4, Gate(gate, noise(outputs) / 4, "silu"), None, wide
 
 
-_KERNEL = Kernel("linear", _run, _examples)
+_KERNEL = Kernel("linear", _run, _examples, overwrites=4)

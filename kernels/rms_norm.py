@@ -84,7 +84,7 @@ def _examples(
     yield noise(*shape), noise(width).to(weight_dtype), 0.5, offset, noise(*shape) if adds else None, noise(*shape)
 
 
-_KERNEL = Kernel("rms_norm", _run, _examples)
+_KERNEL = Kernel("rms_norm", _run, _examples, overwrites=5)
 
 
 @torch.no_grad()

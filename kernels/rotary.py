@@ -67,7 +67,7 @@ def _examples(noise: Noise, heads: int, size: int, rotated: int) -> Iterator[tup
     yield noise(tokens, heads, size), noise(tokens, rotated).cos(), noise(tokens, rotated).sin()
 
 
-_KERNEL = Kernel("rotary_", _run, _examples)
+_KERNEL = Kernel("rotary_", _run, _examples, overwrites=0)
 
 
 @torch.no_grad()
