@@ -1,4 +1,4 @@
-"""Writes the tables of docs/performance.md, and its plot, from bench/results: python -m bench.tables"""
+"""Writes the docs' measured tables, and their plot, from bench/results: python -m bench.tables"""
 
 import json
 import re
@@ -111,12 +111,27 @@ def profile():
     return table(["Part", *found], rows) + "\n" + table(["Work", "Time"], others)
 
 
-def kernels():
-    names = ("choice_softmax", "token_logprobs", "tree_attention", "rms_norm", "rotary", "gated_activation")
+def timed_ways(*names):
+    """By device and group, and then by way: the median in milliseconds, and the facts."""
     groups = {}
     for device, case, facts in cases(*names):
         way = re.sub(r"-\d+$", "", case["param"])
         groups.setdefault(f"{device}, {case['group']}", {})[way] = case["stats"]["median"] * 1e3, facts
+    return groups
+
+
+def scans():
+    rows = []
+    for group, ways in timed_ways("token_logprobs", "label_logprobs", "token_entropy", "kl_divergence").items():
+        (ours, facts), (bare, _) = ways.pop("ours"), ways.pop("bare products")
+        peers = "; ".join(f"{way} {time:,.1f} ms, {mib(theirs['memory'])}" for way, (time, theirs) in ways.items())
+        shares = f"{ours / bare:.2f}", f"{facts['share_of_limit']:.0%}"
+        rows.append([group, f"{ours:,.1f} ms, {mib(facts['memory'])}", *shares, peers])
+    return table(["Kernel", "Ours", "Times the bare products", "Share of the limit", "Peers"], rows)
+
+
+def kernels():
+    groups = timed_ways("choice_softmax", "tree_attention", "rms_norm", "rotary", "gated_activation")
     rows = []
     for group, ways in groups.items():
         ours, facts = ways.pop("ours")
@@ -210,10 +225,22 @@ def plot():
     figure.savefig(PAGE.with_suffix(".png"), dpi=110)
 
 
-if __name__ == "__main__":
-    page = PAGE.read_text()
-    for section in (evaluation, limit, profile, kernels, host, streaming, shapes, backend):
+def study():
+    ((_, _, facts),) = cases("quantisation_study")
+    header, *rows = facts["table"]
+    checks = ["", *(f"{error:.2%}" for error in facts["errors"].values())]
+    return table([*header, "KL off by"], [[*row, check] for row, check in zip(rows, checks, strict=True)])
+
+
+def fill(path, *sections):
+    page = path.read_text()
+    for section in sections:
         start, end = f"<!-- {section.__name__} -->\n", f"<!-- /{section.__name__} -->"
         page = page[: page.index(start) + len(start)] + section() + page[page.index(end) :]
-    PAGE.write_text(page)
+    path.write_text(page)
+
+
+if __name__ == "__main__":
+    fill(PAGE, evaluation, limit, profile, kernels, scans, host, streaming, shapes, backend)
+    fill(PAGE.with_name("quantisation.md"), study)
     plot()

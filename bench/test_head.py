@@ -1,9 +1,13 @@
+from functools import partial
+
 import pytest
 import torch
 
-from bench.setting import DEVICE, SHAPE, TINY, assert_agree, gpu_only, noise
-from mmlu_fast import choice_softmax, token_logprobs
+from bench.setting import DEVICE, ON_GPU, SHAPE, TINY, assert_agree, gpu_only, noise
+from mmlu_fast import choice_softmax, kl_divergence, label_logprobs, token_entropy, token_logprobs
+from mmlu_fast.kernels.linear import linear
 
+WAYS = ["ours", "full logits", "bare products"]
 sizes = pytest.mark.parametrize("rows", [8, 70] if TINY else [64, 1024, 14042])
 
 
@@ -31,7 +35,6 @@ def test_choice_softmax(time_kernel, weight, ids, rows, way):
 
 
 def loss_of(way):
-    """These peers score one token a row, where we score four."""
     if way == "cut-cross-entropy":
         loss = pytest.importorskip("cut_cross_entropy").linear_cross_entropy
         return lambda hidden, weight, labels: loss(hidden, weight, labels, reduction="none")
@@ -39,28 +42,63 @@ def loss_of(way):
     return lambda hidden, weight, labels: loss(weight, hidden, labels)
 
 
+def bare_products(*heads):
+    """On a CPU, by the fastest library and in tiles that stay in the cache, which beats one large product."""
+    for hidden, weight in heads:
+        for rows in hidden.split(len(hidden) if ON_GPU else 1024):
+            for tokens in weight.split(len(weight) if ON_GPU else 2**20 // len(rows) // 96 * 96):
+                linear(rows, tokens)
+
+
+def full_logprobs(hidden, weight):
+    return (hidden @ weight.T).log_softmax(-1, dtype=torch.float32)
+
+
+def time_scan(time_kernel, name, way, heads, ours, full_logits, **peers):
+    ways = {"ours": ours, "full logits": full_logits, "bare products": partial(bare_products, *heads), **peers}
+    if way not in ("ours", "bare products"):
+        assert_agree(ours(), ways[way]())
+    rows, weights = len(heads[0][0]), [weight for _, weight in heads]
+    work = {"operations": 2 * rows * sum(w.numel() for w in weights), "moved": sum(w.nbytes for w in weights)}
+    time_kernel(f"{name}, {rows} rows", ways[way], **work)
+
+
 @sizes
-@pytest.mark.parametrize(
-    "way",
-    [
-        "ours",
-        "log_softmax",
-        "bare product",
-        *(pytest.param(way, marks=gpu_only) for way in ("cut-cross-entropy", "Liger")),
-    ],
-)
-@torch.no_grad()
+@pytest.mark.parametrize("way", WAYS)
 def test_token_logprobs(time_kernel, weight, ids, rows, way):
-    hidden, labels = noise(rows, SHAPE.width), ids[:1].repeat(rows)
-    ways = {
-        "ours": lambda: token_logprobs(hidden, weight, ids),
-        "log_softmax": lambda: (hidden @ weight.T).log_softmax(-1, dtype=torch.float32)[:, ids],
-        "bare product": lambda: hidden @ weight.T,
-    }
-    if way in ways:
-        assert_agree(ways["ours"](), ways["log_softmax"]())
-    else:
-        loss = loss_of(way)
-        ways[way] = lambda: loss(hidden, weight, labels)
-        assert_agree(ways["ours"]()[:, 0], -ways[way]())
-    time_kernel(f"token_logprobs, {rows} rows", ways[way], operations=2 * rows * weight.numel(), moved=weight.nbytes)
+    head = noise(rows, SHAPE.width), weight
+    ours, full = partial(token_logprobs, *head, ids), lambda: full_logprobs(*head)[:, ids]
+    time_scan(time_kernel, "token_logprobs", way, [head], ours, full)
+
+
+@sizes
+@pytest.mark.parametrize("way", [*WAYS, *(pytest.param(way, marks=gpu_only) for way in ("cut-cross-entropy", "Liger"))])
+@torch.no_grad()
+def test_label_logprobs(time_kernel, weight, rows, way):
+    head, labels = (noise(rows, SHAPE.width), weight), torch.randint(len(weight), (rows,), device=DEVICE)
+    loss = None if way in WAYS else loss_of(way)
+    ours, full = partial(label_logprobs, *head, labels), lambda: full_logprobs(*head).gather(1, labels[:, None])[:, 0]
+    peers = {way: lambda: -loss(*head, labels)} if loss else {}
+    time_scan(time_kernel, "label_logprobs", way, [head], ours, full, **peers)
+
+
+@sizes
+@pytest.mark.parametrize("way", WAYS)
+def test_token_entropy(time_kernel, weight, rows, way):
+    def full():
+        table = full_logprobs(*head)
+        return -table.exp().mul_(table).sum(1)
+
+    head = noise(rows, SHAPE.width), weight
+    time_scan(time_kernel, "token_entropy", way, [head], partial(token_entropy, *head), full)
+
+
+@sizes
+@pytest.mark.parametrize("way", WAYS)
+def test_kl_divergence(time_kernel, weight, rows, way):
+    def full():
+        ours, theirs = full_logprobs(*p), full_logprobs(*q)
+        return -theirs.sub_(ours).mul_(ours.exp_()).sum(1)
+
+    p, q = (noise(rows, SHAPE.width), weight), (noise(rows, SHAPE.width), weight.flip(0))
+    time_scan(time_kernel, "kl_divergence", way, [p, q], partial(kl_divergence, *p, *q), full)

@@ -110,6 +110,8 @@ void choice_softmax(const ChoiceHead& head, int threads) {
                [&](int64_t first, int64_t last, float* scratch) { chosen().loops->choose(head, first, last, scratch); });
 }
 
+void sum_logits(const LogitTile& tile, int threads) { by_rows(chosen().loops->sum_rows, tile, tile.rows, tile.columns, threads); }
+
 void tree_attention(TreeAttention attention, int threads) {
     const VectorLoops& loops = *chosen().loops;
     const AlignedFloats arranged(loops.attention_words(attention));

@@ -21,6 +21,24 @@ struct ChoiceHead {
     float* probs;          // [rows, choices]
 };
 
+// One head's part in a LogitTile. Its results go by row, `parts` apart.
+struct TileLogits {
+    float* products;    // contiguous [rows, columns], overwritten; null for a second head that is not there
+    const float* bias;  // may be null
+    float scale, softcap;
+    float *row_max, *sum_exp;
+    int32_t* top_id;  // may be null
+};
+
+// What is summed is described in kernels/scan.py.
+struct LogitTile {
+    TileLogits heads[2];
+    float* moment;  // may be null where there is one head
+    int64_t rows, columns;
+    int32_t first_token;
+    int64_t parts;
+};
+
 // The operations from here on take float32 or bfloat16.
 
 // [tokens, heads, size] with a contiguous last dimension.
@@ -103,6 +121,7 @@ constexpr int product_tokens = 128, product_outputs = 96, product_depth = 1024; 
 struct VectorLoops {
     // scratch: (1 + choices) * width floats
     void (*choose)(const ChoiceHead&, int64_t first, int64_t last, float* scratch);
+    void (*sum_rows)(const LogitTile&, int64_t first, int64_t last);
 
     int attention_rows;                                // the most (query, head) rows in one call of `attend`
     int64_t (*attention_words)(const TreeAttention&);  // of work space
@@ -127,6 +146,7 @@ struct VectorLoops {
 const char* instruction_set();
 
 void choice_softmax(const ChoiceHead& head, int threads);
+void sum_logits(const LogitTile& tile, int threads);
 void tree_attention(TreeAttention attention, int threads);
 void linear(const Product& product, int threads);
 void gated_delta_rule(const DeltaRule& rule, int threads);

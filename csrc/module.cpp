@@ -19,6 +19,7 @@ using Spans = nb::ndarray<const int64_t, nb::shape<-1, 4>, nb::c_contig, nb::dev
 using MatrixArgument = std::tuple<uintptr_t, int, int64_t, int64_t>;
 using HeadsArgument = std::tuple<uintptr_t, int64_t, int64_t>;
 using ProjectionArgument = std::tuple<uintptr_t, int64_t, uintptr_t>;
+using LogitsArgument = std::tuple<uintptr_t, uintptr_t, float, float, uintptr_t, uintptr_t, uintptr_t>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 template <typename T>
@@ -47,6 +48,11 @@ Heads to_heads(const HeadsArgument& h) { return {at<void>(std::get<0>(h)), std::
 
 Projection to_projection(const ProjectionArgument& p) {
     return {at<void>(std::get<0>(p)), std::get<1>(p), at<void>(std::get<2>(p))};
+}
+
+TileLogits to_logits(const LogitsArgument& head) {
+    const auto [products, bias, scale, softcap, row_max, sum_exp, top_id] = head;
+    return {at<float>(products), at<float>(bias), scale, softcap, at<float>(row_max), at<float>(sum_exp), at<int32_t>(top_id)};
 }
 
 void bind_token_tree(nb::module_& m) {
@@ -79,6 +85,12 @@ void bind_cpu_ops(nb::module_& m) {
               choice_softmax({to_matrix(hidden), to_matrix(weight), to_matrix(bias), at<int64_t>(ids), shared, rows, width,
                               choices, scale, softcap, at<float>(probs)},
                              threads);
+          },
+          Unlocked());
+    m.def("sum_logits",
+          [](LogitsArgument p, LogitsArgument q, uintptr_t moment, int64_t rows, int64_t columns, int32_t first_token,
+             int64_t parts, int threads) {
+              sum_logits({{to_logits(p), to_logits(q)}, at<float>(moment), rows, columns, first_token, parts}, threads);
           },
           Unlocked());
     m.def("tree_attention",

@@ -3,10 +3,11 @@
 #include "choice_loop.h"
 #include "delta_rule_loop.h"
 #include "layer_loops.h"
+#include "logit_loop.h"
 #include "product_loop.h"
 
 extern const VectorLoops LOOPS_NAME;
 const VectorLoops LOOPS_NAME = {
-    choose, tile_rows, attention_words, arrange_keys, attend, product_words, make_panels, multiply_block,
-    recur,  normalise, rotate,          activate,
+    choose, sum_rows, tile_rows, attention_words, arrange_keys, attend, product_words, make_panels, multiply_block,
+    recur, normalise, rotate, activate,
 };

@@ -36,11 +36,15 @@ def jit(*lengths: str) -> Callable[[Any], Any]:
 
 
 def check_tensor(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: Tensor | None = None) -> None:
-    """`shape` has a name for each free size. `like` fixes the dtype and device."""
+    """`shape` names each free size, and may begin with "..." for one or more. `like` fixes dtype and device."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.ndim != len(shape) or any(type(n) is int and n != m for n, m in zip(shape, tensor.shape, strict=True)):
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+    sizes = tensor.shape
+    fits = len(sizes) >= len(shape) if shape[0] == "..." else len(sizes) == len(shape)
+    for wanted, size in zip(reversed(shape), reversed(sizes), strict=False):
+        fits = fits and (wanted == size or type(wanted) is str)
+    if not fits:
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(sizes)}")
     if tensor.dtype not in DTYPES:
         raise TypeError(f"{name} must have dtype float32, float16 or bfloat16, not {tensor.dtype}")
     if like is not None and tensor.dtype != like.dtype:
@@ -49,7 +53,7 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: 
 
 
 def check_device(name: str, tensor: Tensor, like: Tensor) -> None:
-    if tensor.device != like.device:
+    if tensor is not like and tensor.device != like.device:
         raise ValueError(f"{name} is on device {tensor.device}, but the input is on {like.device}")
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device and holds no values")
@@ -80,6 +84,16 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Through pinned memory, so that the host does not wait for the device."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """[..., width] as [rows, width]: a view if the strides allow."""
+    return tensor if tensor.ndim == 2 else tensor.flatten(0, -2)
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether work on it is being recorded as a CUDA graph, and not done."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def address(tensor: Tensor | None) -> int:

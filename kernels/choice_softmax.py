@@ -22,15 +22,20 @@ from mmlu_fast.kernels.backends import (
 from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
 from mmlu_fast.kernels.head import (
     WITH_ASSERTIONS,
+    Head,
     TokenIds,
-    check_head,
+    as_ids,
+    checked_head,
+    checked_ids,
     chosen_logits_reference,
+    empty_rows,
+    example_head,
+    example_ids,
     finish_logits,
-    head_example,
-    head_shape,
     load_ids,
     row_products,
 )
+from mmlu_fast.kernels.operators import Operator
 from mmlu_fast.kernels.primitives import dot
 
 MAX_CHOICES = 26
@@ -46,17 +51,25 @@ def choice_softmax(
     softcap: float | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
-    """The softmax among each row's choices, as float32 [rows, choices].
+    """The softmax among each row's choices, as float32 [..., choices].
 
-    hidden is [rows, width], weight [vocabulary, width] and choice_ids [choices] or [rows, choices]. An id
+    hidden is [..., width], weight [vocabulary, width] and choice_ids [choices] or [..., choices]. An id
     of -1 is an absent choice, with probability 0. A logit is (hidden @ weight.T + bias) * scale, then
     softcap * tanh(logit / softcap). No gradient is recorded.
     """
-    ids = check_head(hidden, weight, choice_ids, bias, scale, softcap)
-    if not 2 <= ids.shape[-1] <= MAX_CHOICES:
-        raise ValueError(f"there must be 2 to {MAX_CHOICES} choices, not {ids.shape[-1]}")
-    shape = head_shape(hidden, ids, bias, softcap)
-    return _KERNEL(backend_order(backend, hidden), shape, hidden, weight, ids, bias, scale, softcap)
+    return _OPERATOR(hidden, weight, as_ids(choice_ids, hidden), bias, scale, softcap, backend)
+
+
+def _choice_softmax(
+    hidden: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None, scale: float, softcap: float | None, backend: str
+) -> Tensor:
+    head = checked_head(hidden, weight, bias, scale, softcap)
+    ids = checked_ids(ids, hidden, len(weight))
+    if not 2 <= (choices := ids.shape[-1]) <= MAX_CHOICES:
+        raise ValueError(f"there must be 2 to {MAX_CHOICES} choices, not {choices}")
+    shape = (head.kind, choices, ids.ndim == 1)
+    probs = _KERNEL(backend_order(backend, hidden), shape, head.hidden, weight, ids, bias, scale, softcap)
+    return probs if hidden.ndim == 2 else probs.unflatten(0, hidden.shape[:-1])
 
 
 def _run(
@@ -73,7 +86,7 @@ def _run(
             rows, width, choices, scale, softcap or 0.0, probs.data_ptr(), torch.get_num_threads(),
         )  # fmt: skip
     elif rows:
-        tile = tuning.tile("choice_softmax", hidden)
+        tile = tuning.tile("choice_softmax", hidden if hidden.dtype == weight.dtype else probs)
         block_rows = 16 if shared else 1  # the least that tl.dot takes, for the most blocks in flight
         launch(
             _choice_softmax_kernel, (ceil_div(rows, block_rows),),
@@ -86,18 +99,21 @@ def _run(
     return probs
 
 
-def _examples(noise: Noise, *shape: Any) -> Iterator[tuple[Any, ...]]:
-    yield head_example(noise, 19, 101, shape)  # a whole block of rows, and a ragged one
+def _examples(noise: Noise, kind: tuple[Any, ...], choices: int, shared: bool) -> Iterator[tuple[Any, ...]]:
+    head = example_head(noise, 19, 101, kind)  # a whole block of rows, and a ragged one
+    yield *head[:2], example_ids(head, choices, shared), *head[2:]
 
 
 _KERNEL = Kernel("choice_softmax", _run, _examples)
+_OPERATOR = Operator("choice_softmax", _choice_softmax, lambda hidden, _, ids, *__: empty_rows(hidden, ids.shape[-1]))
 
 
 @torch.no_grad()
 def choice_softmax_reference(
     hidden: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None, scale: float, softcap: float | None
 ) -> Tensor:
-    return chosen_logits_reference(hidden, weight, ids, bias, scale, softcap).softmax(-1).masked_fill(ids < 0, 0)
+    logits = chosen_logits_reference(Head(hidden, weight, bias, scale, softcap), ids)
+    return logits.softmax(-1).masked_fill(ids < 0, 0)
 
 
 def _native_matrix(matrix: Tensor) -> tuple[int, ...]:

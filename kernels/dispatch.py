@@ -75,7 +75,7 @@ class Kernel(Generic[Output]):
     def _first_that_works(self, order: Sequence[str], shape: tuple[Hashable, ...], args: Sequence[Any]) -> Output:
         for position, backend in enumerate(order[:-1]):
             key = (self.name, backend, args[0].device, args[0].dtype, shape)
-            if key not in _faults and not (args[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            if key not in _faults and not backends.is_capturing(args[0]):
                 _faults[key] = self._check(backend, args[0], shape)
             if _faults.get(key) is None:
                 try:

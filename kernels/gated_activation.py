@@ -13,6 +13,7 @@ from mmlu_fast.kernels import tuning
 from mmlu_fast.kernels.backends import (
     NATIVE_DTYPES,
     Backend,
+    as_rows,
     ceil_div,
     check_tensor,
     jit,
@@ -22,6 +23,7 @@ from mmlu_fast.kernels.backends import (
     tl,
 )
 from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
+from mmlu_fast.kernels.operators import Operator
 from mmlu_fast.kernels.primitives import narrow
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -29,14 +31,21 @@ ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh")
 
 
 def gated_activation_(gate: Tensor, up: Tensor, activation: Activation, *, backend: Backend = "auto") -> Tensor:
-    """gate = activation(gate) * up, for [rows, width]."""
-    check_tensor("gate", gate, ("rows", "width"))
+    """gate = activation(gate) * up, for [..., width]."""
+    _OPERATOR(gate, up, activation, backend)
+    return gate
+
+
+def _gated_activation(gate: Tensor, up: Tensor, activation: str, backend: str) -> None:
+    check_tensor("gate", gate, ("...", "width"))
     check_tensor("up", up, tuple(gate.shape), like=gate)
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
     order = backend_order(backend, gate, native_fits=gate.dtype in NATIVE_DTYPES)
-    opened = _KERNEL(order, (gate.shape[1], activation), gate.contiguous(), up.contiguous(), activation)
-    return gate if opened is gate else gate.copy_(opened)
+    opened = gate.contiguous()
+    _KERNEL(order, (gate.shape[-1], activation), as_rows(opened), as_rows(up.contiguous()), activation)
+    if opened is not gate:
+        gate.copy_(opened)
 
 
 def _run(backend: str, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
@@ -61,6 +70,7 @@ def _examples(noise: Noise, width: int, activation: Activation) -> Iterator[tupl
 
 
 _KERNEL = Kernel("gated_activation_", _run, _examples, overwrites=0)
+_OPERATOR = Operator("gated_activation_", _gated_activation, overwrites="gate")
 
 
 @torch.no_grad()

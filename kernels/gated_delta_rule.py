@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mmlu_fast.kernels.backends import NATIVE_DTYPES, Backend, address, check_tensor, native, native_dtype
 from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
+from mmlu_fast.kernels.operators import Operator
 
 _FIRST_FORK = 2  # slot 0 is the running state, and slot 1 the empty one that a root starts from
 
@@ -63,6 +64,15 @@ def gated_delta_rule(
     `inputs` is [tokens, channels]: queries, keys and values side by side, before their causal convolution with
     `filters`, [channels, taps], and its SiLU. `log_decay` and `beta` are [tokens, heads].
     """
+    loads, stores = torch.from_numpy(slots.loads), torch.from_numpy(slots.stores)
+    return _OPERATOR(inputs, filters, log_decay, beta, loads, stores, states, key_heads, key_size, backend)
+
+
+def _gated_delta_rule(
+    inputs: Tensor, filters: Tensor, log_decay: Tensor, beta: Tensor, loads: Tensor, stores: Tensor,
+    states: Tensor, key_heads: int, key_size: int, backend: str,
+) -> Tensor:  # fmt: skip
+    slots = StateSlots(loads.numpy(), stores.numpy())
     check_tensor("inputs", inputs, (len(slots.loads), "channels"))
     tokens, channels = inputs.shape
     check_tensor("filters", filters, (channels, "taps"))
@@ -107,7 +117,13 @@ def _examples(noise: Noise, *sizes: int) -> Iterator[tuple[Any, ...]]:
     yield noise(7, channels), noise(taps, channels).float(), -gates[0], gates[1], slots, states, sizes
 
 
-_KERNEL = Kernel("gated_delta_rule", _run, _examples)
+def _fake(inputs: Tensor, filters: Tensor, log_decay: Tensor, *rest: Any) -> Tensor:
+    (tokens, heads), (key_heads, key_size) = log_decay.shape, rest[-3:-1]
+    return inputs.new_empty((tokens, heads, (inputs.shape[1] - 2 * key_heads * key_size) // heads))
+
+
+_KERNEL = Kernel("gated_delta_rule", _run, _examples, overwrites=5)
+_OPERATOR = Operator("gated_delta_rule", _gated_delta_rule, _fake, overwrites="states")
 
 
 @torch.no_grad()

@@ -1,16 +1,17 @@
-"""What the two head kernels share: their arguments, and the logits of chosen tokens."""
+"""What the head kernels share: their arguments, and the logits of chosen tokens."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mmlu_fast.kernels.backends import check_device, check_tensor, jit, tl
+from mmlu_fast.kernels.backends import as_rows, check_device, check_tensor, is_capturing, jit, tl
 from mmlu_fast.kernels.dispatch import Noise
+from mmlu_fast.kernels.operators import is_traced
 from mmlu_fast.kernels.primitives import soft_cap
 
 TokenIds = Tensor | Sequence[int] | Sequence[Sequence[int]]
@@ -18,52 +19,99 @@ TokenIds = Tensor | Sequence[int] | Sequence[Sequence[int]]
 WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}
 
 
-def check_head(
-    hidden: Tensor, weight: Tensor, ids: TokenIds, bias: Tensor | None, scale: float, softcap: float | None
-) -> Tensor:
-    """Check a head kernel's arguments, and return the ids as contiguous int64 on the hidden states' device."""
-    check_tensor("hidden", hidden, ("rows", "width"))
-    check_tensor("weight", weight, ("vocabulary", hidden.shape[1]), like=hidden)
-    vocabulary = weight.shape[0]
+class Head(NamedTuple):
+    hidden: Tensor  # [rows, width]
+    weight: Tensor  # [vocabulary, width]
+    bias: Tensor | None
+    scale: float
+    softcap: float | None
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """What a compiled kernel is specialised on."""
+        bias = None if self.bias is None else self.bias.dtype
+        return self.hidden.shape[1], self.hidden.dtype, self.weight.dtype, bias, self.softcap is not None
+
+    def rows(self, rows: slice | Tensor) -> Head:
+        return Head(self.hidden[rows], *self[1:])
+
+    def tokens(self, tokens: slice) -> Head:
+        return Head(self.hidden, self.weight[tokens], None if self.bias is None else self.bias[tokens], *self[3:])
+
+    def for_triton(self) -> tuple[Any, ...]:
+        strides = *self.hidden.stride(), *self.weight.stride(), 0 if self.bias is None else self.bias.stride(0)
+        return *self[:3], *strides, float(self.scale), self.softcap and float(self.softcap)
+
+
+def checked_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, softcap: float | None, suffix: str = ""
+) -> Head:
+    """`suffix` ends the arguments' names in an error."""
+    check_tensor(f"hidden{suffix}", hidden, ("...", "width"))
+    check_tensor(f"weight{suffix}", weight, ("vocabulary", hidden.shape[-1]))
+    check_device(f"weight{suffix}", weight, hidden)
     if weight.numel() == 0:
-        raise ValueError(f"weight is empty: its shape is {list(weight.shape)}")
+        raise ValueError(f"weight{suffix} is empty: its shape is {list(weight.shape)}")
     if bias is not None:
-        check_tensor("bias", bias, (vocabulary,))
+        check_tensor("bias", bias, (len(weight),))
         check_device("bias", bias, hidden)
     if not math.isfinite(scale):
         raise ValueError(f"scale must be finite, not {scale}")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be a positive number or None, not {softcap}")
+    return Head(as_rows(hidden), weight, bias, scale, softcap)
 
-    if not isinstance(ids, Tensor):
-        ids = torch.tensor(ids, device="cpu")
-    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
-        raise TypeError(f"token ids must have an integer dtype, not {ids.dtype}")
-    if ids.ndim not in (1, 2) or ids.shape[:-1] not in ((), hidden.shape[:1]) or ids.shape[-1] == 0:
-        raise ValueError(f"token ids must have shape [choices] or [{len(hidden)}, choices], not {list(ids.shape)}")
-    ids = ids.long().contiguous()
-    if not ids.is_cpu:  # checked where they are, which spares a synchronisation
-        check_device("the tensor of token ids", ids, hidden)
+
+def as_ids(ids: TokenIds, hidden: Tensor) -> Tensor:
+    """In a traced program a list becomes a constant on the device."""
+    if isinstance(ids, Tensor):
         return ids
-    for extreme in map(int, ids.aminmax()) if ids.numel() else ():
-        if not -1 <= extreme < vocabulary:
-            raise ValueError(f"token id {extreme} is outside the vocabulary of {vocabulary} (-1 is an absent choice)")
+    return torch.tensor(ids, device=hidden.device if is_traced(hidden) else "cpu")
+
+
+def integer_ids(name: str, ids: Tensor) -> Tensor:
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+        raise TypeError(f"{name} must have an integer dtype, not {ids.dtype}")
+    return ids.long().contiguous()
+
+
+def placed_ids(name: str, ids: Tensor, hidden: Tensor) -> Tensor:
+    if not ids.is_cpu:
+        check_device(f"the tensor of {name}", ids, hidden)
+    elif is_capturing(hidden):
+        raise ValueError(f"a CUDA graph cannot copy from the host, so the {name} must be a tensor on {hidden.device}")
     return ids.to(hidden.device)
 
 
-def head_shape(hidden: Tensor, ids: Tensor, bias: Tensor | None, softcap: float | None) -> tuple[Any, ...]:
-    return hidden.shape[1], ids.shape[-1], ids.ndim == 1, None if bias is None else bias.dtype, softcap is not None
+def checked_ids(ids: Tensor, hidden: Tensor, vocabulary: int) -> Tensor:
+    """Contiguous int64 [choices] or [rows, choices], on the states' device."""
+    ids, rows = integer_ids("token ids", ids), hidden.shape[:-1]
+    if ids.ndim == 0 or ids.shape[:-1] not in ((), rows) or ids.shape[-1] == 0:
+        each = ", ".join(map(str, rows))
+        raise ValueError(f"token ids must have shape [choices] or [{each}, choices], not {list(ids.shape)}")
+    for extreme in map(int, ids.aminmax()) if ids.is_cpu and ids.numel() else ():  # a GPU's are checked there
+        if not -1 <= extreme < vocabulary:
+            raise ValueError(f"token id {extreme} is outside the vocabulary of {vocabulary} (-1 is an absent choice)")
+    return placed_ids("token ids", ids if ids.ndim == 1 else as_rows(ids), hidden)
 
 
-def head_example(noise: Noise, rows: int, vocabulary: int, shape: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Arguments of a `head_shape`. The ids include the last token and, where there is room, an absent choice."""
-    width, choices, shared, bias_dtype, capped = shape
-    hidden, weight = noise(rows, width), noise(vocabulary, width) * width**-0.5
-    ids = (vocabulary - 1 - 37 * torch.arange(rows * choices, device=hidden.device).view(rows, choices)) % vocabulary
+def empty_rows(hidden: Tensor, *sizes: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return hidden.new_empty((*hidden.shape[:-1], *sizes), dtype=dtype)
+
+
+def example_head(noise: Noise, rows: int, vocabulary: int, kind: Sequence[Any]) -> Head:
+    width, hidden_dtype, weight_dtype, bias_dtype, capped = kind
+    hidden, weight = noise(rows, width).to(hidden_dtype), (noise(vocabulary, width) * width**-0.5).to(weight_dtype)
+    return Head(hidden, weight, bias_dtype and noise(vocabulary).to(bias_dtype), 1.5, 5.0 if capped else None)
+
+
+def example_ids(head: Head, choices: int, shared: bool) -> Tensor:
+    """They include the last token and, where there is room, an absent choice."""
+    rows, vocabulary = len(head.hidden), len(head.weight)
+    ids = (vocabulary - 1 - 37 * torch.arange(rows * choices, device=head.hidden.device).view(rows, -1)) % vocabulary
     if choices > 2:
         ids[::2, 1] = -1
-    bias = bias_dtype and noise(vocabulary).to(bias_dtype)
-    return hidden, weight, ids[0] if shared else ids, bias, 1.5, 5.0 if capped else None
+    return ids[0] if shared else ids
 
 
 def transform_logits(products: Tensor, bias: Tensor | None, scale: float, softcap: float | None) -> Tensor:
@@ -74,11 +122,9 @@ def transform_logits(products: Tensor, bias: Tensor | None, scale: float, softca
     return products if softcap is None else softcap * torch.tanh(products / softcap)
 
 
-def chosen_logits_reference(
-    hidden: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None, scale: float, softcap: float | None
-) -> Tensor:
+def chosen_logits_reference(head: Head, ids: Tensor) -> Tensor:
     """float32 [rows, choices], with -inf for an absent choice."""
-    absent = ids == -1
+    (hidden, weight, bias, scale, softcap), absent = head, ids == -1
     safe = ids.masked_fill(absent, 0)
 
     def gather(table: Tensor, index: Tensor) -> Tensor:  # unlike indexing, this refuses negative ids

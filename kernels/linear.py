@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from mmlu_fast.kernels import product_library
 from mmlu_fast.kernels.backends import NATIVE_DTYPES, address, check_tensor, native, native_dtype
 from mmlu_fast.kernels.dispatch import Kernel, Noise
 from mmlu_fast.kernels.gated_activation import ACTIVATIONS, Activation, gated_activation_
+from mmlu_fast.kernels.operators import Operator, is_traced
 
 _SAMPLE_ROWS = 512
 _SAMPLE_OPERATIONS = 5e8  # for each thread
@@ -38,6 +39,28 @@ def linear(
 
     A `wide` result is the float32 sums themselves.
     """
+    if not is_traced(states):
+        return _linear(states, weight, bias, gate, add_into, wide, backend)
+    output = _OPERATOR(states, weight, bias, *(gate or (None, None, "silu")), wide, backend)
+    return output if add_into is None else add_into.add_(output)
+
+
+def _from_tensors(
+    states: Tensor, weight: Tensor, bias: Tensor | None,
+    gate_weight: Tensor | None, gate_bias: Tensor | None, activation: str, wide: bool, backend: str,
+) -> Tensor:  # fmt: skip
+    gate = None if gate_weight is None else Gate(gate_weight, gate_bias, cast(Activation, activation))
+    return _linear(states, weight, bias, gate, None, wide, backend)
+
+
+def _fake(states: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return states.new_empty((states.shape[0], weight.shape[0]), dtype=torch.float32 if rest[-2] else states.dtype)
+
+
+def _linear(
+    states: Tensor, weight: Tensor, bias: Tensor | None,
+    gate: Gate | None, add_into: Tensor | None, wide: bool, backend: str,
+) -> Tensor:  # fmt: skip
     check_tensor("states", states, ("rows", "width"))
     check_tensor("weight", weight, ("outputs", states.shape[1]), like=states)
     for name, tensor in (("bias", bias), ("the gate's bias", gate and gate.bias)):
@@ -134,3 +157,4 @@ def _examples(noise: Noise, wide: bool) -> Iterator[tuple[Any, ...]]:
 
 
 _KERNEL = Kernel("linear", _run, _examples, overwrites=4)
+_OPERATOR = Operator("linear", _from_tensors, _fake)

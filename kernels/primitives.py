@@ -10,7 +10,7 @@ _INTERPRETED = tl.constexpr(INTERPRETED) if tl else False
 @jit()
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """total + a @ b, accumulated in float32 and never through TF32."""
-    if _INTERPRETED:  # the interpreter would multiply bfloat16's bit patterns as integers
+    if _INTERPRETED or a.dtype != b.dtype:  # the interpreter would multiply bfloat16's bit patterns as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="ieee")
 

@@ -13,6 +13,7 @@ from mmlu_fast.kernels.backends import (
     NATIVE_DTYPES,
     Backend,
     address,
+    as_rows,
     ceil_div,
     check_device,
     check_tensor,
@@ -24,6 +25,7 @@ from mmlu_fast.kernels.backends import (
     tl,
 )
 from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
+from mmlu_fast.kernels.operators import Operator
 from mmlu_fast.kernels.primitives import narrow
 
 
@@ -37,24 +39,40 @@ def rms_norm(
     out: Tensor | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
-    """residual + states / rms(states) * (offset + weight), for [rows, width]. `out` may be either input.
+    """residual + states / rms(states) * (offset + weight), for [..., width]. `out` may be either input.
 
     It rounds where the models do: Llama before applying its weight, Gemma (offset 1) only after.
     """
-    check_tensor("states", states, ("rows", "width"))
-    rows, width = states.shape
-    check_tensor("weight", weight, (width,))
+    if out is None:
+        return _OPERATOR(states, weight, eps, offset, residual, backend)
+    _INTO(states, weight, eps, offset, residual, out, backend)
+    return out
+
+
+def _rms_norm(
+    states: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None, backend: str
+) -> Tensor:
+    out = states.new_empty(states.shape) if isinstance(states, Tensor) else states
+    _rms_norm_into(states, weight, eps, offset, residual, out, backend)
+    return out
+
+
+def _rms_norm_into(
+    states: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None, out: Tensor, backend: str
+) -> None:
+    check_tensor("states", states, ("...", "width"))
+    sizes = tuple(states.shape)
+    check_tensor("weight", weight, sizes[-1:])
     check_device("weight", weight, states)
     if residual is not None:
-        check_tensor("residual", residual, (rows, width), like=states)
-        residual = residual.contiguous()
-    out = states.new_empty((rows, width)) if out is None else out
-    check_tensor("out", out, (rows, width), like=states)
+        check_tensor("residual", residual, sizes, like=states)
+        residual = as_rows(residual.contiguous())
+    check_tensor("out", out, sizes, like=states)
     if not out.is_contiguous():
         raise ValueError("out must be contiguous")
     order = backend_order(backend, states, native_fits=states.dtype == weight.dtype in NATIVE_DTYPES)
-    shape = (width, weight.dtype, offset, residual is not None)
-    return _KERNEL(order, shape, states.contiguous(), weight.contiguous(), eps, offset, residual, out)
+    shape = (sizes[-1], weight.dtype, offset, residual is not None)
+    _KERNEL(order, shape, as_rows(states.contiguous()), weight.contiguous(), eps, offset, residual, as_rows(out))
 
 
 def _run(
@@ -85,6 +103,8 @@ def _examples(
 
 
 _KERNEL = Kernel("rms_norm", _run, _examples, overwrites=5)
+_OPERATOR = Operator("rms_norm", _rms_norm, lambda states, *_: states.new_empty(states.shape))
+_INTO = Operator("rms_norm_into", _rms_norm_into, overwrites="out")
 
 
 @torch.no_grad()

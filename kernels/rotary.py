@@ -23,24 +23,37 @@ from mmlu_fast.kernels.backends import (
     tl,
 )
 from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
+from mmlu_fast.kernels.operators import Operator
 from mmlu_fast.kernels.primitives import narrow
 
 
 def rotary_(states: Tensor, cos: Tensor, sin: Tensor, *, backend: Backend = "auto") -> Tensor:
-    """Rotate the first `rotated` values of each head of [tokens, heads, size], half against half.
+    """Rotate the first `rotated` values of each head of [..., tokens, heads, size], half against half.
 
-    cos and sin are [tokens, rotated], as a model's rotary module gives them.
+    cos and sin are [..., tokens, rotated], as a model's rotary module gives them; a batch may share them.
     """
-    check_tensor("states", states, ("tokens", "heads", "size"))
-    tokens, heads, size = states.shape
-    check_tensor("cos", cos, (tokens, "rotated"), like=states)
+    _OPERATOR(states, cos, sin, backend)
+    return states
+
+
+def _rotary(states: Tensor, cos: Tensor, sin: Tensor, backend: str) -> None:
+    check_tensor("states", states, ("...", "heads", "size"))
+    tokens, heads, size = states.shape[-3:]
+    shared = states.ndim > 3 and isinstance(cos, Tensor) and cos.shape[:-2].numel() == 1
+    batch = cos.shape[:-2] if shared else states.shape[:-3]
+    check_tensor("cos", cos, (*batch, tokens, "rotated"), like=states)
     check_tensor("sin", sin, tuple(cos.shape), like=states)
-    rotated = cos.shape[1]
+    rotated = cos.shape[-1]
     if rotated % 2 or not 0 < rotated <= size:
         raise ValueError(f"cos must have an even width of at most the head size, {size}, not {rotated}")
+    flat = turned = states.contiguous()
+    if states.ndim > 3:
+        flat = turned.flatten(0, -3)
+        cos, sin = (x.expand(*states.shape[:-2], -1).flatten(0, -2) for x in (cos, sin))
     order = backend_order(backend, states, native_fits=states.dtype in NATIVE_DTYPES)
-    turned = _KERNEL(order, (heads, size, rotated), states.contiguous(), cos.contiguous(), sin.contiguous())
-    return states if turned is states else states.copy_(turned)
+    _KERNEL(order, (heads, size, rotated), flat, cos.contiguous(), sin.contiguous())
+    if turned is not states:
+        states.copy_(turned)
 
 
 def _run(backend: str, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -68,6 +81,7 @@ def _examples(noise: Noise, heads: int, size: int, rotated: int) -> Iterator[tup
 
 
 _KERNEL = Kernel("rotary_", _run, _examples, overwrites=0)
+_OPERATOR = Operator("rotary_", _rotary, overwrites="states")
 
 
 @torch.no_grad()

@@ -27,6 +27,7 @@ from mmlu_fast.kernels.backends import (
     tl,
 )
 from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
+from mmlu_fast.kernels.operators import Operator, is_traced
 from mmlu_fast.kernels.primitives import dot, narrow, soft_cap
 from mmlu_fast.kernels.tree_layout import TreeLayout
 
@@ -51,6 +52,24 @@ def tree_attention(
     Returns [queries, heads, value size]. `sinks` holds one logit a head, which joins the softmax and has
     no value. Keys and values must be finite, also where they are not visible.
     """
+    if is_traced(query):
+        tree = layout.query_rows, layout.positions, layout.subtree_end
+        return _OPERATOR(query, key, value, *tree, scale, window, softcap, sinks, backend)
+    return _attend(query, key, value, layout, scale, window, softcap, sinks, backend)
+
+
+def _from_tensors(
+    query: Tensor, key: Tensor, value: Tensor, query_rows: Tensor, positions: Tensor, subtree_end: Tensor,
+    scale: float | None, window: int | None, softcap: float | None, sinks: Tensor | None, backend: str,
+) -> Tensor:  # fmt: skip
+    layout = TreeLayout(query_rows, positions, subtree_end)
+    return _attend(query, key, value, layout, scale, window, softcap, sinks, backend)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout,
+    scale: float | None, window: int | None, softcap: float | None, sinks: Tensor | None, backend: str,
+) -> Tensor:  # fmt: skip
     check_tensor("query", query, (len(layout.query_rows), "heads", "size"))
     _, heads, size = query.shape
     check_tensor("key", key, (len(layout.positions), "kv heads", size), like=query)
@@ -133,6 +152,7 @@ def _examples(
 
 
 _KERNEL = Kernel("tree_attention", _run, _examples)
+_OPERATOR = Operator("tree_attention", _from_tensors, lambda q, _, v, *__: q.new_empty((*q.shape[:2], v.shape[2])))
 
 
 @torch.no_grad()

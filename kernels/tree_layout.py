@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmlu_fast.kernels.backends import upload
+from mmlu_fast.kernels.backends import is_capturing, upload
+from mmlu_fast.kernels.operators import is_traced
 
 
 class BlockSchedule(NamedTuple):
@@ -45,7 +46,9 @@ class TreeLayout:
         if len(self.subtree_end) != keys:
             raise ValueError(f"there are {keys} positions but {len(self.subtree_end)} subtree ends")
         # On a GPU the kernel clamps its one read by row, so no check has to wait for the device.
-        if rows.is_cpu and len(rows) and (rows[0] < 0 or rows[-1] >= keys or (rows[1:] < rows[:-1]).any()):
+        if not rows.is_cpu or is_traced(rows):
+            return
+        if len(rows) and (rows[0] < 0 or rows[-1] >= keys or (rows[1:] < rows[:-1]).any()):
             raise ValueError(f"query_rows must ascend and lie among the {keys} keys")
 
     @classmethod
@@ -82,7 +85,10 @@ class TreeLayout:
 
     def schedule(self, block_queries: int, block_keys: int, window: int | None) -> BlockSchedule:
         """Worked out on the device once, and then shared by every layer."""
-        if (key := (block_queries, block_keys, window)) not in self._schedules:
+        key = (block_queries, block_keys, window)
+        if is_capturing(self.positions):  # a graph must neither leave an unfilled one here, nor rely on ours to last
+            return self._plan(*key)
+        if key not in self._schedules:
             self._schedules[key] = self._plan(*key)
         return self._schedules[key]
 

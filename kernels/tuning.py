@@ -42,6 +42,7 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
     "hopper": _ANY_CARD
     | {
         "vocabulary": Tile(128, 256, 8, 3, block_k=64),
+        "vocabulary, two heads": Tile(128, 128, 8, 3, block_k=64),
         "attention, 64": Tile(128, 64, 8, 3, registers=128),
         "attention, 128": Tile(128, 64, 8, 3),
         "attention, 256": Tile(128, 32, 8, 3),
@@ -49,6 +50,7 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
     "ampere": _ANY_CARD
     | {
         "vocabulary": Tile(128, 256, 8, 3, block_k=32),
+        "vocabulary, two heads": Tile(128, 128, 8, 3, block_k=32),
         "attention, 64": Tile(128, 64, 4, 3),
         "attention, 128": Tile(128, 64, 8, 3),
         "attention, 256": Tile(64, 32, 8, 3),
@@ -56,6 +58,7 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
     "small": _ANY_CARD
     | {
         "vocabulary": Tile(128, 128, 8, 3, block_k=32),
+        "vocabulary, two heads": Tile(128, 128, 8, 3, block_k=32),
         "attention, 64": Tile(64, 64, 4, 3),
         "attention, 128": Tile(128, 32, 8, 3),
         "attention, 256": Tile(64, 16, 4, 3),
@@ -65,6 +68,7 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
         "choice_softmax": Tile(block_k=64),
         "vocabulary": Tile(64, 64, 4, 2, block_k=32),
         "vocabulary, few rows": Tile(64, 64, 4, 2, block_k=32),
+        "vocabulary, two heads": Tile(64, 64, 4, 2, block_k=32),
         "attention, 64": Tile(32, 32, 4, 1),
         "attention, 128": Tile(32, 16, 4, 1),
         "attention, 256": Tile(16, 16, 4, 1),
@@ -94,9 +98,13 @@ def tile(name: str, like: Tensor) -> Tile:
     return DEFAULTS["least"][name] if like.dtype == torch.float32 else tiles(like.device)[name]
 
 
-def vocabulary_tile(hidden: Tensor) -> Tile:
-    if hidden.shape[1] % 16:  # unaligned loads spill a large tile's registers
+def vocabulary_tile(*operands: Tensor) -> Tile:
+    """For the states and weight of one head, or of two."""
+    hidden = operands[0]
+    if any(x.shape[1] % 16 or x.dtype != hidden.dtype for x in operands):  # either spills a large tile's registers
         return DEFAULTS["least"]["vocabulary"]
+    if len(operands) > 2:
+        return tile("vocabulary, two heads", hidden)
     return tile("vocabulary, few rows" if len(hidden) <= FEW_ROWS else "vocabulary", hidden)
 
 

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 from mmlu_fast.errors import MMLUFastError, MMLUFastWarning
 
 if TYPE_CHECKING:
-    from mmlu_fast.analysis.comparison import compare
+    from mmlu_fast.analysis.variants import compare
     from mmlu_fast.evaluation.evaluate import evaluate
     from mmlu_fast.evaluation.score import score
     from mmlu_fast.kernels.choice_softmax import choice_softmax
+    from mmlu_fast.kernels.divergence import kl_divergence, token_entropy
+    from mmlu_fast.kernels.label_logprobs import label_logprobs
     from mmlu_fast.kernels.token_logprobs import token_logprobs
     from mmlu_fast.result import Result, load_result
 
@@ -25,18 +27,24 @@ __all__ = [
     "choice_softmax",
     "compare",
     "evaluate",
+    "kl_divergence",
+    "label_logprobs",
     "load_result",
     "score",
+    "token_entropy",
     "token_logprobs",
 ]
 
 _HOMES = {
     "Result": "result",
     "choice_softmax": "kernels.choice_softmax",
-    "compare": "analysis.comparison",
+    "compare": "analysis.variants",
     "evaluate": "evaluation.evaluate",
+    "kl_divergence": "kernels.divergence",
+    "label_logprobs": "kernels.label_logprobs",
     "load_result": "result",
     "score": "evaluation.score",
+    "token_entropy": "kernels.divergence",
     "token_logprobs": "kernels.token_logprobs",
 }
 

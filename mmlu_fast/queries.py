@@ -73,6 +73,8 @@ class Answer(NamedTuple):
     probs: Sequence[float] | None
     logprobs: Sequence[float] | None
     generation: str | None = None
+    divergence: tuple[float, bool] | None = None  # KL from a reference, and whether their top tokens agree
+    state: tuple[str, bool, str] | None = None  # a reference's own: a LastState, with its bytes in base 64
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Wanted:
     probs: bool = True  # among a prompt's continuations
     logprobs: bool = True  # over the vocabulary
     greedy: bool = False  # whether each token is the model's own first choice
+    states: bool = False  # what the head is given where the answer is read
 
 
 @dataclass(frozen=True)

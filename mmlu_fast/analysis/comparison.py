@@ -13,11 +13,11 @@ from mmlu_fast.analysis.lm_eval_samples import find_samples, read_samples
 from mmlu_fast.analysis.notebook import tables_html
 from mmlu_fast.analysis.paired_statistics import difference_interval, holm, kl_divergence, mcnemar
 from mmlu_fast.analysis.pairing import Pair, Side, differing_settings, pair_questions, side_of
-from mmlu_fast.analysis.runs import RunSource
-from mmlu_fast.analysis.tables import Table, p_value_text, percent, points, tables_as_text
-from mmlu_fast.errors import UsageError
-from mmlu_fast.results.record import Record, grouped
-from mmlu_fast.results.storage import RESULT_FILE, load_record
+from mmlu_fast.analysis.runs import RunSource, load_runs
+from mmlu_fast.analysis.tables import Table, bytes_text, nats, p_value_text, percent, points, tables_as_text
+from mmlu_fast.errors import ResultError, UsageError
+from mmlu_fast.results.record import Divergence, Record, grouped
+from mmlu_fast.results.storage import RESULT_FILE, divergence_record
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,10 @@ class Difference:
     @property
     def significant(self) -> bool:
         return self.adjusted_p_value < SIGNIFICANCE
+
+    @property
+    def interval_text(self) -> str:
+        return " to ".join(points(limit, 2) for limit in self.interval)
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,11 @@ class Comparison(Difference):
     categories: dict[str, Difference]
     subjects: dict[str, Difference]
     flips: tuple[Flip, ...]
+    weight_bytes_a: int | None = None
+    weight_bytes_b: int | None = None
+    divergence: Divergence | None = None  # b's own, from its `reference`
+    reference: str | None = None
+    reference_is_a: bool = False
 
     def is_worse(self, by_points: float = 0.0) -> bool:
         """Whether b's accuracy is more than `by_points` percentage points below a's."""
@@ -65,9 +74,38 @@ class Comparison(Difference):
             raise UsageError(f"the allowed drop must be 0 or more percentage points, not {by_points}")
         return round(-100 * self.difference - by_points, 9) > 0  # a drop of exactly the allowance passes
 
+    def failures(
+        self,
+        *,
+        worse: float | None = None,
+        may_be_worse: float | None = None,
+        changed: float | None = None,
+        kl: float | None = None,
+        names: tuple[str, str] = ("a", "b"),
+    ) -> list[str]:
+        """A sentence for each limit that b passes: points, points at the interval's bound, per cent, and mean nats."""
+        for name, limit in {"worse": worse, "may_be_worse": may_be_worse, "changed": changed, "kl": kl}.items():
+            if limit is not None and not 0 <= limit < math.inf:
+                raise UsageError(f"the limit `{name}` must be 0 or more, not {limit}")
+        a, b = names
+        if kl is not None and not self.reference_is_a:
+            has = f"its KL from {self.reference}, not from {a}" if self.divergence else "no KL over the vocabulary"
+            raise ResultError(f"{b} has {has}. Run it with --reference {self.name_a}")
+        measured = [
+            (worse, -100 * self.difference, "{b} is {:.4g} points worse than {a}"),
+            (may_be_worse, -100 * self.interval[0], "{b} may be {:.4g} points worse than {a}, at the interval's bound"),
+            (changed, 100 * self.changed / self.count, "{b} changes {:.4g}% of the answers"),
+            (kl, self.divergence.mean if self.divergence else 0, "{b} has a mean KL of {:.4g} nats from {a}"),
+        ]
+        return [
+            f"{sentence.format(value, a=a, b=b)}, over the {limit:g} allowed"
+            for limit, value, sentence in measured
+            if limit is not None and round(value - limit, 9) > 0
+        ]
+
     def to_dict(self) -> dict[str, Any]:
         """Every field, as strict JSON can hold it."""
-        record = asdict(self)
+        record: dict[str, Any] = asdict(self) | {"divergence": divergence_record(self.divergence)}
         for part in (record, *record["categories"].values(), *record["subjects"].values()):
             if part["kl_divergence"] == math.inf:
                 part["kl_divergence"] = "inf"
@@ -100,13 +138,22 @@ class Comparison(Difference):
             ["Accuracy of a %", percent(self.accuracy_a, 2)],
             ["Accuracy of b %", percent(self.accuracy_b, 2)],
             ["Difference, b minus a, points", points(self.difference, 2)],
-            ["95% interval", _interval_text(self)],
+            ["95% interval", self.interval_text],
             ["p, exact McNemar", p_value_text(self.p_value)],
             ["Gained: wrong in a, right in b", f"{self.gained:,}"],
             ["Lost: right in a, wrong in b", f"{self.lost:,}"],
             ["Answers changed in any way", f"{self.changed:,}"],
-            ["KL(a || b) among the choices, nats", _divergence_text(self)],
+            ["KL(a || b) among the choices, nats", nats(self.kl_divergence)],
         ]
+        if self.divergence:
+            origin = "a" if self.reference_is_a else self.reference
+            facts.append([f"KL({origin} || b) over the vocabulary, nats", nats(self.divergence.mean)])
+            facts.append(["Same top token %", percent(self.divergence.top_agreement)])
+        if self.weight_bytes_a or self.weight_bytes_b:
+            facts += [
+                ["Weights of a", bytes_text(self.weight_bytes_a)],
+                ["Weights of b", bytes_text(self.weight_bytes_b)],
+            ]
         verdict = f"b is {direction} a." if self.significant else "The difference cannot be told from noise."
         settings = [[name, str(a), str(b)] for name, (a, b) in self.differing_settings.items()]
         tables = [
@@ -124,16 +171,11 @@ class Comparison(Difference):
         return tables_html(self._headline()[::-1], self._details())
 
 
-def compare(a: RunSource, b: RunSource) -> Comparison:
-    """Compare run `b` with the baseline `a`.
-
-    Each is a Result, a saved result, or the output of `lm_eval --log_samples`. Raises ResultError unless
-    both are on the same questions.
-    """
-    first, second = _open(a), _open(b)
+def compare_pair(first: Side, second: Side) -> Comparison:
     pairs = pair_questions(first, second)
     categories = second.categories | first.categories  # one grouping for both sides, a's where they disagree
     by_category = grouped(pairs, lambda pair: categories.get(pair[0].subject))
+    reference = second.record and second.record.reference
     return Comparison(
         **vars(_difference(pairs)),
         name_a=first.name,
@@ -144,16 +186,21 @@ def compare(a: RunSource, b: RunSource) -> Comparison:
         flips=tuple(
             Flip(x.subject, x.index, x.answer, x.prediction, y.prediction) for x, y in pairs if x.correct != y.correct
         ),
+        weight_bytes_a=first.model.weight_bytes,
+        weight_bytes_b=second.model.weight_bytes,
+        divergence=second.record.divergence if second.record else None,
+        reference=reference.name if reference else None,
+        reference_is_a=first.model.has_weights_of(reference) if reference else False,
     )
 
 
-def _open(source: RunSource) -> Side:
-    if isinstance(source, Record):
-        return side_of(source)
-    path = Path(source).expanduser()
-    if not (path / RESULT_FILE).exists() and (files := find_samples(path)):
-        return read_samples(files)
-    return side_of(load_record(path))
+def open_sides(source: RunSource) -> list[Side]:
+    """One run of either tool, or a folder of ours."""
+    if not isinstance(source, Record):
+        path = Path(source).expanduser()
+        if not (path / RESULT_FILE).exists() and (files := find_samples(path)):
+            return [read_samples(files)]
+    return list(map(side_of, load_runs(source)))
 
 
 def _difference(pairs: Sequence[Pair]) -> Difference:
@@ -194,10 +241,10 @@ def _table(title: str, differences: dict[str, Difference], note: str = "") -> Ta
             percent(row.accuracy_a),
             percent(row.accuracy_b),
             points(row.difference, 2),
-            _interval_text(row),
+            row.interval_text,
             str(row.gained),
             str(row.lost),
-            _divergence_text(row),
+            nats(row.kl_divergence),
             p_value_text(row.p_value),
             p_value_text(row.adjusted_p_value),
             "*" if row.significant else "",
@@ -205,11 +252,3 @@ def _table(title: str, differences: dict[str, Difference], note: str = "") -> Ta
         for name, row in sorted(differences.items(), key=lambda entry: entry[1].difference)
     ]
     return Table(title, header, rows, note)
-
-
-def _interval_text(difference: Difference) -> str:
-    return " to ".join(points(limit, 2) for limit in difference.interval)
-
-
-def _divergence_text(difference: Difference) -> str:
-    return "-" if difference.kl_divergence is None else f"{difference.kl_divergence:.3g}"

@@ -25,7 +25,8 @@ def question_rows(result: Record) -> list[dict[str, Any]]:
     for question in result.questions:
         row = _description(result, question)
         row |= {"text": question.text, "answer": question.answer, "prediction": question.prediction}
-        optional = {"prediction_norm": question.prediction_norm, "generation": question.generation}
+        optional: dict[str, Any] = {"prediction_norm": question.prediction_norm, "generation": question.generation}
+        optional |= {"kl": question.kl, "top_agrees": question.top_agrees}
         row |= {name: value for name, value in optional.items() if value is not None}
         for name, values in (
             ("choice", question.choices),

@@ -7,8 +7,9 @@ from typing import Any
 from mmlu_fast.analysis.accuracy import Estimate, breakdown_of
 from mmlu_fast.analysis.calibration import calibration_of
 from mmlu_fast.analysis.letters import letter_bias_of, robustness_of
-from mmlu_fast.analysis.tables import Table, p_value_text, parameters_text, percent, points
-from mmlu_fast.results.record import Record, Score
+from mmlu_fast.analysis.tables import Table, bytes_text, nats, p_value_text, parameters_text, percent, points
+from mmlu_fast.results.record import ModelInfo, Record, Score
+from mmlu_fast.results.storage import divergence_record
 
 
 def other_scores(result: Record) -> list[tuple[str, float]]:
@@ -140,6 +141,22 @@ def rotation_tables(result: Record) -> list[Table]:
     return [Table("Rotating the choices", [], rows, f"Letters picked over all rotations: {picked}.")]
 
 
+def divergence_tables(result: Record) -> list[Table]:
+    if result.divergence is None or result.reference is None:
+        return []
+    found = result.divergence
+    rows = [["Mean", nats(found.mean)], ["Median", nats(found.median)], ["99th percentile", nats(found.p99)]]
+    rows.append(["Same top token %", percent(found.top_agreement)])
+    return [Table(f"KL from {result.reference.name} over the whole vocabulary, nats", [], rows)]
+
+
+def model_text(model: ModelInfo) -> str:
+    name = f"{model.name} ({model.given_as})" if model.given_as else model.name
+    size = model.weight_bytes and f"{bytes_text(model.weight_bytes)} of weights"
+    parts = [name, f"{parameters_text(model.parameters)} parameters", model.dtype, model.quantisation, size]
+    return ", ".join(str(part) for part in parts if part)
+
+
 def method_facts(result: Record) -> dict[str, str]:
     """How the score was obtained."""
     model, data, settings, stats = result.model, result.data, result.settings, result.stats
@@ -148,8 +165,9 @@ def method_facts(result: Record) -> dict[str, str]:
     chat = [json.dumps(settings.chat_template_args)] if settings.chat_template_args else []
     chat += [f"dated {settings.chat_date}"] if settings.chat_date else []
     facts = {
-        "Model": f"{model.name}, {parameters_text(model.parameters)} parameters, {model.dtype}",
+        "Model": model_text(model),
         "Revision": model.revision,
+        "Reference": result.reference and model_text(result.reference),
         "Data": f"{data.name}, {data.split} split, from {data.source}",
         "Questions": f"{result.total.count:,} in {subjects}: {scope}",
         "Limit": settings.limit and f"the first {settings.limit:,} of each subject",
@@ -173,6 +191,7 @@ def all_tables(result: Record) -> list[Table]:
         *calibration_tables(result),
         letter_table(result),
         *rotation_tables(result),
+        *divergence_tables(result),
     ]
 
 
@@ -185,4 +204,5 @@ def findings_record(result: Record) -> dict[str, Any]:
         and asdict(calibration) | {"correlation": calibration.correlation, "largest_gap": calibration.largest_gap},
         "letter_bias": asdict(letter_bias_of(result)),
         "robustness": robustness and asdict(robustness),
+        "divergence": divergence_record(result.divergence),
     }

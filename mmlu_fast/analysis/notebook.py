@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mmlu_fast.analysis.findings import calibration_tables, letter_table, rotation_tables, score_table
+from mmlu_fast.analysis.findings import (
+    calibration_tables,
+    divergence_tables,
+    letter_table,
+    rotation_tables,
+    score_table,
+)
 from mmlu_fast.analysis.tables import Table, escape_html
 from mmlu_fast.results.record import Record
 
@@ -13,7 +19,8 @@ def result_html(result: Record) -> str:
     headline = replace(headline, note="\n".join([result.work, *(f"Warning: {w}" for w in result.warnings)]))
     subjects = Table("Subjects", full.header, full.rows[len(headline.rows) :])
     return tables_html(
-        [headline, *rotation_tables(result)], [subjects, *calibration_tables(result), letter_table(result)]
+        [headline, *divergence_tables(result), *rotation_tables(result)],
+        [subjects, *calibration_tables(result), letter_table(result)],
     )
 
 

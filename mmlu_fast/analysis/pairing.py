@@ -1,13 +1,13 @@
 """Lining up two runs, question by question and setting by setting."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from string import ascii_uppercase
 from typing import Any
 
 from mmlu_fast.errors import ResultError
-from mmlu_fast.results.record import QuestionResult, Record
+from mmlu_fast.results.record import ModelInfo, QuestionResult, Record
 
 Pair = tuple[QuestionResult, QuestionResult]
 
@@ -21,6 +21,11 @@ class Side:
     categories: dict[str, str]
     settings: dict[str, Any]  # None where the tool does not record it
     fingerprint: str | None = None
+    record: Record | None = field(default=None, repr=False)  # of a run of ours
+
+    @property
+    def model(self) -> ModelInfo:
+        return self.record.model if self.record else ModelInfo(self.name, None, "lm-eval")
 
 
 def side_of(result: Record) -> Side:
@@ -29,6 +34,7 @@ def side_of(result: Record) -> Side:
         "model": model.name,
         "revision": model.revision,
         "dtype": model.dtype,
+        "quantisation": model.quantisation or (model.weight_bytes and "none"),  # older results record neither
         "harness": "mmlu-fast",
         "protocol": settings.protocol,
         "shots": settings.shots,
@@ -45,7 +51,7 @@ def side_of(result: Record) -> Side:
         "device": result.stats.device or None,
     }
     recorded |= {f"{name} version": version for name, version in result.versions.items()}
-    return Side(model.name, result.questions, result.data.categories, recorded, result.data.fingerprint)
+    return Side(model.name, result.questions, result.data.categories, recorded, result.data.fingerprint, result)
 
 
 def differing_settings(a: Side, b: Side) -> dict[str, tuple[Any, Any]]:
@@ -53,6 +59,9 @@ def differing_settings(a: Side, b: Side) -> dict[str, tuple[Any, Any]]:
     both = {name: (value, b.settings.get(name)) for name, value in a.settings.items()}
     if a.settings["shots"] == b.settings["shots"] and a.fingerprint and b.fingerprint:
         both["fingerprint of questions and shots"] = (a.fingerprint[:16], b.fingerprint[:16])
+        if a.record and b.record:
+            ours, theirs = (own.data.tokens_fingerprint for own in (a.record, b.record))
+            both["tokens"] = (ours and ours[:16], theirs and theirs[:16])
     for subject in dict.fromkeys(question.subject for question in a.questions):
         both[f"category of {subject}"] = (a.categories.get(subject), b.categories.get(subject))
     return {name: pair for name, pair in both.items() if None not in pair and pair[0] != pair[1]}

@@ -1,6 +1,7 @@
 """The figures. They are built without pyplot, so they need no display and leave its state alone."""
 
 import io
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from mmlu_fast.analysis.calibration import Calibration, calibration_of
 from mmlu_fast.analysis.published import EXPERT_ACCURACY
 from mmlu_fast.analysis.sweep import Sweep
 from mmlu_fast.analysis.tables import parameters_text
+from mmlu_fast.analysis.variants import Variants
 from mmlu_fast.errors import ResultError, import_extra
 from mmlu_fast.results.record import Record
 from mmlu_fast.terminal import printable
@@ -132,6 +134,28 @@ def scale_plot(sweep: Sweep) -> "Figure":
         axes.set_xticks(ticks, [parameters_text(size) for size in ticks])
         axes.minorticks_off()
         return _curves(axes, [(label, runs) for label, runs in series if runs])
+
+
+def divergence_plot(variants: Variants) -> "Figure | None":
+    """KL against the weights' size. A KL of 0 or infinity has no place on its logarithmic axis."""
+    whole = any(own.divergence for own in variants)
+    measured = [
+        (label, own.weight_bytes_b, own.divergence and own.divergence.mean if whole else own.kl_divergence)
+        for label, own in zip(variants.labels, variants, strict=True)
+    ]
+    if not (shown := [(label, size, kl) for label, size, kl in measured if size and kl and kl < math.inf]):
+        return None
+    unit, per = ("GB", 1e9) if max(size for _, size, _ in shown) >= 1e9 else ("MB", 1e6)
+    with _axes(3.7) as axes:
+        over = "the vocabulary" if whole else "the choices"
+        axes.set(xlabel=f"Weights, {unit}", ylabel=f"Mean KL over {over}, nats", yscale="log")
+        legend: list[tuple[str, Any]] = []
+        for number, (label, size, kl) in enumerate(shown):
+            style: Any = {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
+            legend.append((label, axes.plot([size / per], [kl], linestyle="", markersize=7, **style)[0]))
+        if base := variants[0].weight_bytes_a:
+            legend.append(("the base's size", axes.axvline(base / per, color=_GREY, linestyle="--")))
+        return _with_legend(axes, legend)
 
 
 RESULT_PLOTS: dict[str, Callable[[Record], "Figure"]] = {

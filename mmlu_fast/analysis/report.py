@@ -14,11 +14,12 @@ from mmlu_fast.analysis import findings
 from mmlu_fast.analysis.accuracy import breakdown_of
 from mmlu_fast.analysis.calibration import calibration_of
 from mmlu_fast.analysis.letters import robustness_of
-from mmlu_fast.analysis.plots import render, result_figures, sweep_figures
+from mmlu_fast.analysis.plots import divergence_plot, render, result_figures, sweep_figures
 from mmlu_fast.analysis.published import published_table
 from mmlu_fast.analysis.runs import RunSource, load_runs
 from mmlu_fast.analysis.sweep import Sweep, sweeps_of
-from mmlu_fast.analysis.tables import percent, points
+from mmlu_fast.analysis.tables import nats, percent, points
+from mmlu_fast.analysis.variants import Variants, variants_of
 from mmlu_fast.errors import UsageError, import_extra
 from mmlu_fast.results.record import Record
 from mmlu_fast.results.storage import write_atomically
@@ -39,6 +40,7 @@ def write_report(runs: RunSource | Iterable[RunSource], path: str | os.PathLike[
     script = (_PAGE / "report.js").read_text(encoding="utf-8")
     page = _template().render(
         sweeps=[(sweep.table(), _embedded(sweep_figures(sweep))) for sweep in sweeps if len(labelled) > 1],
+        variants=[(own.table(), _embedded(_variant_figures(own))) for sweep in sweeps for own in variants_of(sweep)],
         runs=[_run_view(label, result, mistakes) for label, result in labelled],
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -66,6 +68,9 @@ def save_plots(
 
     for number, sweep in enumerate(sweeps, 1):
         save(f"sweep-{number}-" if len(sweeps) > 1 else "", sweep_figures(sweep))
+    families = [own for sweep in sweeps for own in variants_of(sweep)]
+    for number, variants in enumerate(families, 1):
+        save(f"variants-{number}-" if len(families) > 1 else "", _variant_figures(variants))
     for number, (label, result) in enumerate(labelled, 1):
         name = re.sub(r"[^A-Za-z0-9.]+", "-", f"{label} {result.settings.shots}-shot")[-80:].strip("-")
         save(f"{number}-{name}-" if len(labelled) > 1 else "", result_figures(result))
@@ -77,6 +82,10 @@ def _sweeps(runs: RunSource | Iterable[RunSource]) -> list[Sweep]:
     if not results:
         raise UsageError("a report needs at least one run")
     return sweeps_of(results)
+
+
+def _variant_figures(variants: Variants) -> dict[str, "Figure"]:
+    return {"divergence": figure} if (figure := divergence_plot(variants)) else {}
 
 
 def _labelled(sweeps: list[Sweep]) -> list[tuple[str, Record]]:
@@ -98,7 +107,7 @@ def _template() -> Any:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": percent, "points": points, "interval": findings.interval_text}
+    environment.filters |= {"percent": percent, "points": points, "nats": nats, "interval": findings.interval_text}
     environment.globals["letters"] = ascii_uppercase
     return environment.get_template("report.html")
 
@@ -125,6 +134,7 @@ def _run_view(label: str, result: Record, mistakes: int) -> dict[str, Any]:
         "calibration": findings.calibration_tables(result),
         "letters": findings.letter_table(result),
         "rotations": findings.rotation_tables(result),
+        "divergence": findings.divergence_tables(result),
         "published": published_table(result),
         "wrong": len(wrong),
         "mistakes": sorted(wrong, key=lambda question: -(question.confidence or 0))[:mistakes],

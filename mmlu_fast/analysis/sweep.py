@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mmlu_fast.analysis.tables import Table, parameters_text, percent, tables_as_text
 from mmlu_fast.errors import UsageError
-from mmlu_fast.results.record import Record, grouped
+from mmlu_fast.results.record import Record, distinct_labels, grouped
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,10 @@ def _curves(results: Sequence[Record]) -> list[Curve]:
         return setup, repeats[setup, settings.shots]
 
     groups = list(grouped(results, identity).values())
-    used: Counter[str] = Counter()
-    curves = []
-    for runs in groups:
-        model = runs[0].model
-        dtypes = {other[0].model.dtype for other in groups if other[0].model.name == model.name}
-        label = f"{model.name} ({model.dtype})" if len(dtypes) > 1 else model.name
-        used[label] += 1
-        by_shots = {run.settings.shots: run for run in sorted(runs, key=lambda run: run.settings.shots)}
-        curves.append(Curve(label if used[label] == 1 else f"{label} #{used[label]}", model.parameters, by_shots))
+    curves = [
+        Curve(
+            label, runs[0].model.parameters, {r.settings.shots: r for r in sorted(runs, key=lambda r: r.settings.shots)}
+        )
+        for label, runs in zip(distinct_labels([runs[0].model for runs in groups]), groups, strict=True)
+    ]
     return sorted(curves, key=lambda curve: (curve.parameters is None, curve.parameters or 0))

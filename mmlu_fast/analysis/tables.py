@@ -67,6 +67,17 @@ def points(difference: float, digits: int = 1) -> str:
     return f"{100 * difference:+z.{digits}f}"
 
 
+def nats(divergence: float | None) -> str:
+    return "-" if divergence is None else f"{divergence:.3g}"
+
+
+def bytes_text(size: float | None) -> str:
+    if size is None:
+        return "unknown"
+    power = min(int(math.log10(max(rounded := float(f"{size:.3g}"), 1))) // 3, 4)
+    return f"{rounded / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
 def p_value_text(p_value: float) -> str:
     return "<0.001" if p_value < 0.001 else f"{p_value:.3f}"
 

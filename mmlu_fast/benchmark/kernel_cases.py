@@ -12,6 +12,7 @@ from mmlu_fast.benchmark.shapes import Shape
 from mmlu_fast.engine.packing.packs import Tree
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.kernels.choice_softmax import choice_softmax
+from mmlu_fast.kernels.divergence import kl_divergence
 from mmlu_fast.kernels.gated_activation import gated_activation_
 from mmlu_fast.kernels.rms_norm import rms_norm
 from mmlu_fast.kernels.rotary import rotary_
@@ -55,6 +56,8 @@ def kernel_cases(shape: Shape, device: torch.device, dtype: torch.dtype) -> Iter
     many, few = states[: max(tokens // 8, 128)], states[:16]
     yield KernelCase("vocabulary", partial(token_logprobs, many, weight, ids), 2 * len(many) * weight.numel())
     yield KernelCase("vocabulary, few rows", partial(token_logprobs, few, weight, ids), moved=weight.nbytes)
+    diverge = partial(kl_divergence, many, weight, noise(*many.shape), weight)
+    yield KernelCase("vocabulary, two heads", diverge, 4 * len(many) * weight.numel())
     yield KernelCase("choice_softmax", partial(choice_softmax, states, weight, ids), moved=states.nbytes)
     yield KernelCase("rms_norm", partial(rms_norm, states, noise(shape.width), 1e-5), moved=2 * states.nbytes)
     angles = noise(tokens, own_size // 2).repeat(1, 2)

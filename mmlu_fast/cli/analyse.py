@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import sys
+from functools import partial
 from pathlib import Path
 
 from mmlu_fast.errors import UsageError
@@ -11,6 +12,12 @@ from mmlu_fast.terminal import printable
 
 _FORMATS = ("csv", "jsonl", "markdown", "json", "lm-eval")
 _FORMAT_OF_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".md": "markdown", ".json": "json"}
+_GATES = {
+    "worse": ("percentage points", "a B's accuracy is more than POINTS percentage points below A's"),
+    "may_be_worse": ("percentage points", "the 95%% interval of that difference reaches more than POINTS below"),
+    "changed": ("percent", "more than PERCENT of a B's answers differ from A's"),
+    "kl": ("nats", "a B's mean KL is over NATS; it must have been run with A's model as --reference"),
+}
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -19,15 +26,12 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     show.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     show.set_defaults(handler=_show)
 
-    compare = commands.add_parser("compare", help="test whether run B differs from run A")
+    compare = commands.add_parser("compare", help="test whether runs differ from run A")
     compare.add_argument("a", metavar="A", help="the baseline: a result folder, or lm-eval's with --log_samples")
-    compare.add_argument("b", metavar="B", help="the changed run, of either kind")
-    compare.add_argument(
-        "--fail-if-worse",
-        type=_points,
-        metavar="POINTS",
-        help="exit with status 1 if B's accuracy is more than POINTS percentage points below A's",
-    )
+    compare.add_argument("b", nargs="+", metavar="B", help="a changed run of either kind, or a folder of runs")
+    for limit, (unit, condition) in _GATES.items():
+        flag, about = f"--fail-if-{limit.replace('_', '-')}", f"exit with status 1 if {condition}"
+        compare.add_argument(flag, type=partial(_limit, unit), metavar=unit.split()[-1].upper(), help=about)
     compare.add_argument("--flips", action="store_true", help="also list the questions gained and lost")
     compare.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     compare.set_defaults(handler=_compare)
@@ -53,13 +57,13 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     export.set_defaults(handler=_export)
 
 
-def _points(text: str) -> float:
+def _limit(unit: str, text: str) -> float:
     try:
         if 0 <= (value := float(text)) < math.inf:
             return value
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"expected 0 or more percentage points, such as 0.5, not {text!r}")
+    raise argparse.ArgumentTypeError(f"expected 0 or more {unit}, such as 0.5, not {text!r}")
 
 
 def _show(args: argparse.Namespace) -> None:
@@ -77,23 +81,20 @@ def _show(args: argparse.Namespace) -> None:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from mmlu_fast.analysis.comparison import compare
+    from mmlu_fast.analysis.variants import Variants, compare
 
-    comparison = compare(args.a, args.b)
+    found = compare(args.a, *args.b)
+    failures = found.failures(**{limit: getattr(args, f"fail_if_{limit}") for limit in _GATES})
     if args.json:
-        print(json.dumps(comparison.to_dict(), indent=2, allow_nan=False))
+        print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
     else:
-        if args.flips:
-            print(comparison.flip_table().text(), end="\n\n")
-        print(comparison)
-    if args.fail_if_worse is None or not comparison.is_worse(args.fail_if_worse):
-        return 0
-    drop = -100 * comparison.difference
-    print(
-        f"mmlu-fast: b is {drop:.4g} points worse than a, over the {args.fail_if_worse:g} allowed",
-        file=sys.stderr,
-    )
-    return 1
+        each = zip(found.labels, found, strict=True) if isinstance(found, Variants) else [("", found)]
+        for label, comparison in each if args.flips else ():
+            print(printable(label and f"{label}: ") + comparison.flip_table().text(), end="\n\n")
+        print(found)
+    for failure in failures:
+        print(f"mmlu-fast: {printable(failure)}", file=sys.stderr)
+    return 1 if failures else 0
 
 
 def _report(args: argparse.Namespace) -> None:

@@ -55,6 +55,7 @@ ENGINE: Flags = {
     "trust_hooks": {"action": "store_true", "help": "take a fast path even if other code has patched the model"},
 }
 RUN: Flags = {
+    "reference": {"metavar": "MODEL", "help": "also give each question's KL from that model, over the vocabulary"},
     "output": {"metavar": "FOLDER", "help": "save the result there; an unfinished run resumes from it"},
     "progress": {"action": argparse.BooleanOptionalAction, "default": True, "help": "show a progress bar"},
     "distributed": {

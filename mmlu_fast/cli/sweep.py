@@ -9,8 +9,9 @@ from mmlu_fast.cli.flags import ENGINE, MODEL, PROMPTS, RUN, add_flags, add_task
 def add_commands(commands: Any) -> None:
     about = "evaluate several models at several numbers of shots"
     parser = commands.add_parser("sweep", help=about, description=f"{about.capitalize()}, loading each once.")
-    parser.add_argument("models", metavar="MODEL", nargs="+", help="hub names or folders")
+    parser.add_argument("models", metavar="MODEL", nargs="+", help="hub names, folders or GGUF files")
     parser.add_argument("--json", action="store_true", help="print a JSON list of the results, not tables")
+    parser.add_argument("--name", action="append", help="what results and reports call a model; once for each")
     add_flags(parser, "run", RUN | {"output": {"metavar": "FOLDER", "help": "save each run in a folder under it"}})
     add_flags(parser, "device and memory", ENGINE)
     shots = {
@@ -43,6 +44,6 @@ def _sweep(args: argparse.Namespace) -> None:
 
     options = TaskOptions.of(**task_arguments(args) | {"shots": None})
     engine = EngineOptions(**values(args, ENGINE))
-    results = sweep(args.models, args.shots, options, engine, values(args, MODEL), **values(args, RUN))
+    results = sweep(args.models, args.shots, options, engine, values(args, MODEL), names=args.name, **values(args, RUN))
     if args.distributed is False or launched_ranks()[0] == 0:
         print("[" + ",\n".join(map(record_to_json, results)) + "]" if args.json else sweep_table(results))

@@ -43,6 +43,10 @@ class Engine:
         return self._placement.parameters()
 
     @property
+    def weight_bytes(self) -> int:
+        return self._placement.weight_bytes()
+
+    @property
     def quantisation(self) -> str | None:
         return self._placement.quantisation
 

@@ -18,6 +18,7 @@ from mmlu_fast.engine.memory.activations import ActivationStore
 from mmlu_fast.engine.packing.scores import Scored
 from mmlu_fast.engine.runtime.tasks import Task
 from mmlu_fast.engine.waves import ExecutionPath, Job, Unit, Wave, waves
+from mmlu_fast.kernels.backends import upload
 
 _GATHER_SECONDS = 3
 _READS_A_PACK = 8  # a read's row takes far less room than a token at work
@@ -35,7 +36,10 @@ def run_job(path: ExecutionPath, job: Job) -> Generator[Scored | None, None, Non
         if waiting and (overdue or sum(len(part.reads) for part in waiting) >= least):
             reads, rows = np.concatenate([part.reads for part in waiting]), torch.cat([part.rows for part in waiting])
             waiting.clear()
-            yield Scored(reads, path.head.score(rows, job.requests.targets[reads], job.requests.wanted))
+            requests, kept = job.requests, None
+            if requests.wanted.states:
+                kept = rows[upload(np.flatnonzero(requests.is_answer[reads]), rows.device)]
+            yield Scored(reads, path.head.score(rows, requests.targets[reads], requests.wanted), kept)
             since = time.monotonic()
 
     steps = len(path.model.blocks) + 1

@@ -27,7 +27,7 @@ from mmlu_fast.engine.model.checkpoint import Checkpoint
 from mmlu_fast.engine.model.foreign_code import ForeignCode, foreign_code
 from mmlu_fast.engine.model.handle import ModelHandle
 from mmlu_fast.engine.model.language_model import LanguageModel
-from mmlu_fast.engine.model.traits import batch_dependence, quantisation_name
+from mmlu_fast.engine.model.traits import batch_dependence, held_bytes, quantisation_name
 from mmlu_fast.engine.paths.findings import PassedChecks, checks_passed_by
 from mmlu_fast.engine.paths.ladder import PATHS, Ladder
 from mmlu_fast.engine.runtime.devices import best_device, is_absent_gpu, parse_device, parse_dtype, usual_dtype
@@ -46,6 +46,12 @@ class EngineOptions:
     pack_tokens: int | None = None
     trust_hooks: bool = False
     only_planned: bool = False  # then the device may be a GPU that is not there
+
+    def for_reference(self, reference: ModelHandle) -> "EngineOptions":
+        """A reference is never narrowed, and a loaded one runs as it is."""
+        if reference.loaded:
+            return replace(self, device="auto", dtype="auto")
+        return self if parse_dtype(self.dtype) == torch.float32 else replace(self, dtype="auto")
 
 
 class Placement:
@@ -105,6 +111,14 @@ class Placement:
     def parameters(self) -> int:
         """A skeleton misses a head that its config calls tied; a quantised model's count misses packed weights."""
         return max(model.base.num_parameters() for model in (self.structure, self._resident) if model)
+
+    def weight_bytes(self) -> int:
+        """As they are stored, unless the run narrows them. A loaded model's, as they are held."""
+        if not (checkpoint := self.handle.checkpoint):
+            return held_bytes(self.structure.module)
+        stored = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+        stated = self.parameters() * (checkpoint.stated_dtype or self.dtype).itemsize
+        return min(stored or stated, self.parameters() * self.dtype.itemsize)
 
     def weights_held(self) -> int:
         """The bytes of weights on the device so far."""

@@ -11,12 +11,15 @@ import numpy as np
 import torch
 
 from mmlu_fast import __version__
+from mmlu_fast.engine.divergence import Projection, ReferenceStates, with_divergence
+from mmlu_fast.engine.layers.head import FusedHead
 from mmlu_fast.engine.loop import run_job
 from mmlu_fast.engine.memory.plan import TREE_PATHS, MemoryPlan, capped
 from mmlu_fast.engine.memory.saved_wave import SavedWave, WaveFile
 from mmlu_fast.engine.memory.streaming import refusal
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.model.foreign_code import has_classes_of_its_own
+from mmlu_fast.engine.packing.arrivals import Arrival
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.packing.scores import NotFinite, Outcome, ScoreAccumulator
 from mmlu_fast.engine.packing.stages import Stages
@@ -25,7 +28,6 @@ from mmlu_fast.engine.paths.audit import Audit, AuditFailed
 from mmlu_fast.engine.paths.generation import generate
 from mmlu_fast.engine.placement import Placement
 from mmlu_fast.engine.runtime.failures import Unsupported, is_out_of_memory
-from mmlu_fast.engine.runtime.transfers import Download
 from mmlu_fast.engine.runtime.usage import Usage
 from mmlu_fast.engine.waves import ExecutionPath, Job
 from mmlu_fast.errors import BudgetError, ModelError, recorded_warnings, warn
@@ -53,8 +55,9 @@ class Session:
         self._path: ExecutionPath | None = None
         self._audit: Audit | None = None
         self._keep_findings: Callable[[], None] | None = None  # for when the audit has passed
-        self._arriving: deque[tuple[ScoreAccumulator, np.ndarray, Download]] = deque()
-        self._held: list[tuple[ScoreAccumulator, np.ndarray, np.ndarray]] = []  # until the audit has passed
+        self._arriving: deque[Arrival] = deque()
+        self._held: list[Arrival] = []  # until the audit has passed
+        self.projection: Projection | None = None  # of the states that are wanted, once a path has a fused head
 
     def score(self, share: Share, sink: ProgressSink | None) -> Generator[list[Outcome], None, None]:
         """Outcomes as they arrive, and often none, so that the caller has its turn. A GPU is not waited for."""
@@ -67,6 +70,12 @@ class Session:
                     self._file.remove()
             except NotFinite as first:
                 raise ModelError(self.weights.model.not_finite(self._culprit(first))) from None
+
+    def score_against(
+        self, reference: ReferenceStates, share: Share, sink: ProgressSink | None
+    ) -> Generator[list[Outcome], None, None]:
+        with closing(self.score(share, sink)) as steps:
+            yield from with_divergence(steps, reference, lambda: self.projection, self._placement.device)
 
     def generate(self, share: Share, sink: ProgressSink | None) -> Generator[list[tuple[int, list[int]]], None, None]:
         """Each query's number, with the tokens that were generated."""
@@ -135,7 +144,8 @@ class Session:
                 with closing(run_job(self._path, job)) as steps:
                     for scored in steps:
                         if scored:
-                            self._arriving.append((stage, scored.reads, Download(scored.scores)))
+                            are_logits = not isinstance(self._path.head, FusedHead)
+                            self._arriving.append(Arrival(stage, scored, are_logits=are_logits))
                         yield self._receive(wait=False)
                 yield self._receive(wait=self._audit is not None)
                 return
@@ -180,6 +190,8 @@ class Session:
         pause = self._queries.held_back() if model.device.type == "cpu" and not known else nullcontext()
         with pause, recorded_warnings() as doubts:
             self._path = path = self.ladder.start(self.weights, probe, self._longest, known)
+        if requests.wanted.states and isinstance(path.head, FusedHead):
+            self.projection = Projection.of(path.head)
         if not audited:
             return ()
         audit = Audit(path, requests, sequences, max(run // 150, free))
@@ -227,10 +239,9 @@ class Session:
         warn(f"ran out of memory; going on with packs of {self._pack_tokens} tokens")
 
     def _receive(self, *, wait: bool) -> list[Outcome]:
-        while self._arriving and (wait or self._arriving[0][2].ready()):
-            stage, reads, download = self._arriving.popleft()
-            self._held.append((stage, reads, download.result()))
-            if self._audit and self._audit.passes(*self._held[-1][1:]):
+        while self._arriving and (wait or self._arriving[0].ready()):
+            self._held.append(arrival := self._arriving.popleft())
+            if self._audit and self._audit.passes(arrival.reads, arrival.scores()):
                 if self._keep_findings and self._audit.compared:
                     self._keep_findings()
                 self._audit = None
@@ -238,7 +249,7 @@ class Session:
             return []
         self._placement.require_same_weights()
         held, self._held = self._held, []
-        return [outcome for stage, reads, scores in held for outcome in stage.add(reads, scores)]
+        return [outcome for arrival in held for outcome in arrival.outcomes()]
 
     def _culprit(self, first: NotFinite) -> str:
         """In a pack, a NaN spreads to neighbouring queries. Running again with branches isolated finds its own."""

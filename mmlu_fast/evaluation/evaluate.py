@@ -9,7 +9,9 @@ import torch
 
 from mmlu_fast.data import DataOptions
 from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
+from mmlu_fast.errors import UsageError
 from mmlu_fast.evaluation.ranks import Ranks
+from mmlu_fast.evaluation.reference import Reference
 from mmlu_fast.evaluation.run import run_task
 from mmlu_fast.evaluation.task import Task, TaskOptions
 from mmlu_fast.result import Result
@@ -31,6 +33,8 @@ def evaluate(
     max_length: int | None = None,
     logprobs: bool = True,
     permute: bool = False,
+    reference: Any = None,
+    name: str | None = None,
     device: str | int | torch.device = "auto",
     dtype: str | torch.dtype = "auto",
     revision: str | None = None,
@@ -59,6 +63,8 @@ def evaluate(
         max_length: the most tokens in a prompt, in place of the protocol's limit.
         logprobs: False reads only the choices' rows of the head, and gives no `.logprobs`.
         permute: also score every rotation of each question's choices.
+        reference: another model, in any form that `model` takes; each question gets its KL from that one.
+        name: what results and reports call the model.
         device, dtype, revision, trust_remote_code: for a model given by name.
         download: False reads a hub model's weights as they are needed, and keeps none on disk.
         max_memory: bytes or "8GiB": all that may be held on the device. Weights that do not fit are streamed.
@@ -71,6 +77,8 @@ def evaluate(
         data_options: see docs/data.md.
     """
     started = time.perf_counter()
+    if name is not None and not (isinstance(name, str) and name.strip()):
+        raise UsageError(f"name must be some text, not {name!r}")
     options = TaskOptions(
         data,
         split,
@@ -87,11 +95,17 @@ def evaluate(
     )
     with Ranks(distributed) as ranks:
         questions = options.load()
-        handle = ModelHandle(
-            model, tokenizer, revision=revision, trust_remote_code=trust_remote_code, download=download
-        )
+        loading = {"trust_remote_code": trust_remote_code, "download": download}
         how = EngineOptions(device, dtype, max_memory, max_host_memory, path, pack_tokens, trust_hooks)
-        scorer = LocalScorer(Engine(handle, how))
-        return run_task(
-            Task(options, questions, scorer), scorer, ranks, output=output, progress=progress, started=started
+        scorer = LocalScorer(Engine(ModelHandle(model, tokenizer, revision=revision, **loading), how))
+        task, base = Task(options, questions, scorer, has_reference=reference is not None), None
+        if reference is not None:
+            base = Reference(reference, scorer, how, loading, output)
+            base.require_comparable([scorer], task)
+            base.expect([task])
+        result = run_task(
+            task, scorer, ranks, output=output, progress=progress, started=started, reference=base, name=name
         )
+        if base and ranks.rank == 0:
+            base.discard_journals()
+        return result

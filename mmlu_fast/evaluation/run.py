@@ -1,23 +1,21 @@
-"""One run of a task: a plain loop over a scorer's answers, which ranks and a journal wrap if there are any."""
+"""One run of a task: from its prompts, through a scorer's answers, to its Result."""
 
 import os
 import platform
 import time
-from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
-from pathlib import Path
 
 from mmlu_fast import __version__
 from mmlu_fast.errors import recorded_warnings, warn
-from mmlu_fast.evaluation.progress import ProgressBar
+from mmlu_fast.evaluation.answers import answer_all
 from mmlu_fast.evaluation.ranks import Ranks
+from mmlu_fast.evaluation.reference import Reference
 from mmlu_fast.evaluation.shared_run import SharedRun
 from mmlu_fast.evaluation.task import Task
-from mmlu_fast.queries import Answer, Share
 from mmlu_fast.result import Result
 from mmlu_fast.results.record import Stats
 from mmlu_fast.scorers.scorer import Scorer, Submission
@@ -32,32 +30,33 @@ def run_task(
     progress: bool = False,
     submission: Submission | None = None,
     started: float | None = None,
+    reference: Reference | None = None,
+    name: str | None = None,
 ) -> Result:
     """`submission` is the task's prompts, if the scorer has already been given them."""
     started, is_shared = started or time.perf_counter(), output is not None or ranks.size > 1
     with ExitStack() as stack:
         warnings = stack.enter_context(recorded_warnings(task.data.warnings, silent=ranks.rank > 0))
-        submission = submission or stack.enter_context(closing(scorer.submit(task.prompts, fingerprint=is_shared)))
+        by_tokens = is_shared or reference is not None
+        submission = submission or stack.enter_context(closing(scorer.submit(task.prompts, fingerprint=by_tokens)))
         if task.prompter.chat:
             task.prompter.chat.announce()
         scorer.admit(submission)  # a budget that is too small is refused before any folder is made
-        shared = stack.enter_context(SharedRun(task, scorer, submission, ranks, output)) if is_shared else None
+        shared = None
+        if is_shared:
+            shared = stack.enter_context(
+                SharedRun(task, scorer, submission, ranks, output, reference.identity if reference else None)
+            )
         if shared and shared.finished:
             for message in shared.finished.warnings:
                 warn(message)
-            stats = replace(shared.finished.stats, computed_tokens=0, seconds=time.perf_counter() - started)
-            return Result.of(replace(shared.finished, stats=stats))
+            if (finished := replace(shared.finished, model=shared.finished.model.called(name))) != shared.finished:
+                shared.finish(finished)
+            stats = replace(finished.stats, computed_tokens=0, seconds=time.perf_counter() - started)
+            return Result.of(replace(finished, stats=stats))
 
-        answers = dict(shared.saved) if shared else {}
-        scratch = None if output is None or not shared else (Path(output).expanduser(), str(shared.model.fingerprint))
-        share = Share(frozenset(answers), ranks.rank, ranks.size, scratch)
-        with closing(ProgressBar()) as bar:
-            ask = scorer.generate if task.protocol.generates else scorer.score
-            with closing(ask(share, bar if progress and ranks.rank == 0 else None)) as own:
-                batches = _once_ready(own, submission)
-                for batch in shared.pooled_and_saved(batches) if shared else batches:
-                    answers.update((answer.number, answer) for answer in batch)
-
+        measured_from = reference.attach(scorer, submission, ranks, progress) if reference else None
+        answers = answer_all(scorer, submission, shared, progress=progress, generates=task.protocol.generates)
         questions, facts = task.results(answers), submission.facts()
         reports = ranks.gather("done", [asdict(scorer.stats()), warnings])
         for message in [message for _, theirs in reports for message in theirs]:
@@ -69,7 +68,7 @@ def run_task(
             warn(f"{facts.shortened:,} of {len(questions):,} prompts were shortened to {limit:,} tokens, {how}")
         result = Result(
             questions,
-            replace(scorer.identity(), fingerprint=shared.model.fingerprint if shared else None),
+            replace(scorer.identity(), fingerprint=shared.model.fingerprint if shared else None).called(name),
             replace(task.data_info, tokens_fingerprint=facts.fingerprint),
             task.settings,
             replace(
@@ -81,21 +80,11 @@ def run_task(
             versions=dict(library_versions()),
             warnings=tuple(warnings),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
+            reference=measured_from,
         )
         if shared:
             shared.finish(result)
         return result
-
-
-def _once_ready(batches: Iterable[list[Answer]], submission: Submission) -> Iterator[list[Answer]]:
-    """The same batches, but none before all the prompts are known to be sound. The work does not wait for that."""
-    held = []
-    for batch in batches:
-        held.append(batch)
-        if submission.ready:
-            yield from held
-            held.clear()
-    yield from held
 
 
 def _together(stats: list[Stats]) -> Stats:

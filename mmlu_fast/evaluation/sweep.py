@@ -10,6 +10,7 @@ from typing import Any
 from mmlu_fast.engine import Engine, EngineOptions, ModelHandle, PassedChecks
 from mmlu_fast.errors import UsageError
 from mmlu_fast.evaluation.ranks import Ranks
+from mmlu_fast.evaluation.reference import Reference
 from mmlu_fast.evaluation.run import run_task
 from mmlu_fast.evaluation.task import Task, TaskOptions
 from mmlu_fast.result import Result
@@ -26,22 +27,37 @@ def sweep(
     output: str | None,
     progress: bool,
     distributed: bool | None,
+    reference: str | None = None,
+    names: Sequence[Any] | None = None,
 ) -> list[Result]:
     """Each model is loaded once. Every config and tokenizer is read first, so a slip in the last name costs nothing."""
     folders = [re.sub(r"[^\w.-]+", "--", model).strip("-.") for model in models]
     if len(set(folders)) < len(folders):
         raise UsageError("the same model is named twice, or two names differ only in punctuation")
+    if names is not None and (len(names) != len(models) or not all(name.strip() for name in names)):
+        raise UsageError(f"there are {len(models)} models, so give --name with some text {len(models)} times")
     data = replace(options, shots=max(shots)).load()
     passed = PassedChecks()
     scorers = [LocalScorer(Engine(ModelHandle(model, **loading), engine, passed)) for model in models]
-    tasks = [[Task(replace(options, shots=count), data, scorer) for count in shots] for scorer in scorers]
+    tasks = [
+        [Task(replace(options, shots=n), data, own, has_reference=bool(reference)) for n in shots] for own in scorers
+    ]
+    base = Reference(reference, scorers[0], engine, loading, output) if reference else None
+    if base:
+        base.require_comparable(scorers, tasks[0][0])
     results = []
-    for folder in folders:
-        scorer = scorers.pop(0)
-        for task in tasks.pop(0):
+    for folder, name in zip(folders, names or [None] * len(models), strict=True):
+        scorer, own = scorers.pop(0), tasks.pop(0)
+        if base:
+            base.expect(own)
+        for task in own:
             place = output and Path(output, f"{folder}.{task.settings.shots}shot")
             with Ranks(distributed) as ranks:
-                results.append(run_task(task, scorer, ranks, output=place, progress=progress))
+                results.append(
+                    run_task(task, scorer, ranks, output=place, progress=progress, reference=base, name=name)
+                )
         del scorer
         gc.collect()  # its weights go before the next model's come
+    if base and ranks.rank == 0:
+        base.discard_journals()
     return results

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,7 +10,7 @@ from itertools import groupby
 from typing import Any, Self
 
 from mmlu_fast.data import Question, QuestionSet, load_questions
-from mmlu_fast.errors import UsageError, check_count, recorded_warnings
+from mmlu_fast.errors import ModelError, UsageError, check_count, recorded_warnings
 from mmlu_fast.prompts.chat import ChatTemplate
 from mmlu_fast.prompts.prompter import Prompter, settle_shots
 from mmlu_fast.prompts.protocols import find_protocol
@@ -61,7 +62,7 @@ class TaskOptions:
 class Task:
     """An item is a question under one rotation of its choices."""
 
-    def __init__(self, options: TaskOptions, data: QuestionSet, scorer: Scorer) -> None:
+    def __init__(self, options: TaskOptions, data: QuestionSet, scorer: Scorer, *, has_reference: bool = False) -> None:
         self.data, self.protocol = data, find_protocol(options.protocol)
         generates, encoder_decoder = self.protocol.generates, scorer.encoder_decoder
         if generates and not encoder_decoder:
@@ -87,7 +88,9 @@ class Task:
             permute=bool(options.permute),
         )
         self.items = [(q, turn) for q in data.questions for turn in range(len(q.choices) if options.permute else 1)]
-        wanted = Wanted(int(limit), logprobs=self.settings.logprobs or self.protocol.needs_logprobs)
+        wanted = Wanted(
+            int(limit), logprobs=self.settings.logprobs or self.protocol.needs_logprobs, states=has_reference
+        )
         self.prompts = PromptSet(self._groups, len(self.items), wanted, first_step)
 
     @cached_property
@@ -123,7 +126,11 @@ class Task:
         for question, numbers in groupby(range(len(self.items)), key=lambda number: self.items[number][0]):
             turns = [answers[number] for number in numbers]
             read = [self.protocol.read(question, answer) for answer in turns]
-            _, probs, logprobs, _ = turns[0]
+            probs, logprobs = turns[0].probs, turns[0].logprobs
+            if turns[0].divergence:
+                read[0]["kl"], read[0]["top_agrees"] = turns[0].divergence
+                if math.isnan(read[0]["kl"]):
+                    raise ModelError(f"row {question.index} of {question.subject} has NaN logits in one of the models")
             if self.settings.permute:
                 picks = ((own["prediction"] + turn) % len(question.choices) for turn, own in enumerate(read))
                 read[0]["rotations"] = tuple(picks)

@@ -26,11 +26,12 @@ TOKENS = "tokens (tokenizer or chat template)"
 _BEHAVIOUR = "code (hooks, patches or settings of modules)"
 
 
-def run_identity(model: ModelInfo, data: DataInfo, settings: Settings) -> dict[str, Any]:
+def run_identity(model: ModelInfo, data: DataInfo, settings: Settings, reference: ModelInfo | None) -> dict[str, Any]:
     """What must be the same for two runs to be one, by the name that a refusal gives it."""
     weights, _, behaviour = (model.fingerprint or "").partition("+")
     facts = {**asdict(settings), "data (questions or shots)": data.fingerprint, "dtype": model.dtype}
     facts |= {"model (weights or config)": weights or None, _BEHAVIOUR: behaviour or None}
+    facts["reference (its presence, weights or dtype)"] = reference and [reference.fingerprint, reference.dtype]
     if data.tokens_fingerprint:
         facts[TOKENS] = data.tokens_fingerprint
     return json.loads(json.dumps(facts))
@@ -112,7 +113,7 @@ class Journal:
     def _read(self) -> None:
         if (self.folder / RESULT_FILE).exists():
             result = load_record(self.folder)
-            self._require_same(run_identity(result.model, result.data, result.settings))
+            self._require_same(run_identity(result.model, result.data, result.settings, result.reference))
             self.finished = result
         elif self._path.exists():
             first, *lines = self._path.read_bytes().split(b"\n")

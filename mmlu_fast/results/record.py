@@ -1,8 +1,9 @@
 """The plain record of one evaluation: what is stored, and the scores that follow from it."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from typing import Any, TypeVar
 
@@ -25,6 +26,8 @@ class QuestionResult:
     # shows choice (i + r) % n under letter i, so the first entry is `prediction`.
     rotations: tuple[int, ...] | None = None
     generation: str | None = None  # `unifiedqa`: the model's text
+    kl: float | None = None  # KL(reference ‖ model) over the whole vocabulary where the answer is read, in nats
+    top_agrees: bool | None = None  # whether the two have the same top token there
 
     @property
     def correct(self) -> bool:
@@ -51,6 +54,29 @@ class ModelInfo:
     revision: str | None = None
     fingerprint: str | None = None  # of its weights and config; taken only with output=
     quantisation: str | None = None  # the format of its weights, such as "awq 4-bit"
+    weight_bytes: int | None = None
+    given_as: str | None = None  # its hub name or path, where the caller chose its `name`
+
+    def called(self, name: str | None) -> "ModelInfo":
+        return self if name is None else replace(self, name=name, given_as=self.given_as or self.name)
+
+    def has_weights_of(self, other: "ModelInfo") -> bool:
+        """As far as records tell. A loaded model's fingerprint has a "+", and differs from its checkpoint's."""
+        ours, theirs = self.fingerprint, other.fingerprint
+        if ours and theirs and ("+" in ours) == ("+" in theirs):
+            return ours == theirs
+        origins = {(own.given_as or own.name, own.quantisation, own.parameters) for own in (self, other)}
+        return len(origins) == 1 and len({self.revision, other.revision} - {None}) < 2
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Of the questions' KL from the reference, in nats."""
+
+    mean: float
+    median: float
+    p99: float
+    top_agreement: float  # the share of questions with the same top token
 
 
 @dataclass(frozen=True)
@@ -104,6 +130,7 @@ class Record:
     versions: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     created: str = ""  # ISO 8601, UTC
+    reference: ModelInfo | None = None
 
     @cached_property
     def subjects(self) -> dict[str, Score]:
@@ -145,6 +172,15 @@ class Record:
             return None
         return sum(q.prediction_norm == q.answer for q in self.questions) / len(self.questions)
 
+    @cached_property
+    def divergence(self) -> Divergence | None:
+        if not (values := sorted(q.kl for q in self.questions if q.kl is not None)):
+            return None
+        agreeing = sum(bool(q.top_agrees) for q in self.questions)
+        return Divergence(
+            math.fsum(values) / len(values), _quantile(values, 0.5), _quantile(values, 0.99), agreeing / len(values)
+        )
+
     @property
     def setup(self) -> str:
         settings = self.settings
@@ -166,6 +202,24 @@ class Record:
     def _grouped(self, group_of: Callable[[str], str | None]) -> dict[str, Score]:
         groups = grouped(self.subjects, group_of)
         return {group: pooled_score(self.subjects[name] for name in groups[group]) for group in sorted(groups)}
+
+
+def _quantile(ascending: Sequence[float], share: float) -> float:
+    """Interpolated, as NumPy's is."""
+    place = share * (len(ascending) - 1)
+    low, high = ascending[math.floor(place)], ascending[math.ceil(place)]
+    return low if low == high else low + place % 1 * (high - low)
+
+
+def distinct_labels(models: Sequence[ModelInfo]) -> list[str]:
+    """Their names, with the quantisation or dtype where one name has several, and numbered where that is not enough."""
+    labels, used = [], Counter[str]()
+    for model in models:
+        kinds = {other.quantisation or other.dtype for other in models if other.name == model.name}
+        label = f"{model.name} ({model.quantisation or model.dtype})" if len(kinds) > 1 else model.name
+        used[label] += 1
+        labels.append(label if used[label] == 1 else f"{label} #{used[label]}")
+    return labels
 
 
 def remembered(analyse: Callable[[Record], _Item]) -> Callable[[Record], _Item]:

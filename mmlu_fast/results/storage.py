@@ -11,18 +11,19 @@ from types import UnionType
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from mmlu_fast.errors import ResultError
-from mmlu_fast.results.record import QuestionResult, Record, Score
+from mmlu_fast.results.record import Divergence, QuestionResult, Record, Score
 
 RESULT_FILE = "result.json"
 JOURNAL_FILE = "journal.jsonl"
 FORMAT = "mmlu-fast result"
 FORMAT_VERSION = 2  # version 1 with room for a null prediction, and written only where there is one
 
-_MINUS_INFINITY = "-inf"  # strict JSON has no number for it
+_INFINITIES = ("-inf", "inf")  # strict JSON has no numbers for them
 _ROUNDING = 1e-3  # far above float32's error in a softmax, and far below any real mistake
 _LOGIT_ROUNDING = 0.125  # half a bfloat16 step at logits below 64, by which a log-probability may pass 0
-_ADDED = ("quantisation",)  # written only where set; a release that does not know them passes over them
-_OPTIONAL_OUTPUTS = ("probs", "logprobs", "prediction_norm", "rotations")
+# Written only where set. A release that does not know them passes over them.
+_ADDED = ("quantisation", "weight_bytes", "given_as", "reference", "kl", "top_agrees")
+_OPTIONAL_OUTPUTS = ("probs", "logprobs", "prediction_norm", "rotations", "kl", "top_agrees")
 
 
 class _Flaw(Exception):
@@ -108,8 +109,18 @@ def question_record(question: QuestionResult) -> dict[str, Any]:
     """A question's fields as strict JSON can hold them."""
     record = _members(question)
     if question.logprobs is not None:
-        record["logprobs"] = [_MINUS_INFINITY if x == -math.inf else x for x in question.logprobs]
+        record["logprobs"] = list(map(strict_number, question.logprobs))
+    if question.kl is not None:
+        record["kl"] = strict_number(question.kl)
     return record
+
+
+def strict_number(value: float) -> float | str:
+    return str(float(value)) if math.isinf(value) else value
+
+
+def divergence_record(divergence: Divergence | None) -> dict[str, Any] | None:
+    return {name: strict_number(value) for name, value in vars(divergence).items()} if divergence else None
 
 
 def _members(instance: Any) -> dict[str, Any]:
@@ -132,12 +143,17 @@ def _summary(result: Record) -> dict[str, Any]:
     def entry(score: Score) -> dict[str, Any]:
         return _members(score) | {"stderr": None if math.isnan(score.stderr) else score.stderr}
 
-    return entry(result.total) | {
-        "macro_accuracy": result.macro_accuracy,
-        "accuracy_norm": result.accuracy_norm,
-        "categories": {name: entry(score) for name, score in result.categories.items()},
-        "subjects": {name: entry(score) for name, score in result.subjects.items()},
-    }
+    added = {"divergence": divergence_record(result.divergence)} if result.divergence else {}
+    return (
+        entry(result.total)
+        | added
+        | {
+            "macro_accuracy": result.macro_accuracy,
+            "accuracy_norm": result.accuracy_norm,
+            "categories": {name: entry(score) for name, score in result.categories.items()},
+            "subjects": {name: entry(score) for name, score in result.subjects.items()},
+        }
+    )
 
 
 def _decode(document: Any, path: Path) -> Record:
@@ -180,9 +196,7 @@ def _schema() -> Any:
     scalars = {
         bool: pydantic.StrictBool,
         int: Annotated[pydantic.StrictInt, pydantic.Field(ge=0)],  # each is a count, a size or a position
-        float: Annotated[
-            pydantic.StrictFloat, pydantic.BeforeValidator(lambda x: -math.inf if x == _MINUS_INFINITY else x)
-        ],
+        float: Annotated[pydantic.StrictFloat, pydantic.BeforeValidator(lambda x: float(x) if x in _INFINITIES else x)],
     }
 
     def stored(kind: Any) -> Any:
@@ -206,6 +220,8 @@ def _check(result: Record) -> None:
         raise _Flaw("is empty", "questions")
     if not 0 <= result.stats.seconds < math.inf:
         raise _Flaw("is not a duration", "stats", "seconds")
+    if len({value is None for value in (result.reference, result.questions[0].kl, result.questions[0].top_agrees)}) > 1:
+        raise _Flaw("and the questions' kl and top_agrees must be given together", "reference")
     seen = set()
     for position, question in enumerate(result.questions):
         try:
@@ -238,6 +254,8 @@ def _check_question(question: QuestionResult) -> None:
             raise _Flaw(f"has {len(values)} entries for {count} choices", name)
         if not all(low <= value <= high for value in values):
             raise _Flaw(f"is out of range: {list(values)}", name)
+    if question.kl is not None and not question.kl >= 0:
+        raise _Flaw(f"is {question.kl}, not 0 or more", "kl")
     if question.probs is not None:
         if abs(sum(question.probs) - 1) > _ROUNDING:
             raise _Flaw(f"adds up to {sum(question.probs):.4f}, not 1", "probs")
@@ -254,7 +272,9 @@ def _check_agreement(stored: Any, computed: Any, *place: str) -> None:
             if not isinstance(stored, dict) or key not in stored:
                 raise _Flaw("is missing", *place, key)
             _check_agreement(stored[key], value, *place, key)
-    elif stored is not computed and not (
-        type(stored) in (int, float) and computed is not None and math.isclose(stored, computed, abs_tol=1e-9)
+    elif not (stored is computed or stored == computed == "inf") and not (
+        type(stored) in (int, float)
+        and isinstance(computed, int | float)
+        and math.isclose(stored, computed, abs_tol=1e-9)
     ):
         raise _Flaw(f"is {stored}, but the questions give {computed}", *place)

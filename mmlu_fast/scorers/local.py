@@ -1,15 +1,19 @@
 """The scorer for a model in this process: text to tokens on a thread of its own, and tokens to the engine."""
 
+from base64 import b64decode, b64encode
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from operator import attrgetter
 
-from mmlu_fast.engine import Engine, QueryStream
+from mmlu_fast.engine import Engine, LastState, Projection, QueryStream, ReferenceStates
+from mmlu_fast.errors import ModelError
 from mmlu_fast.prompts.encoder import QueryEncoder
 from mmlu_fast.queries import Answer, ProgressSink, Prompt, PromptSet, Query, Share
 from mmlu_fast.results.record import ModelInfo, Stats
 from mmlu_fast.scorers.scorer import Answers, PromptFacts
+
+_MOST_LOGIT_BYTES = 2**30  # that are kept of a reference
 
 
 def tokenised(encoder: QueryEncoder, group: Sequence[Prompt], prompts: PromptSet) -> list[tuple[Prompt, Query]]:
@@ -59,12 +63,12 @@ class LocalScorer:
         self.name, self.tokenizer = handle.name, handle.tokenizer
         self.context_length, self.encoder_decoder = handle.context_length(), handle.encoder_decoder
         self.encoder = QueryEncoder(self.tokenizer, encoder_decoder=self.encoder_decoder)
+        self.reference: ReferenceStates | None = None  # for the prompts that are admitted
 
     def identity(self) -> ModelInfo:
         engine = self.engine
-        return ModelInfo(
-            self.name, engine.parameters, engine.dtype_name, engine.handle.revision, None, engine.quantisation
-        )
+        weights = engine.quantisation, engine.weight_bytes
+        return ModelInfo(self.name, engine.parameters, engine.dtype_name, engine.handle.revision, None, *weights)
 
     def fingerprint(self, *, portable: bool = False) -> str:
         return self.engine.fingerprint(portable=portable)
@@ -75,11 +79,35 @@ class LocalScorer:
     def admit(self, submission: TokenisedPrompts) -> None:
         self.encoder.announce()
         self._session = self.engine.session(submission.queries)
+        self._count = submission.queries.count
 
     def score(self, share: Share, progress: ProgressSink | None) -> Answers:
-        with closing(self._session.score(share, progress)) as steps:
-            for outcomes in steps:
-                yield [Answer(outcome.number, outcome.probs, outcome.logprobs) for outcome in outcomes]
+        session, reference = self._session, self.reference
+        steps = session.score_against(reference, share, progress) if reference else session.score(share, progress)
+        with closing(steps):
+            for found in steps:
+                yield [Answer(o.number, o.probs, o.logprobs, None, o.divergence, self._as_text(o.state)) for o in found]
+
+    def as_reference(
+        self, answers: Mapping[int, Answer], submission: TokenisedPrompts, head: Projection | None
+    ) -> ReferenceStates:
+        """From its answers with their states. `head` is its own, if that is at hand already."""
+        states = {n: LastState(*a.state[:2], b64decode(a.state[2])) for n, a in answers.items() if a.state}
+        if head is None and not all(state.is_logits for state in states.values()):
+            if self._session.projection is None:  # they came from a journal or other ranks; a head is learnt by use
+                self.admit(submission)
+                deque(self._session.score(Share(range(1, self._count)), None), maxlen=0)
+            head = self._session.projection
+            head = head.on_host() if head and not self.engine.handle.loaded else head
+        return ReferenceStates(states, head)
+
+    def _as_text(self, state: LastState | None) -> tuple[str, bool, str] | None:
+        if state and state.is_logits and (size := len(state.data) * self._count) > _MOST_LOGIT_BYTES:
+            raise ModelError(
+                f"its head is quantised, adapted or hooked, so its logits would have to be kept whole: "
+                f"{size / 2**30:.1f} GiB, where 1 is allowed. Give it by folder, or ask fewer questions"
+            )
+        return state and (state.dtype, state.is_logits, b64encode(state.data).decode())
 
     def generate(self, share: Share, progress: ProgressSink | None) -> Answers:
         with closing(self._session.generate(share, progress)) as steps:

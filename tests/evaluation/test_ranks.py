@@ -74,6 +74,8 @@ def attempt(**settings):
 
 for _ in range(2):  # the second finds the run finished
     attempt(output=sys.argv[2])
+compared = evaluate(sys.argv[1], data="sample", shots=1, dtype="bfloat16", reference=sys.argv[1], progress=False)
+print(sum(q.kl for q in compared.questions), flush=True)
 attempt(shots=rank)
 if rank:
     Session.score = lambda *_: 1 / 0
@@ -97,4 +99,6 @@ def test_a_rank_that_differs_fails_or_dies_is_an_error_and_not_a_hang(llama_fold
         for rank in ranks:
             rank.kill()
     assert first[:2] == second[:2] == ["36", "36"]
-    assert "differ in shots" in first[2] and "rank 1 failed: ZeroDivisionError" in first[3] and "died" in first[4]
+    alone = evaluate(llama_folder, data="sample", shots=1, dtype="bfloat16", reference=llama_folder, progress=False)
+    assert first[2] == second[2] and float(first[2]) == pytest.approx(36 * alone.divergence.mean, rel=0.2)
+    assert "differ in shots" in first[3] and "rank 1 failed: ZeroDivisionError" in first[4] and "died" in first[5]

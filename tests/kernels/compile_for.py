@@ -16,7 +16,10 @@ from triton.backends.compiler import GPUTarget
 
 from mmlu_fast.kernels import backends, tuning
 from mmlu_fast.kernels.choice_softmax import choice_softmax
+from mmlu_fast.kernels.divergence import kl_divergence, scan_divergence, token_entropy
 from mmlu_fast.kernels.gated_activation import gated_activation_
+from mmlu_fast.kernels.head import Head
+from mmlu_fast.kernels.label_logprobs import label_logprobs
 from mmlu_fast.kernels.rms_norm import rms_norm
 from mmlu_fast.kernels.rotary import rotary_
 from mmlu_fast.kernels.token_logprobs import scan_vocabulary
@@ -43,6 +46,9 @@ def llama(tokens, dtype):
     gated_activation_(states, states, "silu", backend="triton")
     choice_softmax(states, weight, [1, 2, 3, 4], backend="triton")
     scan_vocabulary(states, weight, [1, 2, 3, 4], backend="triton")
+    label_logprobs(states, weight, [1] * tokens, backend="triton")
+    token_entropy(states, weight, backend="triton")
+    scan_divergence(*[Head(states, weight, None, 1.0, None)] * 2, argmax=True, backend="triton")
 
 
 def every_option(dtype):
@@ -54,6 +60,7 @@ def every_option(dtype):
     choice_softmax(states, weight, ids, **head)
     choice_softmax(states, weight, ids[0], **head)
     scan_vocabulary(states, weight, ids, argmax=True, **head)
+    kl_divergence(states, weight, states[:, :500], weight[:, :500], **head)
     for size in (80, 256):
         attention(100, size, dtype, window=9, softcap=30.0, sinks=torch.zeros(32))
 
@@ -78,6 +85,7 @@ def describe(binary, constants):
     warps = binary.metadata.num_warps
     return {
         "kernel": binary.name,
+        "heads": 1 + (constants.get("hidden_q") is not None),
         "head_size": constants.get("SIZE"),
         "shared": binary.metadata.shared,
         "warps": warps,
@@ -107,7 +115,8 @@ def main(capability, dtype):
             binary = kernel.warmup(*args, grid=grid, **constants)
             if binary.hash not in seen:
                 seen.add(binary.hash)
-                print(json.dumps({"stage": stage} | describe(binary, constants)))
+                named = dict(zip(kernel.arg_names, args, strict=False)) | constants
+                print(json.dumps({"stage": stage} | describe(binary, named)))
 
         return warm_up
 

@@ -40,7 +40,7 @@ SPILLED_BYTES = {"llama": 8, "every option": 64}
 )
 def test_the_compiled_kernels(capability, dtype, shared_kib):
     binaries = [json.loads(line) for line in python(HERE / "compile_for.py", str(capability), dtype).splitlines()]
-    assert len({binary["kernel"] for binary in binaries}) == 7
+    assert len({binary["kernel"] for binary in binaries}) == 8
     assert all(binary["shared"] <= shared_kib * 1024 for binary in binaries)
     assert not [binary for binary in binaries if binary["stage"] == "other lengths"]
     assert {b["kernel"] for b in binaries if b["asserts"]} == {"_choice_softmax_kernel", "_finish_kernel"}
@@ -55,7 +55,7 @@ def test_the_compiled_kernels(capability, dtype, shared_kib):
     for binary in products:
         assert binary["matrix_instructions"], binary
         if binary["kernel"] == ATTENTION or binary["stage"] == "llama":  # the other scan has unaligned rows
-            assert len(binary["in_flight"]) == (2 if binary["kernel"] == ATTENTION else 1), binary
+            assert len(binary["in_flight"]) == (2 if binary["kernel"] == ATTENTION else binary["heads"]), binary
             assert all(binary["in_flight"]), binary
         if binary["kernel"] == ATTENTION and binary["stage"] == "llama":
             blocks = min(binary["blocks_by_registers"], (shared_kib + 1) // (binary["shared"] // 1024 + 1))
@@ -89,4 +89,5 @@ def test_portable_loops_without_triton():
 @pytest.mark.parametrize("lesser", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(native.instruction_set())])
 def test_each_lesser_instruction_set(lesser):
     files = [HERE / f"test_{name}.py" for name in ("linear", "gated_delta_rule", "layer_kernels", "tree_attention")]
+    files += [HERE / "test_whole_vocabulary.py"]
     assert " passed" in python("-m", "pytest", "-q", *files, "-k", "native", MMLU_FAST_CPU_ISA=lesser)

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmlu_fast import choice_softmax, token_logprobs
-from mmlu_fast.kernels import token_logprobs as scan_module
+from mmlu_fast.kernels import scan as scan_module
 from mmlu_fast.kernels import tuning
 from mmlu_fast.kernels.token_logprobs import scan_vocabulary
 from tests.kernels.cases import backends, dtypes, exact_logits, far_apart, needs_gpu, noise, pick
@@ -48,6 +48,21 @@ def test_matches_float64(kernel, backend, dtype, rows, width, vocabulary, ids_sh
 
 @both
 @backends
+@pytest.mark.parametrize("ids_shape", [(4,), (2, 3, 4)])
+@pytest.mark.parametrize(("states", "weights"), [(torch.bfloat16, torch.float32), (torch.float32, torch.float16)])
+def test_a_batch_and_mixed_dtypes(kernel, backend, ids_shape, states, weights):
+    hidden, weight = (
+        noise(2, 4, 40, dtype=states, backend=backend)[:, 1:],
+        noise(90, 40, dtype=weights, backend=backend),
+    )
+    ids = torch.randint(90, ids_shape, generator=torch.Generator().manual_seed(0))
+    rows = hidden.flatten(0, 1), weight / 4, ids if ids.ndim == 1 else ids.flatten(0, 1)
+    assert_right(kernel, *rows, backend)
+    assert torch.equal(kernel(hidden, weight / 4, ids, backend=backend), kernel(*rows, backend=backend).view(2, 3, 4))
+
+
+@both
+@backends
 @pytest.mark.parametrize("ids", [[3, 0, 39], [[1, 2, 3]] * 7])
 def test_any_stride(kernel, backend, ids):
     hidden, weight = noise(48, 14, backend=backend).T[::2, ::2], noise(24, 80, backend=backend).T[1::2]
@@ -66,7 +81,8 @@ def test_offsets_past_32_bits(kernel, backend, dimension):
 
 @backends
 def test_argmax_is_the_first_of_equals_across_splits(backend, monkeypatch):
-    monkeypatch.setattr(scan_module, "_PARTIAL_CELLS", 12)
+    monkeypatch.setattr(scan_module, "_PARTIAL_BYTES", 144)
+    monkeypatch.setattr(scan_module, "_TILE_LOGITS", 400)
     hidden, weight = noise(4, 16, backend=backend), noise(1300, 16, backend=backend)
     weight[[5, 70, 1290]], weight[1299] = 9 * hidden[0], 9 * hidden[1]
     scan = scan_vocabulary(hidden, weight, [5], argmax=True, backend=backend)
@@ -80,7 +96,7 @@ def test_argmax_is_the_first_of_equals_across_splits(backend, monkeypatch):
 def test_many_tokens_and_many_row_blocks(backend, monkeypatch):
     weight = noise(70, 8, backend=backend)
     assert_right(token_logprobs, noise(2, 8, backend=backend), weight, torch.arange(70), backend)
-    monkeypatch.setattr(tuning, "vocabulary_tile", lambda hidden: tuning.Tile(16, 64, 4, 2, 16))
+    monkeypatch.setattr(tuning, "vocabulary_tile", lambda *_: tuning.Tile(16, 64, 4, 2, 16))
     assert_right(token_logprobs, noise(16 * 17 + 1, 8, backend=backend), weight, torch.tensor([69]), backend)
 
 
@@ -138,8 +154,8 @@ def test_no_tensor_is_rows_by_vocabulary():
         ({"hidden": torch.zeros(8)}, "hidden must have shape"),
         ({"hidden": torch.zeros(3, 8).double()}, "float64"),
         ({"weight": torch.zeros(5, 7)}, r"weight must have shape \[vocabulary, 8\]"),
-        ({"weight": torch.zeros(5, 8).half()}, "weight has dtype"),
-        ({"weight": torch.zeros(5, 8, device="meta")}, "weight is on device meta"),
+        ({"weight": torch.zeros(5, 8).double()}, "weight must have dtype"),
+        ({"weight": torch.zeros(5, 8, device="meta")}, "weight is on the meta device"),
         ({"bias": torch.zeros(4)}, "bias must have shape"),
         ({"softcap": 0}, "softcap"),
         ({"scale": float("nan")}, "scale"),

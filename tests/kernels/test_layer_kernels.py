@@ -55,6 +55,21 @@ def test_gated_activation_is_torchs(backend, dtype, name, module):
     torch.testing.assert_close(gate, expected)
 
 
+@cases
+@pytest.mark.parametrize("tables", [(3, 8), (1, 3, 8), (2, 3, 8)])
+def test_a_batch_is_its_rows(backend, dtype, tables):
+    states, other = (noise(2, 4, 5, 8, dtype=dtype, backend=backend, seed=seed)[:, 1:] for seed in (0, 1))
+    cos, sin = (noise(*tables, dtype=dtype, backend=backend, seed=seed) for seed in (2, 3))
+    for kernel in (
+        lambda x, y, *_: rms_norm(x, other[0, 0, 0], 0.1, residual=y, backend=backend),
+        lambda x, y, *_: gated_activation_(x, y, "silu", backend=backend),
+        lambda x, _, *angles: rotary_(x, *angles, backend=backend),
+    ):
+        rows = zip(states.clone(), other, cos.expand(2, 3, 8), sin.expand(2, 3, 8), strict=True)
+        expected = torch.stack([kernel(*row) for row in rows])
+        torch.testing.assert_close(kernel(states, other, cos, sin), expected)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -13,7 +13,8 @@ _WRITES = {
     "_gated_activation_kernel": ["gate"],
     "_tree_attention_kernel": ["output"],
     "_choice_softmax_kernel": ["probs"],
-    "_scan_kernel": ["row_maxes", "sum_exps", "top_ids"],
+    "_scan_kernel": ["row_maxes", "sum_exps", "top_ids", "moments"],
+    "_join_kernel": ["joined_maxes", "joined_sums", "joined_ids", "joined_moments", "values"],
     "_finish_kernel": ["logprobs", "normalisers", "top_logits", "best_ids"],
 }
 
@@ -46,7 +47,7 @@ def launching(gpu):
 
 def _stand_in(name, a):
     """What the kernel writes, given its arguments by name."""
-    from mmlu_fast.kernels import choice_softmax, gated_activation, rms_norm, rotary, token_logprobs, tree_attention
+    from mmlu_fast.kernels import gated_activation, rms_norm, rotary, tree_attention
 
     if name == "_rms_norm_kernel":
         return [rms_norm.rms_norm_reference(a["states"], a["weight"], a["eps"], a["OFFSET"], a["residual"])]
@@ -58,9 +59,22 @@ def _stand_in(name, a):
         layout = tree_attention.TreeLayout(a["query_rows"], a["positions"], a["subtree_end"])
         options = {option: a[option] for option in ("scale", "window", "softcap", "sinks")}
         return [tree_attention.tree_attention(a["query"], a["key"], a["value"], layout, backend="native", **options)]
-    head, transform = (a["hidden"], a["weight"]), (a["bias"], a["scale"], a["softcap"])
+    return _head_stand_in(name, a)
+
+
+def _head_stand_in(name, a):
+    from mmlu_fast.kernels import choice_softmax, divergence, scan, token_logprobs
+
+    if name == "_join_kernel":
+        sums = scan.Sums(a["row_maxes"], a["sum_exps"], a["top_ids"], a["moments"]).joined()
+        return [*sums, divergence.value_of(sums)]
+    present = [end for end in ("", "_q") if a.get(f"hidden{end}") is not None]
+    heads = [scan.Head(*(a[field + end] for field in scan.Head._fields)) for end in present]
     if name == "_choice_softmax_kernel":
-        return [choice_softmax.choice_softmax_reference(*head, a["choice_ids"], *transform)]
+        return [choice_softmax.choice_softmax_reference(*heads[0][:2], a["choice_ids"], *heads[0][2:])]
     if name == "_finish_kernel":
-        return token_logprobs.scan_vocabulary_reference(*head, a["token_ids"], *transform, a["best_ids"] is not None)
-    return []  # the scan's partial sums are not needed for that
+        return token_logprobs.logprobs_by_tiles("torch", heads[0], a["token_ids"], a["best_ids"] is not None)
+    if a["moments"] is None:
+        return []  # the finish's stand-in needs no partial sums
+    sums = scan.scan_tiles("torch", heads, a["top_ids"] is not None, True)
+    return sums._replace(sum_exp=sums.sum_exp / a["splits"], moment=sums.moment / a["splits"])  # equal splits

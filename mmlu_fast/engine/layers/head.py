@@ -32,6 +32,9 @@ class HeadWeights(Protocol):
     def head_slices(self) -> Iterator[tuple[int, Tensor, Tensor | None]]:
         """The whole head: each slice's first token, weight and bias."""
 
+    def whole_head(self) -> tuple[Any, Tensor | None]:
+        """Its weight where that lies, as a tensor or as it is stored, and its bias."""
+
 
 @dataclass(frozen=True)
 class ResidentHead:
@@ -42,6 +45,9 @@ class ResidentHead:
 
     def head_slices(self) -> Iterator[tuple[int, Tensor, Tensor | None]]:
         yield 0, self.module.weight, self.module.bias
+
+    def whole_head(self) -> tuple[Any, Tensor | None]:
+        return self.module.weight, self.module.bias
 
 
 class _Reached(Exception):

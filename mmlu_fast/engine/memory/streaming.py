@@ -20,6 +20,7 @@ from mmlu_fast.engine.memory.tables import StreamedTable
 from mmlu_fast.engine.memory.weights import Embeds, Weights
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.runtime.sizes import return_freed_memory
+from mmlu_fast.engine.storage.packed import Weight
 from mmlu_fast.errors import ModelError
 from mmlu_fast.kernels.backends import upload
 
@@ -121,6 +122,9 @@ class StreamedWeights(Weights):
         with closing(self._loads.in_turn(loads)) as loaded:
             for first, tensors in zip(firsts, loaded, strict=True):
                 yield first, tensors[""], None if self._head_bias is None else self._head_bias[first : first + step]
+
+    def whole_head(self) -> tuple[Weight, Tensor | None]:
+        return self._head.sources[0].weight, self._head_bias
 
     def _load_head(self, start: int, stop: int) -> Tensors:
         rows, reader = self._head.sources[0].weight.rows(start, stop), self._loader.reader

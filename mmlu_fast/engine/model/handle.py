@@ -97,10 +97,29 @@ class ModelHandle:
         stated.append(getattr(self.tokenizer, "model_max_length", None))
         return next((int(n) for n in stated if n is not None and 0 < n < _UNSET_LENGTH), 2048)
 
+    @property
+    def vocabulary_size(self) -> int:
+        weight = getattr(self.loaded.embedding, "weight", None) if self.loaded else None
+        return len(weight) if isinstance(weight, torch.Tensor) else self.config.get_text_config(decoder=True).vocab_size
+
+    def vocabulary_difference(self, other: "ModelHandle") -> str | None:
+        """Why the two models' logits cannot be compared one for one."""
+        if self.encoder_decoder != other.encoder_decoder:
+            return "only one of them is an encoder-decoder"
+        if self.vocabulary_size != other.vocabulary_size:
+            return f"their vocabularies have {self.vocabulary_size:,} and {other.vocabulary_size:,} tokens"
+        # GGUF files spell some of SentencePiece's spaces as plain ones, and name the rows that pad a head.
+        ours, theirs = ({i: t.replace("▁", " ") for t, i in h.tokenizer.get_vocab().items()} for h in (self, other))
+        if unlike := sorted(i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i]):
+            first = unlike[0]
+            return (
+                f"their vocabularies differ in {len(unlike):,} tokens; {first} is {ours[first]!r} and {theirs[first]!r}"
+            )
+        return None
+
     def check_ids(self, queries: Sequence[Query]) -> None:
         """The ids in use are what counts: many tokenizers have a few more than their model."""
-        weight = getattr(self.loaded.embedding, "weight", None) if self.loaded else None
-        size = self.config.get_text_config(decoder=True).vocab_size if weight is None else len(weight)
+        size = self.vocabulary_size
         contexts = {id(part): part for query in queries for part in (query.beginning, query.ending)}
         continuations = {ids for own in {query.continuations for query in queries} for ids in own}
         largest = np.concatenate([*contexts.values(), *continuations]).max()

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
@@ -40,8 +41,21 @@ def quantisation_name(model: LanguageModel) -> str | None:
     """Of a loaded model: as its config states it, or else the class of its weights."""
     if stated := format_of(quantisation_of(model.config)):
         return stated.name
-    kinds = {type(p) for block in model.blocks for p in block.parameters()} - {nn.Parameter}
+    kinds: set[type] = {type(p) for block in model.blocks for p in block.parameters()} - {nn.Parameter}
+    kinds |= {type(m) for m in model.base.modules() if "_packed_params" in m._modules}  # torch.ao's
     return "+".join(sorted(f"{kind.__module__.partition('.')[0]} {kind.__name__}" for kind in kinds)) or None
+
+
+def held_bytes(model: nn.Module) -> int:
+    """Of all that it would save, scales included. A tied weight counts once."""
+
+    def size(tensor: Any) -> int:
+        if hasattr(tensor, "__tensor_flatten__"):  # a quantised tensor made of plain ones
+            return sum(size(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+        return tensor.numel() * tensor.element_size()
+
+    saved = tree_leaves(list(model.state_dict(keep_vars=True).values()))
+    return sum(map(size, {id(x): x for x in saved if isinstance(x, Tensor)}.values()))
 
 
 def batch_dependence(model: nn.Module) -> str | None:

@@ -83,6 +83,13 @@ class Requests:
             return self.lengths
         return np.minimum([query.fed_tokens(True) for query in self.queries], self.wanted.max_length)[self.query_of]
 
+    @cached_property
+    def is_answer(self) -> np.ndarray:
+        """By read: whether its query's continuations part there. With a sequence each, that is at their first token."""
+        bounds, marks = self.first_read[self.first_sequence], np.zeros(len(self.targets), bool)
+        marks[np.where(np.diff(self.first_sequence) == 1, bounds[1:] - 1, bounds[:-1])] = True
+        return marks
+
     @property
     def longest(self) -> int:
         return int(self.input_lengths.max())

@@ -14,6 +14,15 @@ PROBS, LOGPROBS, GREEDY = range(3)
 class Scored(NamedTuple):
     reads: np.ndarray
     scores: Tensor  # float32 [reads, 3, columns], in the order above; 0 where not wanted
+    states: Tensor | None = None  # what the head was given, for those reads that are answers
+
+
+class LastState(NamedTuple):
+    """What a head was given where a query's answer is read. For a head that is not fused, its logits there."""
+
+    dtype: str
+    is_logits: bool
+    data: bytes
 
 
 class Outcome(NamedTuple):
@@ -23,6 +32,8 @@ class Outcome(NamedTuple):
     probs: list[float]
     logprobs: list[float]
     greedy: list[bool]
+    state: LastState | None = None
+    divergence: tuple[float, bool] | None = None
 
 
 class NotFinite(Exception):
@@ -39,16 +50,21 @@ class ScoreAccumulator:
         self._missing = np.diff(requests.first_read[requests.first_sequence])  # reads, by query
         self._query_of = np.repeat(np.arange(len(self._missing)), self._missing)
         self._done = np.zeros(reads, bool) if chosen is None else ~np.isin(self._query_of, chosen)
+        self._states: dict[int, LastState] = {}  # by query, until it is complete
 
     def pending(self) -> np.ndarray:
         """The sequences with a read still to come."""
         return np.flatnonzero(~np.logical_and.reduceat(self._done, self.requests.first_read[:-1]))
 
-    def add(self, reads: np.ndarray, scores: np.ndarray) -> list[Outcome]:
+    def add(self, reads: np.ndarray, scores: np.ndarray, states: Sequence[LastState] = ()) -> list[Outcome]:
         """Take in scores, and return the queries that they complete."""
         sound = (np.isfinite(scores).all(1) | (self.requests.targets[reads] < 0)).all(1)
         if not sound.all():
             raise NotFinite(self, self.requests.queries[self._query_of[reads[~sound]].min()].label)
+        if states:
+            self._states.update(
+                zip(self._query_of[reads[self.requests.is_answer[reads]]].tolist(), states, strict=True)
+            )
         touched, counts = np.unique(self._query_of[reads[~self._done[reads]]], return_counts=True)
         self._scores[reads], self._done[reads] = scores, True
         self._missing[touched] -= counts
@@ -68,4 +84,5 @@ class ScoreAccumulator:
             logprobs = np.add.reduceat(scores[:, LOGPROBS, 0], starts)
             greedy = np.logical_and.reduceat(scores[:, GREEDY, 0] > 0, starts)
             probs = np.exp(logprobs - np.logaddexp.reduce(logprobs))
-        return Outcome(requests.queries[query].number, probs.tolist(), logprobs.tolist(), greedy.tolist())
+        number, state = requests.queries[query].number, self._states.pop(query, None)
+        return Outcome(number, probs.tolist(), logprobs.tolist(), greedy.tolist(), state)

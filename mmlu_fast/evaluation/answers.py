@@ -1,0 +1,33 @@
+"""The plain loop over a scorer's answers, which ranks and a journal wrap if there are any."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+
+from mmlu_fast.evaluation.progress import ProgressBar
+from mmlu_fast.evaluation.shared_run import SharedRun
+from mmlu_fast.queries import Answer, Share
+from mmlu_fast.scorers.scorer import Scorer, Submission
+
+
+def answer_all(
+    scorer: Scorer, submission: Submission, shared: SharedRun | None, *, progress: bool, generates: bool = False
+) -> dict[int, Answer]:
+    """By number, for the prompts that the scorer last admitted."""
+    answers, share = (dict(shared.saved), shared.share) if shared else ({}, Share())
+    ask = scorer.generate if generates else scorer.score
+    with closing(ProgressBar()) as bar, closing(ask(share, bar if progress and share.rank == 0 else None)) as own:
+        batches = _once_ready(own, submission)
+        for batch in shared.pooled_and_saved(batches) if shared else batches:
+            answers.update((answer.number, answer) for answer in batch)
+    return answers
+
+
+def _once_ready(batches: Iterable[list[Answer]], submission: Submission) -> Iterator[list[Answer]]:
+    """The same batches, but none before all the prompts are known to be sound. The work does not wait for that."""
+    held = []
+    for batch in batches:
+        held.append(batch)
+        if submission.ready:
+            yield from held
+            held.clear()
+    yield from held

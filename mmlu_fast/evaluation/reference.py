@@ -1,0 +1,114 @@
+"""The model that others are measured against. It runs first, and only its last states and its head are kept."""
+
+import gc
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmlu_fast.engine import Engine, EngineOptions, ModelHandle, ReferenceStates
+from mmlu_fast.errors import MMLUFastError, ModelError, UsageError, recorded_warnings, warn
+from mmlu_fast.evaluation.answers import answer_all
+from mmlu_fast.evaluation.progress import ProgressBar
+from mmlu_fast.evaluation.ranks import Ranks
+from mmlu_fast.evaluation.shared_run import SharedRun
+from mmlu_fast.evaluation.task import Task
+from mmlu_fast.results.record import ModelInfo
+from mmlu_fast.scorers.local import LocalScorer
+from mmlu_fast.scorers.scorer import Scorer, Submission
+
+
+class Reference:
+    def __init__(
+        self,
+        model: Any,
+        beside: LocalScorer,
+        options: EngineOptions,
+        loading: Mapping[str, Any],
+        output: str | os.PathLike[str] | None,
+    ) -> None:
+        """`options` and `loading` are those of the model `beside` it. Its states are journalled under `output`."""
+        loading = {name: loading[name] for name in ("trust_remote_code", "download")}
+        with _said_of_the_reference():
+            try:
+                self._handle = ModelHandle(model, **loading)
+            except ModelError:  # it may have no tokenizer; any other fault comes again
+                self._handle = ModelHandle(model, beside.tokenizer, **loading)
+            self._options = options.for_reference(self._handle)
+        self._output = None if output is None else Path(output).expanduser()
+        self._found: dict[str, ReferenceStates] = {}  # by the tokens' fingerprint
+        self._tasks: Sequence[Task] = ()
+        self._measured: ModelInfo | None = None
+
+    def require_comparable(self, scorers: Sequence[LocalScorer], task: Task) -> None:
+        if task.protocol.generates:
+            raise UsageError(f"a reference is compared by its probabilities, and {task.protocol.name} gives none")
+        for scorer in scorers:
+            if why := scorer.engine.handle.vocabulary_difference(self._handle):
+                raise ModelError(f"{scorer.name} cannot be compared with the reference {self._handle.name}: {why}")
+
+    def expect(self, tasks: Sequence[Task]) -> None:
+        """One model's runs, which come next. Once one needs states all get theirs, since that model stays loaded."""
+        self._tasks = tasks
+
+    @cached_property
+    def identity(self) -> ModelInfo:
+        """What is known with no weights fetched."""
+        with _said_of_the_reference():
+            engine = Engine(self._handle, self._options)
+            fingerprint = None if self._output is None else engine.fingerprint()
+            return ModelInfo(self._handle.name, None, engine.dtype_name, fingerprint=fingerprint)
+
+    def attach(self, scorer: Scorer, submission: Submission, ranks: Ranks, progress: bool) -> ModelInfo:
+        """Give a scorer the states for its prompts, and describe the reference."""
+        assert isinstance(scorer, LocalScorer)
+        if (tokens := str(submission.facts().fingerprint)) not in self._found:
+            with _said_of_the_reference():
+                self._run(scorer, ranks, progress)
+            gc.collect()  # its weights go before the other model's come
+            torch.cuda.empty_cache()
+        assert self._measured
+        scorer.reference = self._found[tokens]
+        return self._measured
+
+    def discard_journals(self) -> None:
+        """For when every run that needs them is saved."""
+        if self._output:
+            shutil.rmtree(self._output / ".reference", ignore_errors=True)
+
+    def _run(self, beside: LocalScorer, ranks: Ranks, progress: bool) -> None:
+        scorer = LocalScorer(Engine(self._handle, self._options))
+        scorer.encoder = beside.encoder  # tokenizers with one vocabulary may still split a text in two ways
+        head = next((found.head for found in self._found.values()), None)
+        for task in self._tasks:
+            with ExitStack() as stack:
+                submission = stack.enter_context(closing(scorer.submit(task.prompts, fingerprint=True)))
+                if (tokens := str(submission.facts().fingerprint)) in self._found:
+                    continue
+                scorer.admit(submission)
+                folder, shared = self._output and self._output / ".reference" / tokens[:16], None
+                if folder or ranks.size > 1:
+                    shared = stack.enter_context(SharedRun(task, scorer, submission, ranks, folder))
+                if progress and ranks.rank == 0:
+                    ProgressBar().note(f"First the reference, {task.settings.shots}-shot")
+                answers = answer_all(scorer, submission, shared, progress=progress)
+                self._found[tokens] = scorer.as_reference(answers, submission, head)
+                head = self._found[tokens].head
+        self._measured = replace(scorer.identity(), fingerprint=self.identity.fingerprint)
+
+
+@contextmanager
+def _said_of_the_reference() -> Iterator[None]:
+    try:
+        with recorded_warnings(silent=True) as messages:
+            yield
+    except MMLUFastError as error:
+        raise type(error)(f"the reference: {error}") from error
+    for message in messages:
+        warn(f"the reference: {message}")
