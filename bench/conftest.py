@@ -1,13 +1,14 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import pytest
 import transformers
 
 from bench.setting import DEVICE, DTYPE, SHAPE, SIMULATED, SMOLLM2, TINY
 from mmlu_fast.benchmark.limits import bandwidth_limit, product_limit
-from mmlu_fast.benchmark.measure import finish, hardware, measure
+from mmlu_fast.benchmark.measure import finish, hardware, measure, seconds_a_call
 from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
 from mmlu_fast.data import load_questions
 
@@ -48,9 +49,12 @@ def peak_rate():
 
 @pytest.fixture
 def time_kernel(benchmark, peak_rate):
-    """Times `work`, and notes its memory and its share of whichever limit binds: arithmetic or bandwidth."""
+    """Times `work`, and notes its memory and its share of whichever limit binds: arithmetic or bandwidth.
 
-    def run(group, work, *, operations=0, moved=0):
+    A `floor` is other work, which is timed in turns with it so that the machine's drift cancels.
+    """
+
+    def run(group, work, *, operations=0, moved=0, floor=None):
         def synchronised():
             work()
             finish(DEVICE)
@@ -62,6 +66,10 @@ def time_kernel(benchmark, peak_rate):
         benchmark(synchronised) if seconds < 2 and not TINY else benchmark.pedantic(synchronised, rounds=2)
         least = max(operations / peak_rate, moved and moved / bandwidth_limit(DEVICE, moved, 0 if TINY else 0.5))
         benchmark.extra_info["share_of_limit"] = least / benchmark.stats["median"]
+        if floor:
+            turns = range(1 if TINY else max(3, min(int(2 / seconds), 100)))
+            ratios = [seconds_a_call(work, DEVICE, 0) / seconds_a_call(floor, DEVICE, 0) for _ in turns]
+            benchmark.extra_info["times_the_floor"] = median(ratios)
 
     return run
 

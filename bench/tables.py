@@ -123,9 +123,9 @@ def timed_ways(*names):
 def scans():
     rows = []
     for group, ways in timed_ways("token_logprobs", "label_logprobs", "token_entropy", "kl_divergence").items():
-        (ours, facts), (bare, _) = ways.pop("ours"), ways.pop("bare products")
+        ours, facts = ways.pop("ours")
         peers = "; ".join(f"{way} {time:,.1f} ms, {mib(theirs['memory'])}" for way, (time, theirs) in ways.items())
-        shares = f"{ours / bare:.2f}", f"{facts['share_of_limit']:.0%}"
+        shares = f"{facts['times_the_floor']:.2f}", f"{facts['share_of_limit']:.0%}"
         rows.append([group, f"{ours:,.1f} ms, {mib(facts['memory'])}", *shares, peers])
     return table(["Kernel", "Ours", "Times the bare products", "Share of the limit", "Peers"], rows)
 

@@ -7,7 +7,7 @@ from bench.setting import DEVICE, ON_GPU, SHAPE, TINY, assert_agree, gpu_only, n
 from mmlu_fast import choice_softmax, kl_divergence, label_logprobs, token_entropy, token_logprobs
 from mmlu_fast.kernels.linear import linear
 
-WAYS = ["ours", "full logits", "bare products"]
+WAYS = ["ours", "full logits"]
 sizes = pytest.mark.parametrize("rows", [8, 70] if TINY else [64, 1024, 14042])
 
 
@@ -55,12 +55,14 @@ def full_logprobs(hidden, weight):
 
 
 def time_scan(time_kernel, name, way, heads, ours, full_logits, **peers):
-    ways = {"ours": ours, "full logits": full_logits, "bare products": partial(bare_products, *heads), **peers}
-    if way not in ("ours", "bare products"):
+    ways = {"ours": ours, "full logits": full_logits, **peers}
+    if way != "ours":
         assert_agree(ours(), ways[way]())
     rows, weights = len(heads[0][0]), [weight for _, weight in heads]
     work = {"operations": 2 * rows * sum(w.numel() for w in weights), "moved": sum(w.nbytes for w in weights)}
-    time_kernel(f"{name}, {rows} rows", ways[way], **work)
+    time_kernel(
+        f"{name}, {rows} rows", ways[way], floor=partial(bare_products, *heads) if way == "ours" else None, **work
+    )
 
 
 @sizes

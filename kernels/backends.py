@@ -39,21 +39,23 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: 
     """`shape` names each free size, and may begin with "..." for one or more. `like` fixes dtype and device."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    sizes = tensor.shape
-    fits = len(sizes) >= len(shape) if shape[0] == "..." else len(sizes) == len(shape)
-    for wanted, size in zip(reversed(shape), reversed(sizes), strict=False):
-        fits = fits and (wanted == size or type(wanted) is str)
-    if not fits:
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(sizes)}")
-    if tensor.dtype not in DTYPES:
-        raise TypeError(f"{name} must have dtype float32, float16 or bfloat16, not {tensor.dtype}")
-    if like is not None and tensor.dtype != like.dtype:
-        raise TypeError(f"{name} has dtype {tensor.dtype}, but the input has {like.dtype}")
-    check_device(name, tensor, tensor if like is None else like)
+    if (sizes := tensor.shape) != shape:
+        extra = len(sizes) - len(shape)
+        fits = extra == 0 or (extra > 0 and shape[0] == "...")
+        for wanted in shape:
+            fits, extra = fits and (type(wanted) is str or wanted == sizes[extra]), extra + 1
+        if not fits:
+            raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(sizes)}")
+    if (dtype := tensor.dtype) not in DTYPES:
+        raise TypeError(f"{name} must have dtype float32, float16 or bfloat16, not {dtype}")
+    if like is not None and dtype != like.dtype:
+        raise TypeError(f"{name} has dtype {dtype}, but the input has {like.dtype}")
+    if like is not None or tensor.is_meta:
+        check_device(name, tensor, tensor if like is None else like)
 
 
 def check_device(name: str, tensor: Tensor, like: Tensor) -> None:
-    if tensor is not like and tensor.device != like.device:
+    if tensor.device != like.device:
         raise ValueError(f"{name} is on device {tensor.device}, but the input is on {like.device}")
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device and holds no values")

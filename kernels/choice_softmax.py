@@ -64,7 +64,7 @@ def _choice_softmax(
     hidden: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None, scale: float, softcap: float | None, backend: str
 ) -> Tensor:
     head = checked_head(hidden, weight, bias, scale, softcap)
-    ids = checked_ids(ids, hidden, len(weight))
+    ids = checked_ids(ids, hidden, weight.shape[0])
     if not 2 <= (choices := ids.shape[-1]) <= MAX_CHOICES:
         raise ValueError(f"there must be 2 to {MAX_CHOICES} choices, not {choices}")
     shape = (head.kind, choices, ids.ndim == 1)

@@ -15,6 +15,7 @@ Noise = Callable[..., Tensor]  # of a shape: seeded normal values, in the dtype 
 
 # By kernel, back end, device, dtype and shape: what is wrong with it, or None. Kept for the whole process.
 _faults: dict[tuple[Hashable, ...], str | None] = {}
+_UNCHECKED: Any = object()
 
 
 def backend_order(backend: str, tensor: Tensor, *, native_fits: bool = True, library: str | None = None) -> list[str]:
@@ -61,13 +62,13 @@ class Kernel(Generic[Output]):
 
     def __call__(self, order: Sequence[str], shape: tuple[Hashable, ...], *args: Any) -> Output:
         """`shape` is all that a compiled kernel is specialised on. The last back end of `order` is trusted."""
-        device = args[0].device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        if torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(device := args[0].device.type):
             with torch.autocast(device, enabled=False):
-                return self(order, shape, *args)
-        output = self._first_that_works(order, shape, args)
+                output = self._first_that_works(order, shape, args)
+        else:
+            output = self._first_that_works(order, shape, args)
         if self.overwrites is not None and (target := args[self.overwrites]) is not None:
-            torch.autograd.graph.increment_version(target)
+            torch._C._increment_version((target,))
             if target.grad_fn and torch.is_grad_enabled():
                 _Overwritten.apply(target, self.name)
         return output
@@ -75,9 +76,9 @@ class Kernel(Generic[Output]):
     def _first_that_works(self, order: Sequence[str], shape: tuple[Hashable, ...], args: Sequence[Any]) -> Output:
         for position, backend in enumerate(order[:-1]):
             key = (self.name, backend, args[0].device, args[0].dtype, shape)
-            if key not in _faults and not backends.is_capturing(args[0]):
-                _faults[key] = self._check(backend, args[0], shape)
-            if _faults.get(key) is None:
+            if (fault := _faults.get(key, _UNCHECKED)) is _UNCHECKED and not backends.is_capturing(args[0]):
+                fault = _faults[key] = self._check(backend, args[0], shape)
+            if fault is None or fault is _UNCHECKED:
                 try:
                     return self.run(backend, *args)
                 except KernelError as error:  # in compiling or launching, so nothing has been written

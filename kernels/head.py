@@ -76,18 +76,20 @@ def integer_ids(name: str, ids: Tensor) -> Tensor:
 
 
 def placed_ids(name: str, ids: Tensor, hidden: Tensor) -> Tensor:
+    if ids.device == hidden.device:
+        return ids
     if not ids.is_cpu:
         check_device(f"the tensor of {name}", ids, hidden)
-    elif is_capturing(hidden):
+    if is_capturing(hidden):
         raise ValueError(f"a CUDA graph cannot copy from the host, so the {name} must be a tensor on {hidden.device}")
     return ids.to(hidden.device)
 
 
 def checked_ids(ids: Tensor, hidden: Tensor, vocabulary: int) -> Tensor:
     """Contiguous int64 [choices] or [rows, choices], on the states' device."""
-    ids, rows = integer_ids("token ids", ids), hidden.shape[:-1]
-    if ids.ndim == 0 or ids.shape[:-1] not in ((), rows) or ids.shape[-1] == 0:
-        each = ", ".join(map(str, rows))
+    ids = integer_ids("token ids", ids)
+    if (ids.ndim != 1 and (ids.ndim == 0 or ids.shape[:-1] != hidden.shape[:-1])) or ids.shape[-1] == 0:
+        each = ", ".join(map(str, hidden.shape[:-1]))
         raise ValueError(f"token ids must have shape [choices] or [{each}, choices], not {list(ids.shape)}")
     for extreme in map(int, ids.aminmax()) if ids.is_cpu and ids.numel() else ():  # a GPU's are checked there
         if not -1 <= extreme < vocabulary:

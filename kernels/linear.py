@@ -65,14 +65,14 @@ def _linear(
     check_tensor("weight", weight, ("outputs", states.shape[1]), like=states)
     for name, tensor in (("bias", bias), ("the gate's bias", gate and gate.bias)):
         if tensor is not None:
-            check_tensor(name, tensor, (len(weight),), like=states)
+            check_tensor(name, tensor, (weight.shape[0],), like=states)
     if gate:
         check_tensor("the gate's weight", gate.weight, tuple(weight.shape), like=states)
         if gate.activation not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {ACTIVATIONS}, not {gate.activation!r}")
     wide = wide and states.dtype != torch.float32
     if add_into is not None:
-        check_tensor("add_into", add_into, (len(states), len(weight)), like=states)
+        check_tensor("add_into", add_into, (states.shape[0], weight.shape[0]), like=states)
         if wide or not add_into.is_contiguous():
             raise ValueError("add_into must be contiguous, and cannot take a wide result")
 
@@ -86,7 +86,7 @@ def _order(backend: str, states: Tensor, weight: Tensor, gate: Gate | None, wide
     if backend == "auto":
         work = (states.dtype, *weight.shape, weight.stride(1) == 1, gate is not None, wide)
         sample = partial(_sample, states, weight, gate, wide)
-        library = product_library.fastest(fitting, len(states), weight.numel(), work, sample)
+        library = product_library.fastest(fitting, states.shape[0], weight.numel(), work, sample)
         return list(dict.fromkeys([library, "torch"]))
     if backend not in fitting:
         raise ValueError(f"backend {backend!r} does not take these tensors; {' and '.join(fitting)} would")
@@ -116,7 +116,7 @@ def _run(
 ) -> Tensor:  # fmt: skip
     if backend == "native":
         dtype = torch.float32 if wide else states.dtype
-        output = states.new_empty((len(states), len(weight)), dtype=dtype) if add_into is None else add_into
+        output = states.new_empty((states.shape[0], weight.shape[0]), dtype=dtype) if add_into is None else add_into
         states = states if states.stride(1) == 1 else states.contiguous()
         bias, gate_bias = (x if x is None else x.contiguous() for x in (bias, gate and gate.bias))
         native.linear(
@@ -124,7 +124,7 @@ def _run(
             (weight.data_ptr(), weight.stride(0), address(bias)),
             (gate.weight.data_ptr(), gate.weight.stride(0), address(gate_bias)) if gate else (0, 0, 0),
             gate is not None and gate.activation == "gelu_tanh", add_into is not None, output.data_ptr(),
-            *states.shape, len(weight), torch.get_num_threads(),
+            *states.shape, weight.shape[0], torch.get_num_threads(),
         )  # fmt: skip
         return output
     return _with_library(backend, states, weight, bias, gate, add_into, wide)

@@ -52,14 +52,18 @@ def rms_norm(
 def _rms_norm(
     states: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None, backend: str
 ) -> Tensor:
-    out = states.new_empty(states.shape) if isinstance(states, Tensor) else states
-    _rms_norm_into(states, weight, eps, offset, residual, out, backend)
-    return out
+    return _normalise(states, weight, eps, offset, residual, None, backend)
 
 
 def _rms_norm_into(
     states: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None, out: Tensor, backend: str
 ) -> None:
+    _normalise(states, weight, eps, offset, residual, out, backend)
+
+
+def _normalise(
+    states: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None, out: Tensor | None, backend: str
+) -> Tensor:
     check_tensor("states", states, ("...", "width"))
     sizes = tuple(states.shape)
     check_tensor("weight", weight, sizes[-1:])
@@ -67,12 +71,16 @@ def _rms_norm_into(
     if residual is not None:
         check_tensor("residual", residual, sizes, like=states)
         residual = as_rows(residual.contiguous())
-    check_tensor("out", out, sizes, like=states)
-    if not out.is_contiguous():
-        raise ValueError("out must be contiguous")
+    if out is None:
+        out = states.new_empty(sizes)
+    else:
+        check_tensor("out", out, sizes, like=states)
+        if not out.is_contiguous():
+            raise ValueError("out must be contiguous")
     order = backend_order(backend, states, native_fits=states.dtype == weight.dtype in NATIVE_DTYPES)
     shape = (sizes[-1], weight.dtype, offset, residual is not None)
     _KERNEL(order, shape, as_rows(states.contiguous()), weight.contiguous(), eps, offset, residual, as_rows(out))
+    return out
 
 
 def _run(

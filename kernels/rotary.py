@@ -38,9 +38,9 @@ def rotary_(states: Tensor, cos: Tensor, sin: Tensor, *, backend: Backend = "aut
 
 def _rotary(states: Tensor, cos: Tensor, sin: Tensor, backend: str) -> None:
     check_tensor("states", states, ("...", "heads", "size"))
-    tokens, heads, size = states.shape[-3:]
-    shared = states.ndim > 3 and isinstance(cos, Tensor) and cos.shape[:-2].numel() == 1
-    batch = cos.shape[:-2] if shared else states.shape[:-3]
+    *batch, tokens, heads, size = states.shape
+    if batch and isinstance(cos, Tensor) and cos.shape[:-2].numel() == 1:
+        batch = list(cos.shape[:-2])
     check_tensor("cos", cos, (*batch, tokens, "rotated"), like=states)
     check_tensor("sin", sin, tuple(cos.shape), like=states)
     rotated = cos.shape[-1]
