@@ -1,6 +1,7 @@
 """The study in docs/quantisation.md: SmolLM2 in several formats, with each KL checked against plain PyTorch."""
 
-import ctypes
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,21 +12,19 @@ from bench.setting import TINY, cpu_only, model_of
 from mmlu_fast import compare, evaluate
 from mmlu_fast.analysis.report import save_plots
 from mmlu_fast.benchmark.peers import tokenised_task
+from tests.gguf_files import write_gguf
 
 GGUF_TYPES = ["Q8_0", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M"]
 CHECKED = 16  # questions, spread over the run
 
 
-def gguf_files(model, folder):
+def gguf_files(model, tokenizer, folder):
     """Quantised by llama.cpp itself."""
-    llama_cpp = pytest.importorskip("llama_cpp")
-    from bench.llama_cpp_peer import write_gguf
-
-    whole = write_gguf(model, folder / "F32.gguf", "F32")
+    if not shutil.which("llama-quantize"):
+        pytest.skip("needs llama.cpp's llama-quantize on the PATH")
+    whole = write_gguf(model, tokenizer, folder / "F32.gguf", rule="smollm")
     for kind in GGUF_TYPES:
-        how, path = llama_cpp.llama_model_quantize_default_params(), folder / f"{kind}.gguf"
-        how.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-        assert llama_cpp.llama_model_quantize(bytes(whole), bytes(path), ctypes.byref(how)) == 0
+        subprocess.run(["llama-quantize", whole, path := folder / f"{kind}.gguf", kind], check=True)
         yield f"GGUF {kind}", path
 
 
@@ -35,6 +34,9 @@ def plain_model(source: Path, config, dtype):
     if source.suffix == ".gguf":
         return load(source.parent, gguf_file=source.name, config=config, dtype=dtype)
     model = load(source, dtype=dtype)
+    for parameter in model.parameters():
+        if state := getattr(parameter, "quant_state", None):
+            state.dtype = dtype  # or the widened weights would be rounded to bfloat16
     return model.dequantize(dtype).to(dtype) if getattr(model, "is_quantized", False) else model
 
 
@@ -52,7 +54,7 @@ def test_quantisation_study(benchmark, once, choose, tokenizer, tmp_path):
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=nf4).save_pretrained(tmp_path / "nf4")
     sources = {"float32": base, "bfloat16": base, "NF4": tmp_path / "nf4"} | dict(
-        () if TINY else gguf_files(model, tmp_path)
+        () if TINY else gguf_files(model, tokenizer, tmp_path)
     )
     dtypes = dict.fromkeys(sources, torch.float32) | {"bfloat16": torch.bfloat16}
 
