@@ -177,6 +177,7 @@ def streaming():
         for way, own in facts["ways"].items():
             speed = facts["ways"]["resident"]["seconds"] / own["seconds"]
             rows.append([work, way, f"{own['seconds']:,.0f} s", f"{speed:.0%}", mib(own["peak"])])
+        rows += [[work, way, "Fails on it", "", ""] for way in facts.get("failed", ())]
     return table(["Work", "Way", "Time", "Of resident speed", "Peak memory"], rows)
 
 

@@ -81,7 +81,10 @@ def test_streaming(benchmark, once, choose, tokenizer, tmp_path, shape, layers, 
         streamed = once(lambda: run("streamed", folder, cap, data))
         ways = {"resident": resident, "streamed": streamed, "offloaded": run("offloaded", folder, cap, data)}
         if find_spec("airllm"):
-            ways["AirLLM"] = run("AirLLM", folder, cap, data)
+            try:
+                ways["AirLLM"] = run("AirLLM", folder, cap, data)
+            except subprocess.CalledProcessError:
+                benchmark.extra_info["failed"] = ["AirLLM"]
     finally:
         shutil.rmtree(folder)
     # What the interpreter and the libraries take, whatever the model.
