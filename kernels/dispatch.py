@@ -69,7 +69,7 @@ class Kernel(Generic[Output]):
             output = self._first_that_works(order, shape, args)
         if self.overwrites is not None and (target := args[self.overwrites]) is not None:
             torch._C._increment_version((target,))
-            if target.grad_fn and torch.is_grad_enabled():
+            if torch.is_grad_enabled() and target.grad_fn:
                 _Overwritten.apply(target, self.name)
         return output
 
