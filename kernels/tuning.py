@@ -42,7 +42,7 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
     "hopper": _ANY_CARD
     | {
         "vocabulary": Tile(128, 256, 8, 3, block_k=64),
-        "vocabulary, two heads": Tile(128, 128, 8, 3, block_k=64),
+        "vocabulary, two heads": Tile(128, 64, 8, 3, block_k=64),
         "attention, 64": Tile(128, 64, 8, 3, registers=128),
         "attention, 128": Tile(128, 64, 8, 3),
         "attention, 256": Tile(128, 32, 8, 3),
@@ -50,7 +50,7 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
     "ampere": _ANY_CARD
     | {
         "vocabulary": Tile(128, 256, 8, 3, block_k=32),
-        "vocabulary, two heads": Tile(128, 128, 8, 3, block_k=32),
+        "vocabulary, two heads": Tile(128, 64, 8, 3, block_k=32),
         "attention, 64": Tile(128, 64, 4, 3),
         "attention, 128": Tile(128, 64, 8, 3),
         "attention, 256": Tile(64, 32, 8, 3),
@@ -58,7 +58,7 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
     "small": _ANY_CARD
     | {
         "vocabulary": Tile(128, 128, 8, 3, block_k=32),
-        "vocabulary, two heads": Tile(128, 128, 8, 3, block_k=32),
+        "vocabulary, two heads": Tile(128, 64, 8, 3, block_k=32),
         "attention, 64": Tile(64, 64, 4, 3),
         "attention, 128": Tile(128, 32, 8, 3),
         "attention, 256": Tile(64, 16, 4, 3),

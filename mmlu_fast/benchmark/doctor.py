@@ -32,7 +32,7 @@ _CANDIDATES = {
         Tile(128, n, 8, stages, k) for n, stages, k in ((256, 3, 64), (256, 4, 32), (128, 4, 64), (128, 3, 32))
     ],
     "vocabulary, few rows": [Tile(64, 64, 4, 4, 64), Tile(64, 64, 4, 3, 128), Tile(64, 128, 8, 3, 64)],
-    "vocabulary, two heads": [Tile(128, 128, 8, 4, 32), Tile(128, 64, 8, 3, 64), Tile(64, 128, 4, 3, 64)],
+    "vocabulary, two heads": [Tile(128, 128, 8, 3, 64), Tile(128, 64, 8, 4, 32), Tile(64, 128, 4, 3, 64)],
     "choice_softmax": [Tile(block_k=128), Tile(block_k=512, stages=2)],
     "rms_norm": [Tile(columns=4096), Tile(columns=8192, warps=8)],
     "rotary": [Tile(columns=1024, warps=2), Tile(columns=4096, warps=8)],

@@ -170,7 +170,10 @@ def test_tuning_keeps_the_fastest_tile_that_is_right_for_that_card(simulate, mon
         return {2: 1.0, 8: 2.0}.get(tuning.tiles(device)["rotary"].warps, 3.0)
 
     monkeypatch.setattr(doctor, "seconds_a_call", fewer_warps_are_faster)
-    spoil(monkeypatch, lambda name, args, right: [-right[0]] if (name, args["num_warps"]) == ("_rotary_kernel", 2) else right)
+    spoil(
+        monkeypatch,
+        lambda name, args, right: [-right[0]] if (name, args.get("num_warps")) == ("_rotary_kernel", 2) else right,
+    )
     assert run_doctor("--tune")[0] == 0
     assert tuning.tiles(device) == tuning.DEFAULTS["hopper"] | {"rotary": tuning.Tile(columns=4096, warps=8)}
 

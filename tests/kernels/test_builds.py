@@ -51,7 +51,8 @@ def test_the_compiled_kernels(capability, dtype, shared_kib):
 
     for binary in binaries:
         assert binary["spilled"] <= SPILLED_BYTES[binary["stage"]], binary
-        assert binary["wide_loads"] or binary["stage"] != "llama", binary
+        if binary["kernel"] != "_join_kernel":  # whose threads read one value each
+            assert binary["wide_loads"] or binary["stage"] != "llama", binary
     for binary in products:
         assert binary["matrix_instructions"], binary
         if binary["kernel"] == ATTENTION or binary["stage"] == "llama":  # the other scan has unaligned rows
