@@ -201,15 +201,22 @@ def shapes():
 def backend():
     rows = [
         [
-            f"{device}, {case['param']}",
+            f"{device}, {case['param'] or '5-shot generation'}",
             f["requests"],
             f"{f['ours']:.1f} s",
             f"{f['hf']:.1f} s",
             f"{f['hf'] / f['ours']:.1f}",
         ]
-        for device, case, f in cases("fastlm")
+        for device, case, f in cases("fastlm", "fastlm_generating")
     ]
     return table(["Work", "Requests", "FastLM", "hf", "Times"], rows)
+
+
+def server():
+    ((_, _, facts),) = cases("server")
+    ours = facts["seconds"]["mmlu_fast, 8 at once"]
+    rows = [[way, f"{seconds:.1f} s", f"{seconds / ours:.2f}"] for way, seconds in facts["seconds"].items()]
+    return table([f"{facts['questions']} questions", "Time", "Times the first"], rows)
 
 
 def plot():
@@ -242,6 +249,6 @@ def fill(path, *sections):
 
 
 if __name__ == "__main__":
-    fill(PAGE, evaluation, limit, profile, kernels, scans, host, streaming, shapes, backend)
+    fill(PAGE, evaluation, limit, profile, kernels, scans, host, streaming, shapes, backend, server)
     fill(PAGE.with_name("quantisation.md"), study)
     plot()

@@ -6,6 +6,7 @@ import torch
 from bench.setting import DEVICE, DTYPE, ON_GPU, TINY, model_of
 from mmlu_fast.benchmark.comparison import require_agreement
 from mmlu_fast.benchmark.measure import measure
+from mmlu_fast.benchmark.peers import tokenised_task
 from mmlu_fast.data import load_questions
 from mmlu_fast.engine.runtime.devices import without_cudnn_attention
 from mmlu_fast.prompts.protocols import PROTOCOLS
@@ -49,3 +50,24 @@ def test_fastlm(benchmark, once, data, tokenizer, work):
         expected = timed(HFLM(model, tokenizer=tokenizer, softmax_dtype=torch.float64)).value
     difference = require_agreement("hf", ours.value, expected, DTYPE)
     benchmark.extra_info.update(ours=ours.seconds, hf=best.seconds, requests=len(requests), difference=difference)
+
+
+def test_fastlm_generating(benchmark, once, choose, tokenizer):
+    """The prompts and stops of `mmlu_generative`. A random model never writes a stop, so it has a low limit."""
+    model, data = model_of("1b" if ON_GPU else "SmolLM2"), choose(["management", "security_studies", "global_facts"])
+    prompts = tokenised_task(data | ({} if ON_GPU or TINY else {"limit": 40}), model, tokenizer)[1]
+    settings = {"until": ["</s>", "\n"], "max_gen_toks": 3 if ON_GPU or TINY else 256}
+    requests = [Instance("generate_until", {}, (prompt.text, settings), 0) for prompt in prompts]
+
+    @without_cudnn_attention()
+    def timed(backend):
+        backend.generate_until(requests[:2], disable_tqdm=True)
+        return measure(lambda: backend.generate_until(requests, disable_tqdm=True), DEVICE)
+
+    sizes = (16, 64) if ON_GPU else (1, 8)
+    backends = [FastLM(model, tokenizer), *(HFLM(model, tokenizer=tokenizer, batch_size=n) for n in sizes)]
+    ours, *theirs = once(lambda: list(map(timed, backends)))
+    same = sum(a == b for a, b in zip(ours.value, theirs[0].value, strict=True)) / len(requests)
+    assert same == 1 or torch.float32 != DTYPE  # a random model's top two tokens often tie in half precision
+    best = min(run.seconds for run in theirs)
+    benchmark.extra_info.update(ours=ours.seconds, hf=best, requests=len(requests), same_text=same)

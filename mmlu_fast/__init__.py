@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mmlu_fast.kernels.label_logprobs import label_logprobs
     from mmlu_fast.kernels.token_logprobs import token_logprobs
     from mmlu_fast.result import Result, load_result
+    from mmlu_fast.scorers.server.address import Server
 
 # In a clone's root this folder hides the installed package, which alone has the compiled module.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -24,6 +25,7 @@ __all__ = [
     "MMLUFastError",
     "MMLUFastWarning",
     "Result",
+    "Server",
     "choice_softmax",
     "compare",
     "evaluate",
@@ -37,6 +39,7 @@ __all__ = [
 
 _HOMES = {
     "Result": "result",
+    "Server": "scorers.server.address",
     "choice_softmax": "kernels.choice_softmax",
     "compare": "analysis.variants",
     "evaluate": "evaluation.evaluate",

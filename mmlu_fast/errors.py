@@ -41,6 +41,10 @@ class RankError(MMLUFastError, RuntimeError):
     """Another process of a distributed run failed or stopped answering."""
 
 
+class ServerError(MMLUFastError, RuntimeError):
+    """A server cannot be reached, or does not give what the protocol needs."""
+
+
 class MissingExtraError(MMLUFastError, ImportError):
     """An optional dependency is not installed."""
 

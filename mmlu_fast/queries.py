@@ -20,6 +20,7 @@ class Prompt(NamedTuple):
     ending: str
     continuations: tuple[str, ...]  # none where the answer is generated
     shorter: Callable[[], "Prompt"] | None = None  # what to ask if this is too long, before any token is cut
+    is_messages: bool = False  # its text is `apply_chat_template`'s arguments as JSON
 
     @property
     def text(self) -> str:
@@ -35,6 +36,7 @@ class Query(NamedTuple):
     ending: np.ndarray
     continuations: tuple[tuple[int, ...], ...]
     shortened: bool = False  # it stands for a longer prompt
+    spans_join: bool = False  # tokenised together, the context and a continuation share a token
 
     @property
     def context(self) -> np.ndarray:
@@ -75,6 +77,13 @@ class Answer(NamedTuple):
     generation: str | None = None
     divergence: tuple[float, bool] | None = None  # KL from a reference, and whether their top tokens agree
     state: tuple[str, bool, str] | None = None  # a reference's own: a LastState, with its bytes in base 64
+    cut_off: bool = False  # the generation was stopped by its limit
+    missing: Sequence[int] = ()  # continuations that a server left out of its top tokens
+    tokens: Sequence[int] = ()  # of the prompt and of the generation, where they are counted one by one
+    shortened: bool = False  # a server was asked a shorter prompt
+
+
+NO_LIMIT = 2**31 - 1  # a `max_length` where only the server knows its own
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,7 @@ class Wanted:
     logprobs: bool = True  # over the vocabulary
     greedy: bool = False  # whether each token is the model's own first choice
     states: bool = False  # what the head is given where the answer is read
+    new_tokens: int = 0  # the most that are generated
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,22 @@ class PromptSet:
     count: int
     wanted: Wanted
     first_token_only: bool = False  # of each continuation
+    stop: Sequence[str] = ()  # texts that end a generation
+
+
+class Stopping(NamedTuple):
+    """How greedy generation departs from going on until an end token or the limit."""
+
+    is_done: Callable[[list[int]], bool] | None = None  # given the new tokens so far
+    own_penalties: bool = False  # keep those of the checkpoint's generation config
+    end_tokens: tuple[int, ...] = ()  # beside the checkpoint's
+
+
+class Generated(NamedTuple):
+    number: int
+    tokens: list[int]
+    ended: bool  # by an end token, which is the last
+    cut_off: bool
 
 
 class Share(NamedTuple):
@@ -104,6 +130,6 @@ class Share(NamedTuple):
 
 
 class ProgressSink(Protocol):
-    def show(self, tokens: int, total: int) -> None: ...
+    def show(self, done: int, total: int, unit: str = "tokens") -> None: ...
 
     def note(self, line: str) -> None: ...

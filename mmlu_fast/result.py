@@ -123,6 +123,6 @@ class Result(Record):
                 f"and all of them in {self.robustness.consistent:.2%} of questions"
             )
         parts += [own.text() for own in divergence_tables(self)]
-        return "\n\n".join([*parts, printable(self.work)])
+        return "\n\n".join(filter(None, [*parts, self.gaps, printable(self.work)]))
 
     __repr__ = __str__

@@ -91,9 +91,9 @@ def _measure(questions: Sequence[QuestionResult]) -> Calibration:
 
 
 def _forecast(question: QuestionResult) -> _Forecast:
-    assert question.probs is not None and question.prediction is not None
+    assert question.probs is not None
     error = sum((p - (choice == question.answer)) ** 2 for choice, p in enumerate(question.probs))
-    return _Forecast(question.probs[question.prediction], question.correct, error)
+    return _Forecast(question.confidence or max(question.probs), question.correct, error)
 
 
 def _bin(forecasts: Sequence[_Forecast]) -> Bin:

@@ -175,7 +175,7 @@ def compare_pair(first: Side, second: Side) -> Comparison:
     pairs = pair_questions(first, second)
     categories = second.categories | first.categories  # one grouping for both sides, a's where they disagree
     by_category = grouped(pairs, lambda pair: categories.get(pair[0].subject))
-    reference = second.record and second.record.reference
+    reference = second.record.reference
     return Comparison(
         **vars(_difference(pairs)),
         name_a=first.name,
@@ -188,7 +188,7 @@ def compare_pair(first: Side, second: Side) -> Comparison:
         ),
         weight_bytes_a=first.model.weight_bytes,
         weight_bytes_b=second.model.weight_bytes,
-        divergence=second.record.divergence if second.record else None,
+        divergence=second.record.divergence,
         reference=reference.name if reference else None,
         reference_is_a=first.model.has_weights_of(reference) if reference else False,
     )

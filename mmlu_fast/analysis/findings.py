@@ -8,7 +8,7 @@ from mmlu_fast.analysis.accuracy import Estimate, breakdown_of
 from mmlu_fast.analysis.calibration import calibration_of
 from mmlu_fast.analysis.letters import letter_bias_of, robustness_of
 from mmlu_fast.analysis.tables import Table, bytes_text, nats, p_value_text, parameters_text, percent, points
-from mmlu_fast.results.record import ModelInfo, Record, Score
+from mmlu_fast.results.record import ModelInfo, Record, Score, shots_text
 from mmlu_fast.results.storage import divergence_record
 
 
@@ -153,7 +153,8 @@ def divergence_tables(result: Record) -> list[Table]:
 def model_text(model: ModelInfo) -> str:
     name = f"{model.name} ({model.given_as})" if model.given_as else model.name
     size = model.weight_bytes and f"{bytes_text(model.weight_bytes)} of weights"
-    parts = [name, f"{parameters_text(model.parameters)} parameters", model.dtype, model.quantisation, size]
+    parameters = model.parameters and f"{parameters_text(model.parameters)} parameters"
+    parts = [name, parameters, model.dtype, model.quantisation, size, model.server and f"served at {model.server}"]
     return ", ".join(str(part) for part in parts if part)
 
 
@@ -161,6 +162,8 @@ def method_facts(result: Record) -> dict[str, str]:
     """How the score was obtained."""
     model, data, settings, stats = result.model, result.data, result.settings, result.stats
     scope = "the whole MMLU test" if data.is_whole_test else "part of MMLU" if data.is_mmlu else "not MMLU"
+    if stats.path == "lm-eval" and not data.is_mmlu:  # a limit there leaves no whole subject to recognise
+        scope = "as lm-eval logged them"
     subjects = "one subject" if len(result.subjects) == 1 else f"{len(result.subjects)} subjects"
     chat = [json.dumps(settings.chat_template_args)] if settings.chat_template_args else []
     chat += [f"dated {settings.chat_date}"] if settings.chat_date else []
@@ -171,7 +174,10 @@ def method_facts(result: Record) -> dict[str, str]:
         "Data": f"{data.name}, {data.split} split, from {data.source}",
         "Questions": f"{result.total.count:,} in {subjects}: {scope}",
         "Limit": settings.limit and f"the first {settings.limit:,} of each subject",
-        "Protocol": f"{settings.protocol}, {settings.shots}-shot",
+        "Protocol": f"{settings.protocol}, {shots_text(settings.shots)}",
+        "System prompt": settings.system_prompt,
+        "New tokens": settings.max_new_tokens and f"at most {settings.max_new_tokens:,}",
+        "Answers": result.gaps,
         "Chat template": settings.chat and ", ".join(["applied", *chat]),
         "Length limit": settings.max_length
         and f"{settings.max_length:,} tokens; {stats.shortened_prompts:,} prompts shortened",
@@ -205,4 +211,5 @@ def findings_record(result: Record) -> dict[str, Any]:
         "letter_bias": asdict(letter_bias_of(result)),
         "robustness": robustness and asdict(robustness),
         "divergence": divergence_record(result.divergence),
+        **{name: getattr(result, name) for name in ("unanswered", "cut_off", "missing_letters")},
     }

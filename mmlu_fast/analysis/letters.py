@@ -56,7 +56,7 @@ def letter_bias_of(result: Record) -> LetterBias:
         for i, letter in enumerate(choice_letters(questions))
     }
     logprobs = [question.logprobs for question in questions if question.logprobs is not None]
-    if not logprobs or result.settings.protocol == "continuation":  # which scores texts, not letters
+    if not logprobs or questions[0].prediction_norm is not None:  # which scores texts, not letters
         return LetterBias(letters, None)
     return LetterBias(letters, fmean(max(0.0, 1 - sum(map(math.exp, row))) for row in logprobs))
 
@@ -71,7 +71,8 @@ def robustness_of(result: Record) -> Robustness | None:
     picked = dict.fromkeys(choice_letters(questions), 0.0)
     for _, picks in rows:
         for rotation, choice in enumerate(picks):
-            picked[ascii_uppercase[(choice - rotation) % len(picks)]] += 1 / len(picks) / len(rows)
+            if choice is not None:
+                picked[ascii_uppercase[(choice - rotation) % len(picks)]] += 1 / len(picks) / len(rows)
     return Robustness(
         survival=fmean(picks[1:].count(picks[0]) / (len(picks) - 1) for _, picks in rows),
         consistent=fmean(len(set(picks)) == 1 for _, picks in rows),

@@ -1,15 +1,29 @@
 """Reading the folder that `lm_eval --log_samples` writes."""
 
+import hashlib
 import json
-import math
+import os
 import re
+from dataclasses import replace
 from pathlib import Path
-from string import ascii_lowercase
 from typing import Any
 
+from mmlu_fast.analysis.lm_eval_rows import NoChoices, logged_question
 from mmlu_fast.analysis.pairing import Side
-from mmlu_fast.errors import ResultError
-from mmlu_fast.results.record import QuestionResult, grouped
+from mmlu_fast.data.identity import genuine_subjects
+from mmlu_fast.data.subjects import mmlu_subjects
+from mmlu_fast.errors import ResultError, recorded_warnings, warn
+from mmlu_fast.results.record import (
+    UNKNOWN_SHOTS,
+    DataInfo,
+    ModelInfo,
+    QuestionResult,
+    Record,
+    Settings,
+    Stats,
+    by_subject,
+    grouped,
+)
 
 _STAMP = r"(?P<stamp>\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d(\.\d+)?)"
 _SAMPLES_FILE = re.compile(rf"samples_(?P<task>.+)_{_STAMP}\.jsonl")
@@ -40,7 +54,17 @@ def find_samples(path: Path) -> dict[str, Path]:
 
 
 def read_samples(files: dict[str, Path]) -> Side:
-    by_task = {task: _read_questions(task, file) for task, file in files.items()}
+    by_task, others = {}, []
+    with recorded_warnings() as warnings:
+        for task, file in files.items():
+            try:
+                by_task[task] = _read_questions(task, file)
+            except NoChoices as reason:
+                others.append(f"{file} is left out, since {reason}")
+        if not by_task:
+            raise ResultError(f"there is no multiple-choice task: {others[0]}")
+        for message in others:
+            warn(message)
     owners: dict[tuple[str, int], str] = {}
     for task, questions in by_task.items():
         for question in questions:
@@ -55,14 +79,16 @@ def read_samples(files: dict[str, Path]) -> Side:
     stamp = first.stem.rpartition("_")[2]
     summary = next(first.parent.glob(f"*_{stamp}.json"), None)
     try:
-        return _side(by_task, json.loads(summary.read_bytes()) if summary else {}, files)
+        return _side(by_task, json.loads(summary.read_bytes()) if summary else {}, files, warnings)
     except ResultError:
         raise
     except _MALFORMED as error:
         raise ResultError(f"{summary} is not a sound lm-eval results file: {error!r}") from error
 
 
-def _side(by_task: dict[str, list[QuestionResult]], summary: dict[str, Any], files: dict[str, Path]) -> Side:
+def _side(
+    by_task: dict[str, list[QuestionResult]], summary: dict[str, Any], files: dict[str, Path], warnings: list[str]
+) -> Side:
     for task, questions in by_task.items():
         expected = summary.get("n-samples", {}).get(task, {}).get("effective", len(questions))
         if len(questions) < expected:
@@ -70,16 +96,20 @@ def _side(by_task: dict[str, list[QuestionResult]], summary: dict[str, Any], fil
 
     categories: dict[str, str] = {}
     for group, members in summary.get("group_subtasks", {}).items():
-        category = group.removeprefix("mmlu_").replace(" ", "_")
-        categories |= {question.subject: category for task in members for question in by_task.get(task, ())}
+        category = re.sub(r"^mmlu_(llama_)?|_generative$", "", group).replace(" ", "_")
+        if category != "pro":  # MMLU-Pro has no groups but the whole
+            categories |= {question.subject: category for task in members for question in by_task.get(task, ())}
 
     config = summary.get("config", {})
     name = str(summary.get("model_name") or next(iter(files.values())).parent.name)
     shots = sorted({summary.get("n-shot", {}).get(task) for task in by_task} - {None})
+    questions = [question for members in by_task.values() for question in members]
+    protocol = "continuation" if all(task.endswith("_continuation") for task in by_task) else "lm-eval"
+    protocol += ", generated" * any(question.generation is not None for question in questions)
     settings = {
         "model": name,
         "harness": f"lm-eval ({summary['model_source']})" if summary.get("model_source") else "lm-eval",
-        "protocol": "continuation" if all(task.endswith("_continuation") for task in by_task) else "lm-eval",
+        "protocol": protocol,
         "shots": shots[0] if len(shots) == 1 else shots or None,
         "dtype": str(config.get("model_dtype") or "").removeprefix("torch.") or None,
         "revision": config.get("model_sha") or None,
@@ -91,65 +121,54 @@ def _side(by_task: dict[str, list[QuestionResult]], summary: dict[str, Any], fil
         settings["system_instruction"] = summary.get("system_instruction") or "none"
         if settings["chat"]:
             settings["shots as turns"] = bool(summary.get("fewshot_as_multiturn"))
+    about = Settings(protocol, shots[0] if len(shots) == 1 else UNKNOWN_SHOTS, chat=bool(settings.get("chat")))
+    record = Record(
+        tuple(questions),
+        ModelInfo(name, config.get("model_num_parameters"), settings["dtype"] or "", settings["revision"]),
+        _data_info(by_task, categories, next(iter(files.values())).parent),
+        replace(about, system_prompt=summary.get("system_instruction")),
+        Stats(0, 0, 0.0, 0, "lm-eval"),
+        warnings=tuple(warnings),
+    )
+    return Side(name, record.questions, categories, settings, record=record)
+
+
+def _data_info(by_task: dict[str, list[QuestionResult]], categories: dict[str, str], folder: Path) -> DataInfo:
     questions = [question for members in by_task.values() for question in members]
-    return Side(name, tuple(questions), categories, settings)
+    subjects: Any = by_subject(questions)
+    is_mmlu = genuine_subjects(subjects, "test") == subjects.keys()
+    tasks = os.path.commonprefix(list(by_task)).rpartition("_")[0] if len(by_task) > 1 else ""
+    content = json.dumps([(q.subject, q.index, q.text, q.choices, q.answer) for q in questions])
+    return DataInfo(
+        name="MMLU" if is_mmlu else tasks or ", ".join(by_task),
+        source=str(folder),
+        split="test" if is_mmlu else "logged",
+        fingerprint=hashlib.sha256(content.encode()).hexdigest(),
+        is_mmlu=is_mmlu,
+        is_whole_test=is_mmlu and len(subjects) == len(mmlu_subjects()),
+        categories=categories,
+        subcategories={},
+    )
 
 
 def _read_questions(task: str, file: Path) -> list[QuestionResult]:
-    questions = []
+    questions, filters = [], list[str | None]()
     with file.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:
-                if line.strip():
-                    questions.append(_question(task, json.loads(line)))
+                if not line.strip():
+                    continue
+                sample = json.loads(line)
+                filters += [] if sample.get("filter") in filters else [sample.get("filter")]
+                if sample.get("filter") == filters[0]:
+                    questions.append(logged_question(task, sample))
             except _MALFORMED as error:
+                if isinstance(error, NoChoices) and not questions:
+                    raise
                 reason = f"it has no {error}" if isinstance(error, KeyError) else error
                 raise ResultError(f"cannot read {file}, line {number}: {reason}") from error
     if not questions:
         raise ResultError(f"{file} is empty")
+    if len(filters) > 1:
+        warn(f"lm-eval read the answers with the filters {', '.join(map(str, filters))}; the first is used")
     return sorted(questions, key=lambda question: question.index)  # several GPUs log out of order
-
-
-def _question(task: str, sample: dict[str, Any]) -> QuestionResult:
-    doc = {name.lower(): value for name, value in sample["doc"].items()}
-    responses = sample["filtered_resps"]
-    if not all(isinstance(response, list) and len(response) == 2 for response in responses):
-        raise ValueError("its answers are generated text; only multiple_choice tasks can be compared")
-    choices = _choices(doc)
-    if "acc_mutual_info" in sample:  # which appends each choice's score without the question
-        responses = responses[: len(responses) // 2]
-    logprobs = tuple(float(response[0]) for response in responses)
-    if len(logprobs) != len(choices):
-        raise ValueError(f"it has {len(logprobs)} scores for {len(choices)} choices")
-    best = max(logprobs)
-    if any(map(math.isnan, logprobs)) or not math.isfinite(best):
-        raise ValueError(f"its scores are {list(logprobs)}")
-
-    target = str(sample["target"]).strip()
-    scored = [request["arg_1"].strip() for request in sample["arguments"].values()]
-    answer = int(target) if target.isdigit() else scored.index(target)
-    prediction = logprobs.index(best)
-    if answer >= len(choices) or sample.get("acc", prediction == answer) != (prediction == answer):
-        raise ValueError(f"its target {target!r} does not agree with its scores and its logged accuracy")
-    weights = [math.exp(logprob - best) for logprob in logprobs]
-    return QuestionResult(
-        subject=str(doc.get("subject") or task.removeprefix("mmlu_").removesuffix("_continuation")),
-        index=int(sample["doc_id"]),
-        text=str(doc["question"]),
-        choices=choices,
-        answer=answer,
-        prediction=prediction,
-        probs=tuple(weight / sum(weights) for weight in weights),
-        logprobs=logprobs,
-    )
-
-
-def _choices(doc: dict[str, Any]) -> tuple[str, ...]:
-    """The choices' texts, from the columns that MMLU or one of its relatives uses."""
-    for name in ("choices", "options"):
-        if isinstance(doc.get(name), list):
-            return tuple(map(str, doc[name]))
-    for prefix in ("option_", ""):
-        if f"{prefix}a" in doc:
-            return tuple(str(doc[prefix + letter]) for letter in ascii_lowercase if prefix + letter in doc)
-    raise KeyError("choices")

@@ -1,7 +1,7 @@
 """Lining up two runs, question by question and setting by setting."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from string import ascii_uppercase
 from typing import Any
@@ -21,11 +21,11 @@ class Side:
     categories: dict[str, str]
     settings: dict[str, Any]  # None where the tool does not record it
     fingerprint: str | None = None
-    record: Record | None = field(default=None, repr=False)  # of a run of ours
+    record: Record = field(kw_only=True, repr=False)
 
     @property
     def model(self) -> ModelInfo:
-        return self.record.model if self.record else ModelInfo(self.name, None, "lm-eval")
+        return replace(self.record.model, dtype="lm-eval") if self.record.stats.path == "lm-eval" else self.record.model
 
 
 def side_of(result: Record) -> Side:
@@ -33,15 +33,18 @@ def side_of(result: Record) -> Side:
     recorded = {
         "model": model.name,
         "revision": model.revision,
-        "dtype": model.dtype,
-        "quantisation": model.quantisation or (model.weight_bytes and "none"),  # older results record neither
-        "harness": "mmlu-fast",
+        "dtype": model.dtype or None,
+        # Older results record neither, and a server tells no dtype.
+        "quantisation": model.quantisation or (model.weight_bytes and model.dtype and "none") or None,
+        "harness": "lm-eval" if result.stats.path == "lm-eval" else "mmlu-fast",
         "protocol": settings.protocol,
         "shots": settings.shots,
         "chat": settings.chat,
         "chat_template_args": settings.chat_template_args,
         "chat_date": settings.chat_date,
-        "system_instruction": "none",
+        "system_instruction": settings.system_prompt or "none",
+        "max_new_tokens": settings.max_new_tokens,
+        "server": model.server,
         "shots as turns": True if settings.chat else None,
         "max_length": settings.max_length,
         "shortened prompts": result.stats.shortened_prompts,
@@ -50,16 +53,19 @@ def side_of(result: Record) -> Side:
         "path": result.stats.path,
         "device": result.stats.device or None,
     }
+    recorded |= {f"protocol's {key}": repr(value) for key, value in (settings.definition or {}).items()}
     recorded |= {f"{name} version": version for name, version in result.versions.items()}
-    return Side(model.name, result.questions, result.data.categories, recorded, result.data.fingerprint, result)
+    return Side(model.name, result.questions, result.data.categories, recorded, result.data.fingerprint, record=result)
 
 
 def differing_settings(a: Side, b: Side) -> dict[str, tuple[Any, Any]]:
     """The settings that both runs record and that differ."""
     both = {name: (value, b.settings.get(name)) for name, value in a.settings.items()}
+    if a.settings["protocol"] != b.settings["protocol"]:  # then that says it all
+        both = {name: pair for name, pair in both.items() if not name.startswith("protocol's")}
     if a.settings["shots"] == b.settings["shots"] and a.fingerprint and b.fingerprint:
         both["fingerprint of questions and shots"] = (a.fingerprint[:16], b.fingerprint[:16])
-        if a.record and b.record:
+        if (a.model.server is None) == (b.model.server is None):  # a server's is of the text
             ours, theirs = (own.data.tokens_fingerprint for own in (a.record, b.record))
             both["tokens"] = (ours and ours[:16], theirs and theirs[:16])
     for subject in dict.fromkeys(question.subject for question in a.questions):

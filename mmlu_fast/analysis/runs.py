@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from mmlu_fast.analysis.lm_eval_samples import find_samples, read_samples
 from mmlu_fast.errors import warn
 from mmlu_fast.results.record import Record
 from mmlu_fast.results.storage import JOURNAL_FILE, RESULT_FILE, load_record
@@ -11,8 +12,15 @@ from mmlu_fast.results.storage import JOURNAL_FILE, RESULT_FILE, load_record
 RunSource = Record | str | os.PathLike[str]
 
 
+def load_run(source: str | os.PathLike[str]) -> Record:
+    """One saved result, or the output of `lm_eval --log_samples`."""
+    path = Path(source).expanduser()
+    files = None if (path / RESULT_FILE).exists() else find_samples(path)
+    return read_samples(files).record if files else load_record(path)
+
+
 def load_runs(sources: RunSource | Iterable[RunSource]) -> list[Record]:
-    """Open Results, result folders, and folders with result folders at any depth below them."""
+    """Open Results, result folders, lm-eval's logs, and folders with result folders at any depth below them."""
     results, seen = [], set()
     for source in [sources] if isinstance(sources, Record | str | os.PathLike) else sources:
         if isinstance(source, Record):
@@ -21,7 +29,7 @@ def load_runs(sources: RunSource | Iterable[RunSource]) -> list[Record]:
         for path in _result_files(Path(source).expanduser()):
             if path.resolve() not in seen:
                 seen.add(path.resolve())
-                results.append(load_record(path))
+                results.append(load_run(path))
     return results
 
 
@@ -34,7 +42,7 @@ def _result_files(path: Path) -> list[Path]:
     started = (journal.with_name(RESULT_FILE) for journal in path.rglob(JOURNAL_FILE))
     unfinished = sorted(set(started) - set(finished))
     if not finished:
-        return unfinished or [path / RESULT_FILE]  # load_record says what is wrong with either
+        return unfinished or [path]  # lm-eval's, or else load_record says what is wrong
     for file in unfinished:
         warn(f"the run in {file.parent} is unfinished and is left out. Run its command again to finish it")
     return finished

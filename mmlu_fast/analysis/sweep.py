@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mmlu_fast.analysis.tables import Table, parameters_text, percent, tables_as_text
 from mmlu_fast.errors import UsageError
-from mmlu_fast.results.record import Record, distinct_labels, grouped
+from mmlu_fast.results.record import Record, distinct_labels, grouped, shots_text
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Sweep:
             [curve.label, parameters_text(curve.parameters), *(cell(curve.runs.get(k)) for k in self.shots)]
             for curve in self.curves
         ]
-        header = ["Model", "Parameters", *(f"{shots}-shot" for shots in self.shots)]
+        header = ["Model", "Parameters", *map(shots_text, self.shots)]
         return Table(self.title, header, rows, "Accuracy in per cent ± its standard error.")
 
 
@@ -53,7 +53,15 @@ def sweeps_of(results: Sequence[Record]) -> list[Sweep]:
     def conditions(result: Record) -> object:
         # The data's fingerprint will not do: it covers the shots.
         questions = frozenset((q.subject, q.index, q.text, q.choices, q.answer) for q in result.questions)
-        return questions, result.settings.protocol, result.settings.chat
+        settings = result.settings
+        own = "." in settings.protocol or settings.protocol == "custom"  # two such may share a name
+        return (
+            questions,
+            settings.protocol,
+            own and json.dumps(settings.definition),
+            settings.chat,
+            settings.system_prompt,
+        )
 
     sweeps = []
     for members in grouped(results, conditions).values():

@@ -22,7 +22,7 @@ _GATES = {
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     show = commands.add_parser("show", help="print a saved run's intervals, calibration and letter bias")
-    show.add_argument("run", metavar="RUN", help="a result folder")
+    show.add_argument("run", metavar="RUN", help="a result folder, or lm-eval's with --log_samples")
     show.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     show.set_defaults(handler=_show)
 
@@ -37,7 +37,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     compare.set_defaults(handler=_compare)
 
     report = commands.add_parser("report", help="write an HTML report on saved runs")
-    report.add_argument("runs", nargs="+", metavar="RUN", help="a result folder, or a folder of them")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="a result folder of either tool, or a folder of ours")
     report.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s")
     report.add_argument(
         "--mistakes",
@@ -68,10 +68,10 @@ def _limit(unit: str, text: str) -> float:
 
 def _show(args: argparse.Namespace) -> None:
     from mmlu_fast.analysis.findings import all_tables, findings_record, method_facts
+    from mmlu_fast.analysis.runs import load_run
     from mmlu_fast.analysis.tables import tables_as_text
-    from mmlu_fast.results.storage import load_record
 
-    result = load_record(args.run)
+    result = load_run(args.run)
     if args.json:
         print(json.dumps(findings_record(result), indent=2, allow_nan=False))
         return

@@ -2,9 +2,12 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from mmlu_fast.cli.data_flags import add_data_flags, data_arguments
+from mmlu_fast.errors import UsageError
+from mmlu_fast.scorers.server.address import Server, is_url
 
 Flags = dict[str, dict[str, Any]]
 
@@ -20,8 +23,13 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 PROMPTS: Flags = {
-    "shots": {"type": int, "metavar": "N", "help": "0 to 5 (default: 5, or 0 where there are none)"},
-    "protocol": {"default": "lm-eval", "help": "lm-eval (the default), original, continuation or unifiedqa"},
+    "shots": {"type": int, "metavar": "N", "help": "(default: 5, or 0 where the protocol or the data has none)"},
+    "protocol": {
+        "default": "lm-eval",
+        "help": "lm-eval (the default), original, continuation, unifiedqa, cot or a file",
+    },
+    "system_prompt": {"metavar": "TEXT", "help": "comes before the header, in place of the protocol's own"},
+    "max_new_tokens": {"type": int, "metavar": "N", "help": "the most that are generated for an answer"},
     "chat": {"action": "store_true", "help": "use the tokenizer's chat template"},
     "chat_template_args": {"type": _json_object, "metavar": "JSON", "help": "the template's own switches"},
     "max_length": {"type": int, "metavar": "N", "help": "the most tokens in a prompt"},
@@ -54,6 +62,13 @@ ENGINE: Flags = {
     "pack_tokens": {"type": int, "metavar": "N", "help": "how many tokens go through a layer together"},
     "trust_hooks": {"action": "store_true", "help": "take a fast path even if other code has patched the model"},
 }
+SERVER: Flags = {
+    "served_model": {"metavar": "NAME", "help": "its name there (default: the only one that the server lists)"},
+    "api_key": {"metavar": "KEY", "help": "(default: OPENAI_API_KEY, which other users cannot see in a process list)"},
+    "concurrency": {"type": int, "metavar": "N", "help": "how many requests are open at once (default: 8)"},
+    "timeout": {"type": float, "metavar": "SECONDS", "help": "for each attempt at a request (default: 600)"},
+    "retries": {"type": int, "metavar": "N", "help": "further attempts at a request that fails (default: 6)"},
+}
 RUN: Flags = {
     "reference": {"metavar": "MODEL", "help": "also give each question's KL from that model, over the vocabulary"},
     "output": {"metavar": "FOLDER", "help": "save the result there; an unfinished run resumes from it"},
@@ -79,6 +94,15 @@ def add_task_flags(parser: argparse.ArgumentParser, prompts: Flags = PROMPTS) ->
 
 def values(args: argparse.Namespace, *groups: Flags) -> dict[str, Any]:
     return {name: getattr(args, name) for flags in groups for name in flags}
+
+
+def with_servers(models: Sequence[str], args: argparse.Namespace) -> list[Any]:
+    """Each URL becomes a Server with the flags for one."""
+    given = {name: value for name, value in values(args, SERVER).items() if value is not None}
+    if given and not any(map(is_url, models)):
+        raise UsageError(f"--{min(given).replace('_', '-')} is for a server, whose URL starts with http:// or https://")
+    name = given.pop("served_model", None)
+    return [Server(model, name, **given) if is_url(model) else model for model in models]
 
 
 def task_arguments(args: argparse.Namespace) -> dict[str, Any]:

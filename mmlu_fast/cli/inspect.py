@@ -7,6 +7,8 @@ from datetime import timedelta
 from typing import Any
 
 from mmlu_fast.cli.flags import ENGINE, MODEL, Flags, add_flags, add_task_flags, task_arguments, values
+from mmlu_fast.errors import UsageError
+from mmlu_fast.scorers.server.address import is_url
 from mmlu_fast.terminal import printable
 
 RATES: Flags = {
@@ -26,6 +28,7 @@ def add_commands(commands: Any) -> None:
     prompt.add_argument("subject", metavar="SUBJECT")
     prompt.add_argument("row", metavar="ROW", type=int, help="from 0")
     prompt.add_argument("--model", help="whose tokenizer and length limit to use; without one, only text is shown")
+    prompt.add_argument("--whole", action="store_true", help="also print the protocol, in the form of its file")
     prompt.set_defaults(handler=_prompt)
 
     about = "show the path, memory, work and least time of a run, with no weights read"
@@ -46,7 +49,8 @@ def _prompt(args: argparse.Namespace) -> None:
     from mmlu_fast.scorers.local import LocalScorer
 
     options = TaskOptions.of(**task_arguments(args) | {"subjects": [args.subject]})
-    scorer = LocalScorer(Engine(ModelHandle(args.model, **values(args, MODEL)))) if args.model else None
+    is_local = args.model and not is_url(args.model)
+    scorer = LocalScorer(Engine(ModelHandle(args.model, **values(args, MODEL)))) if is_local else None
     facts = preview_prompt(options, args.row, scorer)
     if args.json:
         print(json.dumps(facts, indent=2))
@@ -57,8 +61,15 @@ def _prompt(args: argparse.Namespace) -> None:
         print(f"{len(facts['token_ids'])} tokens{cut}")
     for choice in facts["scored"]:
         print("scored:", repr(choice["text"]), *([choice["token_ids"], choice["tokens"]] if scorer else []))
+    if not facts["scored"]:
+        print("The answer is generated.")
     if not scorer:
         print("Pass --model to see the tokens.")
+    if args.whole:
+        print("\n---")
+        for key, value in facts["protocol"].items():
+            if value is not None:
+                print(f"{key} = {printable(json.dumps(value, ensure_ascii=False))}")
 
 
 def _plan(args: argparse.Namespace) -> None:
@@ -68,6 +79,8 @@ def _plan(args: argparse.Namespace) -> None:
     from mmlu_fast.evaluation.task import Task, TaskOptions
     from mmlu_fast.scorers.local import LocalScorer
 
+    if is_url(args.model):
+        raise UsageError("plan is for a model that runs here, not for a server")
     options = TaskOptions.of(**task_arguments(args))
     data = options.load()
     rates = Rates.of(**values(args, RATES))

@@ -25,14 +25,14 @@ from mmlu_fast.engine.packing.scores import NotFinite, Outcome, ScoreAccumulator
 from mmlu_fast.engine.packing.stages import Stages
 from mmlu_fast.engine.packing.stream import QueryStream
 from mmlu_fast.engine.paths.audit import Audit, AuditFailed
-from mmlu_fast.engine.paths.generation import generate
+from mmlu_fast.engine.paths.generation import Writer
 from mmlu_fast.engine.placement import Placement
 from mmlu_fast.engine.runtime.failures import Unsupported, is_out_of_memory
 from mmlu_fast.engine.runtime.usage import Usage
 from mmlu_fast.engine.waves import ExecutionPath, Job
 from mmlu_fast.errors import BudgetError, ModelError, recorded_warnings, warn
 from mmlu_fast.kernels.backends import upload
-from mmlu_fast.queries import ProgressSink, Query, Share
+from mmlu_fast.queries import Generated, ProgressSink, Query, Share, Stopping
 
 _WAVE_PROBE = 64
 
@@ -46,7 +46,12 @@ class Session:
     def __init__(self, placement: Placement, queries: QueryStream) -> None:
         self._placement, self._queries, self.ladder = placement, queries, placement.ladder()
         self._longest = 0  # that the plan and the path's check hold for
+        self._room = 0 if placement.handle.encoder_decoder else queries.wanted.new_tokens  # after a prompt
+        if queries.wanted.new_tokens:
+            self.ladder.leave_the_tree()
         self._plan_for(self._longest_of(next(iter(queries))))
+        if queries.wanted.new_tokens:
+            self._require_resident()
         self._pack_tokens = self.plan.pack_tokens
         self._borrowed = ExitStack()
         self._placed = False
@@ -77,22 +82,40 @@ class Session:
         with closing(self.score(share, sink)) as steps:
             yield from with_divergence(steps, reference, lambda: self.projection, self._placement.device)
 
-    def generate(self, share: Share, sink: ProgressSink | None) -> Generator[list[tuple[int, list[int]]], None, None]:
-        """Each query's number, with the tokens that were generated."""
-        if self.plan.streamed:
-            raise refusal("this protocol generates text, which would read every weight for each token")
+    def generate(
+        self, stopping: Stopping, share: Share, sink: ProgressSink | None
+    ) -> Generator[list[Generated], None, None]:
+        writer = None
         with self._borrowed:
             for stage in self._stages(share, sink):
-                pending, queries = set(stage.pending().tolist()), stage.requests.queries
+                pending, requests = set(stage.pending().tolist()), stage.requests
                 while pending:
                     try:
-                        self._place(stage.requests)
-                        job = Job(stage.requests, np.array(sorted(pending)), self._pack_tokens, self.usage)
-                        for sequences, tokens in generate(self.weights.model, job, alone=self.ladder.rung == "own"):
+                        if writer is None or requests.longest + self._room > self._longest:
+                            writer = self._start_writer(requests, stopping)
+                        job = Job(requests, np.array(sorted(pending)), self._pack_tokens, self.usage)
+                        for sequences, generated in writer.write(job):
                             pending -= set(sequences)
-                            yield [(queries[s].number, ids) for s, ids in zip(sequences, tokens, strict=True)]
+                            yield generated
+                    except Unsupported as reason:
+                        self.ladder.step_down(reason)
+                        self._plan_for(self._longest)
+                        writer = None
                     except (RuntimeError, MemoryError) as error:
                         self._halve_pack(error)
+
+    def _start_writer(self, requests: Requests, stopping: Stopping) -> Writer:
+        self._place(requests)
+        self._require_resident()
+        model, probe = self.weights.model, np.resize(requests.source(0), min(24, self._longest))
+        if self.ladder.rung == "cached":
+            model.wake(upload(probe[None, :2].astype(np.int64), model.device))
+            self.ladder.start(self.weights, probe, self._longest, None)  # which checks its cache
+        return Writer(model, stopping, self.ladder.rung, probe, self._longest)
+
+    def _require_resident(self) -> None:
+        if self.plan.streamed:
+            raise refusal("this protocol generates text, which would read every weight for each token")
 
     def _stages(self, share: Share, sink: ProgressSink | None) -> Stages:
         self._placement.handle.announce()
@@ -205,8 +228,8 @@ class Session:
 
     def _place(self, requests: Requests) -> None:
         """Have the weights where the plan says, planning again for a prompt longer than any before."""
-        if requests.longest > self._longest:
-            self._plan_for(requests.longest)
+        if requests.longest + self._room > self._longest:
+            self._plan_for(requests.longest + self._room)
         if not self._placed:
             self._borrowed.close()
             vars(self).pop("weights", None)
@@ -228,7 +251,8 @@ class Session:
 
     def _longest_of(self, queries: Sequence[Query]) -> int:
         encoder_decoder = self._placement.handle.encoder_decoder
-        return min(max(query.fed_tokens(encoder_decoder) for query in queries), self._queries.wanted.max_length)
+        longest = max(query.fed_tokens(encoder_decoder) for query in queries)
+        return min(longest, self._queries.wanted.max_length) + self._room
 
     def _halve_pack(self, error: Exception) -> None:
         if not is_out_of_memory(error):

@@ -8,12 +8,14 @@ from typing import Any, Unpack
 import torch
 
 from mmlu_fast.data import DataOptions
-from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
+from mmlu_fast.engine import EngineOptions
 from mmlu_fast.errors import UsageError
 from mmlu_fast.evaluation.ranks import Ranks
 from mmlu_fast.evaluation.reference import Reference
 from mmlu_fast.evaluation.run import run_task
+from mmlu_fast.evaluation.scorers import open_scorer
 from mmlu_fast.evaluation.task import Task, TaskOptions
+from mmlu_fast.prompts.protocols import ProtocolSource
 from mmlu_fast.result import Result
 from mmlu_fast.scorers.local import LocalScorer
 
@@ -27,7 +29,9 @@ def evaluate(
     subjects: str | Sequence[str] | None = None,
     shots: int | None = None,
     limit: int | None = None,
-    protocol: str = "lm-eval",
+    protocol: ProtocolSource = "lm-eval",
+    system_prompt: str | None = None,
+    max_new_tokens: int | None = None,
     chat: bool = False,
     chat_template_args: Mapping[str, Any] | None = None,
     max_length: int | None = None,
@@ -50,15 +54,17 @@ def evaluate(
     progress: bool = True,
     **data_options: Unpack[DataOptions],
 ) -> Result:
-    """Score a transformers or PEFT model, a hub name, a folder or a GGUF file. A loaded model is left as it was.
+    """Score a loaded model, which is left as it was, or a hub name, a folder, a GGUF file, a URL or a Server.
 
     Args:
         tokenizer: a tokenizer or its name; by default the model's own.
         data: a hub data set, a folder, an archive, a file, a Dataset, a list of dicts, or "sample".
         subjects: names of subjects or categories; by default all.
-        shots: 0 to 5; by default 5, or 0 where the protocol or the data has none.
+        shots: how many; by default 5, or 0 where the protocol or the data has none.
         limit: only the first so many questions of each subject.
-        protocol: "lm-eval", "original", "continuation" or "unifiedqa".
+        protocol: "lm-eval", "original", "continuation", "unifiedqa", "cot", or the path of a protocol's file.
+        system_prompt: text that comes before the header, in place of the protocol's own.
+        max_new_tokens: the most that are generated for an answer.
         chat: put the prompt through the tokenizer's chat template, given `chat_template_args`.
         max_length: the most tokens in a prompt, in place of the protocol's limit.
         logprobs: False reads only the choices' rows of the head, and gives no `.logprobs`.
@@ -91,15 +97,19 @@ def evaluate(
         max_length,
         logprobs,
         permute,
+        system_prompt,
+        max_new_tokens,
         data_options,
     )
     with Ranks(distributed) as ranks:
         questions = options.load()
-        loading = {"trust_remote_code": trust_remote_code, "download": download}
+        loading = {"tokenizer": tokenizer, "revision": revision}
+        loading |= {"trust_remote_code": trust_remote_code, "download": download}
         how = EngineOptions(device, dtype, max_memory, max_host_memory, path, pack_tokens, trust_hooks)
-        scorer = LocalScorer(Engine(ModelHandle(model, tokenizer, revision=revision, **loading), how))
+        scorer = open_scorer(model, loading, how, reference)
         task, base = Task(options, questions, scorer, has_reference=reference is not None), None
         if reference is not None:
+            assert isinstance(scorer, LocalScorer)
             base = Reference(reference, scorer, how, loading, output)
             base.require_comparable([scorer], task)
             base.expect([task])

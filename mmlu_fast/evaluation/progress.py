@@ -11,12 +11,13 @@ class ProgressBar:
     def __init__(self) -> None:
         self._bar: tqdm | None = None
 
-    def show(self, tokens: int, total: int) -> None:
+    def show(self, done: int, total: int, unit: str = "tokens") -> None:
         if self._bar is None:
             interval = 0.2 if sys.stderr.isatty() else 5
-            self._bar = tqdm(total=total, mininterval=interval, unit=" tokens", unit_scale=True, smoothing=0.05)
+            scaled = unit == "tokens"
+            self._bar = tqdm(total=total, mininterval=interval, unit=f" {unit}", unit_scale=scaled, smoothing=0.05)
         self._bar.total = total
-        self._bar.update(tokens - self._bar.n)
+        self._bar.update(done - self._bar.n)
 
     def note(self, line: str) -> None:
         tqdm.write(line, file=sys.stderr)

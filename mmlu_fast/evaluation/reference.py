@@ -47,7 +47,7 @@ class Reference:
         self._measured: ModelInfo | None = None
 
     def require_comparable(self, scorers: Sequence[LocalScorer], task: Task) -> None:
-        if task.protocol.generates:
+        if task.protocol.reader.generates:
             raise UsageError(f"a reference is compared by its probabilities, and {task.protocol.name} gives none")
         for scorer in scorers:
             if why := scorer.engine.handle.vocabulary_difference(self._handle):

@@ -39,13 +39,17 @@ def run_task(
         warnings = stack.enter_context(recorded_warnings(task.data.warnings, silent=ranks.rank > 0))
         by_tokens = is_shared or reference is not None
         submission = submission or stack.enter_context(closing(scorer.submit(task.prompts, fingerprint=by_tokens)))
-        if task.prompter.chat:
-            task.prompter.chat.announce()
+        task.announce()
         scorer.admit(submission)  # a budget that is too small is refused before any folder is made
         shared = None
         if is_shared:
             shared = stack.enter_context(
                 SharedRun(task, scorer, submission, ranks, output, reference.identity if reference else None)
+            )
+        if shared and (shared.finished or shared.saved) and shared.model.server:
+            warn(
+                f"{output} holds answers from a server's {scorer.name}, and they are kept. Its weights cannot be "
+                "checked, so choose another folder if they have changed"
             )
         if shared and shared.finished:
             for message in shared.finished.warnings:
@@ -56,16 +60,22 @@ def run_task(
             return Result.of(replace(finished, stats=stats))
 
         measured_from = reference.attach(scorer, submission, ranks, progress) if reference else None
-        answers = answer_all(scorer, submission, shared, progress=progress, generates=task.protocol.generates)
+        answers = answer_all(scorer, submission, shared, progress=progress, generates=task.protocol.reader.generates)
         questions, facts = task.results(answers), submission.facts()
+        counts = [answer.tokens for answer in answers.values() if answer.tokens]
+        if facts.tokens is None:  # a server counts them as it answers
+            shortened = {id(task.items[number][0]) for number, answer in answers.items() if answer.shortened}
+            facts = facts._replace(tokens=sum(own[0] for own in counts), shortened=len(shortened))
         reports = ranks.gather("done", [asdict(scorer.stats()), warnings])
         for message in [message for _, theirs in reports for message in theirs]:
             warn(message)
-        task.protocol.review(questions)
+        task.protocol.reader.review(questions)
         if facts.shortened:
-            how = "losing shots first" if task.protocol.drops_shots else "losing their first tokens"
-            limit = task.settings.max_length
-            warn(f"{facts.shortened:,} of {len(questions):,} prompts were shortened to {limit:,} tokens, {how}")
+            how = "losing shots first" if task.protocol.definition.drop_shots else "losing their first tokens"
+            limit = "fit" if scorer.context_length is None else f"{task.prompts.wanted.max_length:,} tokens"
+            warn(f"{facts.shortened:,} of {len(questions):,} prompts were shortened to {limit}, {how}")
+        for message in facts.warnings:
+            warn(message)
         result = Result(
             questions,
             replace(scorer.identity(), fingerprint=shared.model.fingerprint if shared else None).called(name),
@@ -73,7 +83,8 @@ def run_task(
             task.settings,
             replace(
                 _together([Stats(**stats) for stats, _ in reports]),
-                prompt_tokens=facts.tokens,
+                prompt_tokens=facts.tokens or 0,
+                generated_tokens=sum(own[1] for own in counts) if counts else None,
                 shortened_prompts=facts.shortened,
                 seconds=time.perf_counter() - started,
             ),

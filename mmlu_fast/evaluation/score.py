@@ -10,7 +10,7 @@ from mmlu_fast.engine import Engine, EngineOptions, ModelHandle, QueryStream
 from mmlu_fast.errors import UsageError, check_count, recorded_warnings, warn
 from mmlu_fast.evaluation.progress import ProgressBar
 from mmlu_fast.kernels.choice_softmax import MAX_CHOICES
-from mmlu_fast.prompts.encoder import QueryEncoder
+from mmlu_fast.prompts.encoder import QueryEncoder, spanning_warnings
 from mmlu_fast.queries import Prompt, Query, Share, Wanted
 from mmlu_fast.results.record import grouped
 
@@ -53,6 +53,8 @@ def score_pairs(engine: Engine, pairs: Sequence[tuple[str, str]], max_length: in
     encoder.announce()
     groups, prompts = zip(*_prompts(pairs), strict=True)
     queries = encoder.encode(prompts)
+    for message in spanning_warnings(queries):
+        warn(message)
     for group, query in zip(groups, queries, strict=True):
         for number, ids in zip(group, query.continuations, strict=True):
             query._replace(label=f"pair {number}", continuations=(ids,)).check_lengths(max_length)

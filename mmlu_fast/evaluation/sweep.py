@@ -7,18 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmlu_fast.engine import Engine, EngineOptions, ModelHandle, PassedChecks
+from mmlu_fast.engine import EngineOptions, PassedChecks
 from mmlu_fast.errors import UsageError
 from mmlu_fast.evaluation.ranks import Ranks
 from mmlu_fast.evaluation.reference import Reference
 from mmlu_fast.evaluation.run import run_task
+from mmlu_fast.evaluation.scorers import open_scorer
 from mmlu_fast.evaluation.task import Task, TaskOptions
 from mmlu_fast.result import Result
-from mmlu_fast.scorers.local import LocalScorer
+from mmlu_fast.scorers.server.address import Server
 
 
 def sweep(
-    models: Sequence[str],
+    models: Sequence[str | Server],
     shots: Sequence[int],
     options: TaskOptions,
     engine: EngineOptions,
@@ -31,14 +32,15 @@ def sweep(
     names: Sequence[Any] | None = None,
 ) -> list[Result]:
     """Each model is loaded once. Every config and tokenizer is read first, so a slip in the last name costs nothing."""
-    folders = [re.sub(r"[^\w.-]+", "--", model).strip("-.") for model in models]
+    given = [f"{model.url} {model.model or ''}" if isinstance(model, Server) else model for model in models]
+    folders = [re.sub(r"[^\w.-]+", "--", model).strip("-.") for model in given]
     if len(set(folders)) < len(folders):
         raise UsageError("the same model is named twice, or two names differ only in punctuation")
     if names is not None and (len(names) != len(models) or not all(name.strip() for name in names)):
         raise UsageError(f"there are {len(models)} models, so give --name with some text {len(models)} times")
     data = replace(options, shots=max(shots)).load()
     passed = PassedChecks()
-    scorers = [LocalScorer(Engine(ModelHandle(model, **loading), engine, passed)) for model in models]
+    scorers: list[Any] = [open_scorer(model, loading, engine, reference, passed) for model in models]
     tasks = [
         [Task(replace(options, shots=n), data, own, has_reference=bool(reference)) for n in shots] for own in scorers
     ]

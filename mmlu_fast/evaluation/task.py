@@ -4,21 +4,22 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Self
 
 from mmlu_fast.data import Question, QuestionSet, load_questions
 from mmlu_fast.errors import ModelError, UsageError, check_count, recorded_warnings
-from mmlu_fast.prompts.chat import ChatTemplate
+from mmlu_fast.prompts.chat import chat_for
 from mmlu_fast.prompts.prompter import Prompter, settle_shots
-from mmlu_fast.prompts.protocols import find_protocol
-from mmlu_fast.queries import Answer, Prompt, PromptSet, Wanted
+from mmlu_fast.prompts.protocols import PromptProtocol, ProtocolSource, find_protocol
+from mmlu_fast.queries import NO_LIMIT, Answer, Prompt, PromptSet, Wanted
 from mmlu_fast.results.record import DataInfo, QuestionResult, Settings
 from mmlu_fast.scorers.scorer import Scorer
 
 _GROUP_ITEMS = 512  # tokenised in about a tenth of a second
+_NEW_TOKENS = 2048  # or half of the context, if that is less
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,14 @@ class TaskOptions:
     subjects: str | Sequence[str] | None = None
     shots: int | None = None
     limit: int | None = None
-    protocol: str = "lm-eval"
+    protocol: ProtocolSource = "lm-eval"
     chat: bool = False
     chat_template_args: Mapping[str, Any] | None = None
     max_length: int | None = None
     logprobs: bool = True
     permute: bool = False
+    system_prompt: str | None = None
+    max_new_tokens: int | None = None
     data_options: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -42,20 +45,31 @@ class TaskOptions:
         own = {name: arguments.pop(name) for name in cls.__dataclass_fields__ if name in arguments}
         return cls(**own, data_options=arguments)
 
+    @cached_property
+    def prompt_protocol(self) -> PromptProtocol:
+        return find_protocol(self.protocol)
+
     def load(self) -> QuestionSet:
         """Check all that needs no model, and read the questions."""
-        protocol = find_protocol(self.protocol)
+        protocol = self.prompt_protocol
         check_count("max_length", self.max_length, least=2)
+        check_count("max_new_tokens", self.max_new_tokens)
+        if self.max_new_tokens and not protocol.reader.generates:
+            raise UsageError(f"max_new_tokens is for a protocol that generates, such as cot; {protocol.name} does not")
+        if not isinstance(self.system_prompt, str | None):
+            raise UsageError(f"system_prompt must be text, not {self.system_prompt!r:.60}")
         if self.chat_template_args and not self.chat:
             raise UsageError("chat_template_args needs chat=True (--chat)")
-        if self.chat and protocol.generates:
+        if self.chat and protocol.definition.answer == "overlap":
             raise UsageError(f"the {protocol.name} protocol has no chat form")
-        if self.permute and not protocol.permutes:
+        if self.permute and not protocol.reader.permutes:
             raise UsageError(f"permute moves choices among letters, and the {protocol.name} protocol scores none")
         selection: dict[str, Any] = {"split": self.split, "subjects": self.subjects, "limit": self.limit}
         with recorded_warnings() as warned:
-            data = load_questions(self.data, scheme=protocol.scheme, **selection, **self.data_options)
-        settle_shots(self.shots, protocol, data)
+            data = load_questions(self.data, scheme=protocol.definition.categories, **selection, **self.data_options)
+        prompter = Prompter(data, protocol, settle_shots(self.shots, protocol, data), None, self.system_prompt)
+        for question in {len(q.choices): q for q in data.questions}.values():  # a broken template shows at once
+            prompter.prompt(0, question)
         return replace(data, warnings=tuple(warned))
 
 
@@ -63,35 +77,50 @@ class Task:
     """An item is a question under one rotation of its choices."""
 
     def __init__(self, options: TaskOptions, data: QuestionSet, scorer: Scorer, *, has_reference: bool = False) -> None:
-        self.data, self.protocol = data, find_protocol(options.protocol)
-        generates, encoder_decoder = self.protocol.generates, scorer.encoder_decoder
-        if generates and not encoder_decoder:
+        self.data, self.protocol = data, options.prompt_protocol
+        definition, reader, encoder_decoder = self.protocol.definition, self.protocol.reader, scorer.encoder_decoder
+        overlaps = definition.answer == "overlap"
+        if scorer.tokenizer is None and (reader.scores_choices or overlaps):
+            needs = "an encoder-decoder such as T5" if overlaps else "the log-probabilities of whole choices"
             raise UsageError(
-                f"the {options.protocol} protocol is for encoder-decoders such as T5, and {scorer.name} is a decoder"
+                f"the {self.protocol.name} protocol needs {needs}, and a server gives only one token's top "
+                "log-probabilities, or text. Use lm-eval, original or cot, or run the model locally"
             )
-        own, stated = scorer.context_length, self.protocol.max_length
-        limit = options.max_length or (own if stated is None else stated if encoder_decoder else min(own, stated))
-        shots = settle_shots(options.shots, self.protocol, data)
+        if overlaps and not encoder_decoder:
+            raise UsageError(
+                f"the {self.protocol.name} protocol is for encoder-decoders such as T5, and {scorer.name} is a decoder"
+            )
+        (limit, new_tokens), shots = _limits(options, scorer), settle_shots(options.shots, self.protocol, data)
         chat_arguments = dict(options.chat_template_args or {})
-        chat = ChatTemplate(scorer.tokenizer, chat_arguments) if options.chat else None
-        first_step = self.protocol.first_decoder_step and encoder_decoder
-        self.prompter = Prompter(data, self.protocol, shots, chat, bare=first_step)
+        chat = chat_for(scorer.tokenizer, chat_arguments) if options.chat else None
+        first_step = definition.first_decoder_step and encoder_decoder
+        self.prompter = Prompter(data, self.protocol, shots, chat, options.system_prompt, bare=first_step)
         self.settings = Settings(
             protocol=self.protocol.name,
             shots=shots,
             limit=options.limit and int(options.limit),
-            max_length=int(limit),
+            max_length=limit and int(limit),
             chat=bool(options.chat),
             chat_template_args=chat_arguments,
             chat_date=chat.date if chat else None,
-            logprobs=bool(options.logprobs) and not generates,
+            logprobs=bool(options.logprobs) and not reader.generates,
             permute=bool(options.permute),
+            system_prompt=options.system_prompt,
+            # Release fe309a1's runs of unifiedqa record none, and must resume.
+            max_new_tokens=None if not new_tokens or (overlaps and not options.max_new_tokens) else new_tokens,
+            definition=json.loads(json.dumps(asdict(definition))),
         )
         self.items = [(q, turn) for q in data.questions for turn in range(len(q.choices) if options.permute else 1)]
-        wanted = Wanted(
-            int(limit), logprobs=self.settings.logprobs or self.protocol.needs_logprobs, states=has_reference
-        )
-        self.prompts = PromptSet(self._groups, len(self.items), wanted, first_step)
+        room = int(limit) - new_tokens * (not encoder_decoder) if limit else NO_LIMIT
+        logprobs = self.settings.logprobs or reader.scores_choices
+        wanted = Wanted(room, logprobs=logprobs, states=has_reference, new_tokens=new_tokens)
+        stop = () if chat else tuple(definition.stop or ())  # in a chat the turn ends by itself
+        self.prompts = PromptSet(self._groups, len(self.items), wanted, first_step, stop)
+
+    def announce(self) -> None:
+        if chat := self.prompter.chat:
+            heading = self.protocol.heading(self.data.questions[0].subject, self.settings.system_prompt)
+            chat.announce(has_header=bool(heading), reasons=self.protocol.reader.generates)
 
     @cached_property
     def data_info(self) -> DataInfo:
@@ -132,8 +161,8 @@ class Task:
                 if math.isnan(read[0]["kl"]):
                     raise ModelError(f"row {question.index} of {question.subject} has NaN logits in one of the models")
             if self.settings.permute:
-                picks = ((own["prediction"] + turn) % len(question.choices) for turn, own in enumerate(read))
-                read[0]["rotations"] = tuple(picks)
+                picks = enumerate(own["prediction"] for own in read)
+                read[0]["rotations"] = tuple(None if x is None else (x + turn) % len(read) for turn, x in picks)
             kept = tuple(logprobs) if logprobs and self.settings.logprobs else None
             results.append(
                 QuestionResult(**vars(question), **read[0], probs=tuple(probs) if probs else None, logprobs=kept)
@@ -154,6 +183,22 @@ class Task:
                 groups.append((shots + max(_characters(questions[number]) for number in group), group))
         for _, group in sorted(groups, key=lambda entry: -entry[0]):
             yield [self.prompter.prompt(number, *self.items[number]) for number in group]
+
+
+def _limits(options: TaskOptions, scorer: Scorer) -> tuple[int | None, int]:
+    """The most tokens in all, where that is known, and the most that are generated."""
+    definition, own = options.prompt_protocol.definition, scorer.context_length
+    if own is None and options.max_length:
+        raise UsageError("max_length needs a tokenizer to cut with; a server has its own limit")
+    stated = definition.max_length
+    limit = options.max_length or (min(own, stated) if own and stated and not scorer.encoder_decoder else stated or own)
+    if not options.prompt_protocol.reader.generates:
+        return limit, 0
+    shared = limit and not scorer.encoder_decoder  # between the prompt and what follows it
+    new = options.max_new_tokens or definition.max_new_tokens or min(_NEW_TOKENS, (limit or NO_LIMIT) // 2)
+    if limit and shared and new >= limit:
+        raise UsageError(f"max_new_tokens is {new:,}, which leaves no room for a prompt in {limit:,} tokens")
+    return limit, int(new)
 
 
 def _characters(question: Question) -> int:

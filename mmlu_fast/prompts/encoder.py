@@ -1,12 +1,14 @@
 """Text to the tokens that are scored, by lm-eval's rules."""
 
+import json
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from mmlu_fast.errors import ModelError, warn
-from mmlu_fast.prompts.prefix_tokenizer import Context, Endings, Ids, PrefixTokenizer, Text
+from mmlu_fast.prompts.prefix_tokenizer import Context, Continuations, Endings, Ids, PrefixTokenizer, Text
 from mmlu_fast.queries import Prompt, Query
 
 
@@ -14,6 +16,7 @@ class QueryEncoder:
     def __init__(self, tokenizer: Any, *, encoder_decoder: bool) -> None:
         self.encoder_decoder = encoder_decoder
         self.tokens = PrefixTokenizer(tokenizer, keep_closing_tokens=encoder_decoder)
+        self._replies = cache(self._tokens_of_replies)
 
     def announce(self) -> None:
         if self.tokens.closing_ids and not self.encoder_decoder:
@@ -34,6 +37,8 @@ class QueryEncoder:
         return found
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Query]:
+        if prompts[0].is_messages:
+            return list(map(self._from_messages, prompts))
         if not prompts[0].continuations:  # nothing is scored, so any token will do as the continuation
             contexts = self._contexts([(prompt.beginning, prompt.ending) for prompt in prompts])
             firsts = [tuple(np.concatenate(context)[:1].tolist()) for context in contexts]
@@ -43,15 +48,39 @@ class QueryEncoder:
         contexts = self._contexts(texts)
         if self.encoder_decoder:
             alone = {ending: self._alone(ending) for ending in set().union(*endings)}
-            continuations = [tuple(alone[ending] for ending in own) for own in endings]
+            continuations = [Continuations(tuple(alone[ending] for ending in own)) for own in endings]
         else:
             continuations = self.tokens.continuations(texts, contexts, endings)
         queries = []
-        for prompt, context, own, ids in zip(prompts, contexts, endings, continuations, strict=True):
+        for prompt, context, own, (ids, spans) in zip(prompts, contexts, endings, continuations, strict=True):
             if not (prompt.beginning or prompt.ending) or not any(map(len, context)):
-                context, ids = self._unprompted(prompt.label, own)
-            queries.append(Query(prompt.number, prompt.label, *context, ids))
+                (context, ids), spans = self._unprompted(prompt.label, own), False
+            elif spans:  # lm-eval has no value for a continuation that the context's last token swallows
+                ids = tuple(beyond or self._alone(ending) for beyond, ending in zip(ids, own, strict=True))
+            queries.append(Query(prompt.number, prompt.label, *context, ids, spans_join=spans))
         return queries
+
+    def _from_messages(self, prompt: Prompt) -> Query:
+        call = json.loads(prompt.text)
+        context, last = np.array(self._conversation(**call), np.int32), call["conversation"][-1]
+        start = last["content"] if last["role"] == "assistant" else ""
+        ids = self._replies(start, prompt.continuations) or ((int(context[0]),),)
+        return Query(prompt.number, prompt.label, context[:0], context, ids)
+
+    def _tokens_of_replies(self, start: str, endings: Endings) -> Ids:
+        """What each adds to an assistant's turn that has that start."""
+
+        def tokens(reply: str) -> list[int]:
+            messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}]
+            return self._conversation(messages[: 1 + bool(reply)], continue_final_message=bool(reply))
+
+        return tuple(tuple(tokens(start + ending)[len(tokens(start)) :]) for ending in endings)
+
+    def _conversation(self, conversation: list[dict[str, str]], **how: Any) -> list[int]:
+        try:
+            return self.tokens.tokenizer.apply_chat_template(conversation, return_dict=False, **how)
+        except Exception as error:  # mistral-common's own have no common base with Python's
+            raise ModelError(f"the tokenizer refuses the conversation: {error}") from error
 
     def _contexts(self, texts: Sequence[Text]) -> list[Context]:
         """Each distinct text is tokenised once, and with the others that begin like it."""
@@ -71,6 +100,19 @@ class QueryEncoder:
             raise ModelError(f"{label} has an empty context, and the tokenizer has no BOS or EOS to stand in")
         context = np.array([start], np.int32)
         return (context, context[:0]), tuple(ids[ids[:1] == (start,) :] for ids in map(self._alone, endings))
+
+
+def spanning_warnings(queries: Sequence[Query]) -> list[str]:
+    labels = [query.label for query in queries if query.spans_join]
+    return [spanning_warning(labels, len(queries))] if labels else []
+
+
+def spanning_warning(labels: Sequence[str], count: int) -> str:
+    return (
+        f"in {len(labels):,} of {count:,} prompts, such as {labels[0]}, one token spans the end of the context and the "
+        "start of a continuation. As in lm-eval, only the tokens beyond it are scored; where none is left, the "
+        "continuation is tokenised by itself. Divide the text before a space"
+    )
 
 
 def _moving_white_space(prompt: Prompt, stripped: dict[str, str]) -> tuple[Text, Endings]:

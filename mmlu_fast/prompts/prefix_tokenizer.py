@@ -22,6 +22,11 @@ Endings = tuple[str, ...]
 Ids = tuple[tuple[int, ...], ...]
 
 
+class Continuations(NamedTuple):
+    ids: Ids
+    spans_join: bool = False  # for one of them, the text's last tokens are other than they are alone
+
+
 class _Seam(NamedTuple):
     tail: str
     tail_ids: tuple[int, ...]
@@ -73,21 +78,24 @@ class PrefixTokenizer:
 
     def continuations(
         self, texts: Sequence[Text], contexts: Sequence[Context], endings: Sequence[Endings]
-    ) -> list[Ids]:
+    ) -> list[Continuations]:
         """For each text and each of its endings, the tokens of the two together beyond the text's own."""
         seams = [self._seam(text, context, _OVERLAP) for text, context in zip(texts, contexts, strict=True)]
         cases = {(seam, own) for seam, own in zip(seams, endings, strict=True) if seam}
         pieces = list({seam.tail + ending for seam, own in cases for ending in own})
         encoded = dict(zip(pieces, self.bare(pieces), strict=True))
-        quick: dict[tuple[_Seam | None, Endings], Ids] = {}  # one answer for all the texts that end alike
+        quick: dict[tuple[_Seam | None, Endings], Continuations] = {}  # one answer for all the texts that end alike
         for case, own in cases:
             if all(joins := [case.join(encoded[case.tail + ending]) for ending in own]):
-                quick[case, own] = tuple(tuple(join[1][join[0] :]) for join in joins if join)
+                beyond = tuple(tuple(join[1][join[0] :]) for join in joins if join)
+                quick[case, own] = Continuations(beyond, any(join and join[0] for join in joins))
         found = []
         for text, context, own, seam in zip(texts, contexts, endings, seams, strict=True):
             ids = quick.get((seam, own))
             if ids is None or next(self._counter) % _SAMPLE_EVERY == 0:
-                slow = tuple(tuple(self.whole("".join((*text, e)))[sum(map(len, context)) :]) for e in own)
+                before, wholes = np.concatenate(context).tolist(), [self.whole("".join((*text, e))) for e in own]
+                spans = any(whole[: len(before)] != before for whole in wholes)
+                slow = Continuations(tuple(tuple(whole[len(before) :]) for whole in wholes), spans)
                 if ids not in (None, slow):
                     self.uses_seams = False
                     return self.continuations(texts, contexts, endings)

@@ -9,24 +9,22 @@ from typing import Any
 
 from mmlu_fast.data.questions import Question, QuestionSet
 from mmlu_fast.errors import DataError, UsageError
-from mmlu_fast.prompts.chat import ChatTemplate
+from mmlu_fast.prompts.chat import Chat, ChatTemplate
 from mmlu_fast.prompts.protocols import PromptProtocol
 from mmlu_fast.queries import Prompt
-
-MAX_SHOTS = 5
 
 
 def settle_shots(shots: int | None, protocol: PromptProtocol, data: QuestionSet) -> int:
     """The number of shots to show, once it is known that every subject has that many."""
     if shots is None:
-        shots = MAX_SHOTS if data.examples and not protocol.generates else 0
+        shots = protocol.definition.shots if data.examples else 0
         if shots and any(
             len(examples_for(q, data)) < shots == len(data.examples.get(q.subject, ())) for q in data.questions
         ):
             shots -= 1  # the dev split itself: a question is never among its own shots
-    if isinstance(shots, bool) or not isinstance(shots, Integral) or not 0 <= shots <= MAX_SHOTS:
-        raise UsageError(f"shots must be 0 to {MAX_SHOTS}, not {shots!r}")
-    if shots and protocol.generates:
+    if isinstance(shots, bool) or not isinstance(shots, Integral) or shots < 0:
+        raise UsageError(f"shots must be a whole number, 0 or more, not {shots!r}")
+    if shots and protocol.definition.answer == "overlap":
         raise UsageError(f"the {protocol.name} protocol has no shots; leave shots out, or pass 0")
     if shots and not data.examples:
         raise DataError(
@@ -60,36 +58,41 @@ def rotated(question: Question, turn: int) -> Question:
 
 class Prompter:
     def __init__(
-        self, data: QuestionSet, protocol: PromptProtocol, shots: int, chat: ChatTemplate | None, *, bare: bool = False
-    ) -> None:
-        """A `bare` label has no space before it, and neither has one in a chat."""
-        self.data, self.protocol, self.shots, self.chat = data, protocol, shots, chat
-        space = "" if chat or bare else " "
-        self._spaced = lru_cache(64)(lambda labels: tuple(space + label for label in labels))
+        self, data: QuestionSet, protocol: PromptProtocol, shots: int, chat: Chat | None,
+        system_prompt: str | None = None, *, bare: bool = False,
+    ) -> None:  # fmt: skip
+        """A `bare` label has no delimiter before it."""
+        self.data, self.protocol, self.shots, self.chat, self._bare = data, protocol, shots, chat, bare
+        self._spaced = lru_cache(64)(lambda space, labels: tuple(space + label for label in labels))
         self._turn = cache(protocol.turn)
+        self._heading = partial(protocol.heading, system_prompt=system_prompt)
         self._beginnings: dict[tuple[Any, ...], str] = {}
 
     def prompt(self, number: int, question: Question, turn: int = 0, shots: int | None = None) -> Prompt:
         """The question under a rotation of its choices."""
-        shots = self.shots if shots is None else shots
-        examples, item = examples_for(question, self.data)[:shots], self.protocol.item(rotated(question, turn))
-        if (key := (question.subject, *(example.index for example in examples))) not in self._beginnings:
-            self._beginnings[key] = self._beginning(question.subject, examples)
-        beginning, ending = self._beginnings[key], item
+        shots, protocol, subject = self.shots if shots is None else shots, self.protocol, question.subject
+        examples, asked = examples_for(question, self.data)[:shots], rotated(question, turn)
+        if (key := (subject, *(example.index for example in examples))) not in self._beginnings:
+            self._beginnings[key] = self._beginning(subject, examples)
+        beginning = self._beginnings[key]
         if self.chat:
-            text = self._conversation(question.subject, examples, item)
+            text, before = self._conversation(subject, examples, protocol.asked(asked)), protocol.start(subject)
             beginning, ending = (beginning, text[len(beginning) :]) if text.startswith(beginning) else ("", text)
-        shorter = (
-            partial(self.prompt, number, question, turn, shots - 1) if shots and self.protocol.drops_shots else None
-        )
-        label, labels = f"{question.subject} row {question.index}", self._spaced(self.protocol.labels(question))
-        return Prompt(number, label, beginning, ending, labels, shorter)
+        else:
+            before = ending = protocol.item(asked)
+        space = "" if self._bare else protocol.delimiter(before)
+        labels = () if protocol.reader.generates else self._spaced(space, protocol.labels(question))
+        drops = shots and protocol.definition.drop_shots
+        shorter = partial(self.prompt, number, question, turn, shots - 1) if drops else None
+        as_messages = self.chat is not None and not isinstance(self.chat, ChatTemplate)
+        return Prompt(number, f"{subject} row {question.index}", beginning, ending, labels, shorter, as_messages)
 
     def _beginning(self, subject: str, examples: Sequence[Question]) -> str:
         if self.chat:
             return os.path.commonprefix([self._conversation(subject, examples, item) for item in "12"])
-        return self.protocol.beginning(subject, list(map(self._turn, examples)))
+        return self._heading(subject) + "".join(self._turn(example).text for example in examples)
 
-    def _conversation(self, subject: str, examples: Sequence[Question], item: str) -> str:
+    def _conversation(self, subject: str, examples: Sequence[Question], asked: str) -> str:
         assert self.chat
-        return self.chat.render(self.protocol.heading(subject), list(map(self._turn, examples)), item)
+        turns = [self._turn(example)[:2] for example in examples]
+        return self.chat.render(self._heading(subject), turns, asked, self.protocol.start(subject))

@@ -1,167 +1,129 @@
-"""Each protocol: the text that it shows a model, to the byte, and how it reads the answer."""
+"""A protocol: the text that it shows a model, to the byte, and how it reads the answer."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
 from string import ascii_uppercase
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 from mmlu_fast.data.questions import Question
-from mmlu_fast.errors import UsageError, warn
-from mmlu_fast.prompts.overlap import nearest_choice
+from mmlu_fast.errors import UsageError
+from mmlu_fast.prompts.definition import Place, checked, place_in_mapping, read_file
+from mmlu_fast.prompts.readers import READERS
+from mmlu_fast.prompts.templates import Template
 from mmlu_fast.queries import Answer
-from mmlu_fast.results.record import QuestionResult
 
-_LITTLE_MASS = 0.02
+ProtocolSource = str | os.PathLike[str] | Mapping[str, Any]
 
-
-@dataclass(frozen=True, kw_only=True)
-class PromptProtocol:
-    """A prompt is the header, then each shot, then the question's item. The templates are `str.format`'s."""
-
-    name: str
-    header: str  # of {subject}
-    item_template: str  # of {question} and {choices}
-    choice_template: str = ""  # of {letter} and {choice}
-    shot_template: str = "{item} {label}\n\n"
-    strips: bool = True  # white space at the ends of a question
-    drops_shots: bool = False  # to make a long prompt fit, before any token is cut
-    first_decoder_step: bool = False  # an encoder-decoder is read at the first token of each bare label
-    scheme: str = "lm-eval"  # which category each subject is in
-    max_length: int | None = None
-
-    generates: ClassVar[bool] = False
-    permutes: ClassVar[bool] = False  # whether moving the choices changes what is scored
-    needs_logprobs: ClassVar[bool] = False
-
-    def heading(self, subject: str) -> str:
-        return self.header.format(subject=subject.replace("_", " "))
-
-    def item(self, question: Question) -> str:
-        lettered = zip(ascii_uppercase, question.choices, strict=False)
-        choices = "".join([self.choice_template.format(letter=letter, choice=choice) for letter, choice in lettered])
-        return self.item_template.format(
-            question=question.text.strip() if self.strips else question.text, choices=choices
-        )
-
-    def turn(self, shot: Question) -> tuple[str, str]:
-        return self.item(shot), self.labels(shot)[shot.answer]
-
-    def beginning(self, subject: str, turns: Sequence[tuple[str, str]]) -> str:
-        shots = (self.shot_template.format(item=item, label=label) for item, label in turns)
-        return self.heading(subject) + "".join(shots)
-
-    def prompt(self, question: Question, turns: Sequence[tuple[str, str]]) -> str:
-        return self.beginning(question.subject, turns) + self.item(question)
-
-    def labels(self, question: Question) -> Sequence[str]:
-        """What stands for each choice in an answer, and is scored."""
-        raise NotImplementedError
-
-    def read(self, question: Question, answer: Answer) -> dict[str, Any]:
-        """The fields of a QuestionResult that say what the model picked."""
-        assert answer.probs
-        return {"prediction": _best(answer.probs)}
-
-    def review(self, results: Sequence[QuestionResult]) -> None:
-        """Warn if the score may not mean what it seems to."""
-        tied = sum(q.probs is not None and max(q.probs) - min(q.probs) < 1e-6 for q in results)
-        if tied > len(results) / 2:
-            warn(
-                f"all choices tie on {tied:,} of {len(results):,} questions, where the first then wins: the score "
-                "says nothing of the model. Its head may be zeroed, or its tokenizer may lack the letters"
-            )
-
-
-class LetterProtocol(PromptProtocol):
-    permutes = True
-
-    def labels(self, question: Question) -> Sequence[str]:
-        return ascii_uppercase[: len(question.choices)]
-
-    def review(self, results: Sequence[QuestionResult]) -> None:
-        super().review(results)
-        mass = sum(math.exp(logprob) for q in results for logprob in q.logprobs or ()) / len(results)
-        if results[0].logprobs and mass < _LITTLE_MASS:
-            warn(
-                f"the letters hold almost none of the probability ({mass:.2%} on average), so the model is "
-                'not answering in this format. More shots, chat=True or protocol="continuation" may suit it'
-            )
-
-
-class WholeChoiceProtocol(PromptProtocol):
-    needs_logprobs = True
-
-    def labels(self, question: Question) -> Sequence[str]:
-        return question.choices
-
-    def read(self, question: Question, answer: Answer) -> dict[str, Any]:
-        pairs = zip(answer.logprobs or (), question.choices, strict=True)
-        by_length = [logprob / len(choice) if choice else -math.inf for logprob, choice in pairs]
-        return super().read(question, answer) | {"prediction_norm": _best(by_length)}
-
-
-class OverlapProtocol(PromptProtocol):
-    """The model writes an answer, to a question in lower case."""
-
-    generates = True
-
-    def item(self, question: Question) -> str:
-        return super().item(question).lower()
-
-    def labels(self, question: Question) -> Sequence[str]:
-        return ()
-
-    def read(self, question: Question, answer: Answer) -> dict[str, Any]:
-        return {
-            "prediction": nearest_choice(answer.generation or "", question.choices),
-            "generation": answer.generation,
-        }
-
-    def review(self, results: Sequence[QuestionResult]) -> None:
-        if unanswered := sum(q.prediction is None for q in results):
-            warn(
-                f"{unanswered:,} of {len(results):,} generated answers are empty or name no choice, and count as wrong"
-            )
-
-
-_ABOUT = "The following are multiple choice questions (with answers) about"
-_LETTERED: dict[str, Any] = {"item_template": "{question}{choices}\nAnswer:", "choice_template": "\n{letter}. {choice}"}
-PROTOCOLS = {
-    protocol.name: protocol
-    for protocol in (
-        LetterProtocol(name="lm-eval", header=_ABOUT + " {subject}.\n\n", **_LETTERED),
-        LetterProtocol(
-            name="original",
-            header=_ABOUT + "  {subject}.\n\n",
-            **_LETTERED,
-            strips=False,
-            drops_shots=True,
-            first_decoder_step=True,
-            scheme="original",
-            max_length=2048,
-        ),
-        WholeChoiceProtocol(
-            name="continuation",
-            header="The following are questions (with answers) about {subject}.\n\n",
-            item_template="Question: {question}\nAnswer:",
-        ),
-        OverlapProtocol(
-            name="unifiedqa",
-            header="",
-            item_template="{question} \\n{choices}",  # its separator is a backslash and an n, not a new line
-            choice_template=" ({letter}) {choice}",
-            scheme="original",
-        ),
-    )
+_OF_A_QUESTION = ("subject", "question", "choices", "labels", "options")
+_VARIABLES = {
+    **dict.fromkeys(("system", "header", "assistant_start"), ("subject",)),
+    "labels": ("letter", "number"),
+    "question": _OF_A_QUESTION,
+    "reply": (*_OF_A_QUESTION, "label", "choice"),
+    "shot": (*_OF_A_QUESTION, "label", "choice", "item", "delimiter", "reply"),
 }
 
 
-def find_protocol(name: str) -> PromptProtocol:
-    if name not in PROTOCOLS:
-        raise UsageError(f"unknown protocol {name!r}; choose from {', '.join(PROTOCOLS)}")
-    return PROTOCOLS[name]
+class Turn(NamedTuple):
+    """A shot: in a chat, and as plain text."""
+
+    asked: str
+    answered: str
+    text: str
 
 
-def _best(scores: Sequence[float]) -> int:
-    return scores.index(max(scores))
+class PromptProtocol:
+    """A plain prompt is the heading, each shot, and the question's item."""
+
+    def __init__(self, name: str, given: Mapping[str, Any], place: Place) -> None:
+        self.name, self.definition, self._place = name, checked(given, place), place
+        self.reader = READERS[self.definition.answer]
+        self._templates = {
+            key: Template(source, variables, partial(place, key))
+            for key, variables in _VARIABLES.items()
+            if isinstance(source := getattr(self.definition, key), str)
+        }
+        self._labels, self._of_subject = cache(self._make_labels), cache(self._render_for_subject)
+
+    def heading(self, subject: str, system_prompt: str | None = None) -> str:
+        """In a chat it is the system message."""
+        system = self._of_subject("system", subject) if system_prompt is None else system_prompt
+        return _joined(system, "\n\n", self._of_subject("header", subject))
+
+    def asked(self, question: Question) -> str:
+        return self._render("question", question)
+
+    def start(self, subject: str) -> str:
+        """Of the answer, which the model goes on from."""
+        return self._of_subject("assistant_start", subject)
+
+    def item(self, question: Question) -> str:
+        return _joined(self.asked(question), " ", self.start(question.subject))
+
+    def delimiter(self, before: str) -> str:
+        """What stands between that text and an answer."""
+        return self.definition.delimiter if before[-1:].strip() else ""
+
+    def labels(self, question: Question) -> tuple[str, ...]:
+        """What stands for each choice in an answer."""
+        return question.choices if self.reader.scores_choices else self._labels(len(question.choices))
+
+    def turn(self, shot: Question) -> Turn:
+        right = {"label": self.labels(shot)[shot.answer], "choice": shot.choices[shot.answer]}
+        item, start, reply = self.item(shot), self.start(shot.subject), self._render("reply", shot, **right)
+        text = self._render("shot", shot, **right, item=item, delimiter=self.delimiter(item), reply=reply)
+        return Turn(self.asked(shot), start + self.delimiter(start) + reply, text)
+
+    def prompt(self, question: Question, turns: Sequence[Turn]) -> str:
+        return self.heading(question.subject) + "".join(turn.text for turn in turns) + self.item(question)
+
+    def read(self, question: Question, answer: Answer) -> dict[str, Any]:
+        return self.reader.read(question, answer, self.labels(question), self.definition.pattern)
+
+    def _render(self, key: str, question: Question, **values: str) -> str:
+        choices, labels = question.choices, self._labels(len(question.choices))
+        own: dict[str, Any] = {
+            "subject": question.subject.replace("_", " "),
+            "question": question.text,
+            "choices": choices,
+        }
+        own |= {"labels": labels, "options": tuple(zip(labels, choices, strict=True))}
+        return self._templates[key].render(own | values, f"row {question.index} of {question.subject}")
+
+    def _render_for_subject(self, key: str, subject: str) -> str:
+        return self._templates[key].render({"subject": subject.replace("_", " ")}, subject)
+
+    def _make_labels(self, count: int) -> tuple[str, ...]:
+        labels = self.definition.labels
+        if isinstance(labels, str):
+            numbered = enumerate(ascii_uppercase[:count], 1)
+            labels = [self._templates["labels"].render({"letter": x, "number": n}, f"choice {x}") for n, x in numbered]
+        if len({label.strip() for label in labels[:count]} - {""}) < count:
+            raise UsageError(
+                f"{self._place('labels', 0)}: a question has {count} choices, so it needs as many different labels, "
+                f"not {list(labels)}"
+            )
+        return tuple(labels[:count])
+
+
+def _joined(first: str, between: str, second: str) -> str:
+    """lm-eval's rule: nothing comes between them if either has white space there, or is empty."""
+    return first + (between if first[-1:].strip() and second[:1].strip() else "") + second
+
+
+PROTOCOLS = {
+    name: PromptProtocol(name, *read_file(Path(__file__).with_name("built_in") / f"{name}.toml"))
+    for name in ("lm-eval", "original", "continuation", "unifiedqa", "cot")
+}
+
+
+def find_protocol(source: ProtocolSource) -> PromptProtocol:
+    if isinstance(source, Mapping):
+        return PromptProtocol("custom", source, place_in_mapping)
+    if isinstance(source, str) and source in PROTOCOLS:
+        return PROTOCOLS[source]
+    if not isinstance(source, str | os.PathLike) or not (path := Path(source).expanduser()).is_file():
+        raise UsageError(f"unknown protocol {str(source)!r}; choose from {', '.join(PROTOCOLS)}, or give a file's path")
+    return PromptProtocol(f"./{path.name}" if path.name in PROTOCOLS else path.name, *read_file(path))

@@ -30,6 +30,7 @@ def run_identity(model: ModelInfo, data: DataInfo, settings: Settings, reference
     """What must be the same for two runs to be one, by the name that a refusal gives it."""
     weights, _, behaviour = (model.fingerprint or "").partition("+")
     facts = {**asdict(settings), "data (questions or shots)": data.fingerprint, "dtype": model.dtype}
+    facts |= {f"protocol (its {key})": value for key, value in (facts.pop("definition") or {}).items()}
     facts |= {"model (weights or config)": weights or None, _BEHAVIOUR: behaviour or None}
     facts["reference (its presence, weights or dtype)"] = reference and [reference.fingerprint, reference.dtype]
     if data.tokens_fingerprint:
@@ -41,6 +42,7 @@ def first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str 
     for name, value in ours.items():
         # Release fe309a1 did not record the code. Its runs are taken to have had no hooks.
         unrecorded = name == _BEHAVIOUR and theirs.get(name) is None and not str(value).startswith("hooked")
+        unrecorded |= name.startswith("protocol (") and name not in theirs  # it had only built-in ones
         if theirs.get(name) != value and not unrecorded:
             return name if "(" in name else f"{name} ({theirs.get(name)!r}, not {value!r})"
     return None

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from typing import Any, TypeVar
 
+UNKNOWN_SHOTS = -1  # of another tool's log that gives no one number
+
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key")
 
@@ -24,10 +26,12 @@ class QuestionResult:
     prediction_norm: int | None = None  # `continuation`: the best log-probability per character
     # permute=True: the choice picked under each rotation, in the question's own numbering. Rotation r
     # shows choice (i + r) % n under letter i, so the first entry is `prediction`.
-    rotations: tuple[int, ...] | None = None
-    generation: str | None = None  # `unifiedqa`: the model's text
+    rotations: tuple[int | None, ...] | None = None
+    generation: str | None = None  # the model's text, where it writes its answer
     kl: float | None = None  # KL(reference ‖ model) over the whole vocabulary where the answer is read, in nats
     top_agrees: bool | None = None  # whether the two have the same top token there
+    cut_off: bool | None = None  # `cot`: the text was stopped by its limit, and counts as wrong
+    missing: tuple[int, ...] | None = None  # choices whose letters were not among a server's top tokens
 
     @property
     def correct(self) -> bool:
@@ -56,6 +60,7 @@ class ModelInfo:
     quantisation: str | None = None  # the format of its weights, such as "awq 4-bit"
     weight_bytes: int | None = None
     given_as: str | None = None  # its hub name or path, where the caller chose its `name`
+    server: str | None = None  # the URL that it was served at
 
     def called(self, name: str | None) -> "ModelInfo":
         return self if name is None else replace(self, name=name, given_as=self.given_as or self.name)
@@ -103,6 +108,9 @@ class Settings:
     chat_date: str | None = None  # the date given to a template that prints one
     logprobs: bool = True
     permute: bool = False
+    system_prompt: str | None = None
+    max_new_tokens: int | None = None
+    definition: dict[str, Any] | None = None  # the protocol's templates and rules; `protocol=` takes it
 
 
 @dataclass(frozen=True)
@@ -111,11 +119,12 @@ class Stats:
     computed_tokens: int  # what went through the model in this call, the self-check apart
     seconds: float
     peak_memory: int  # bytes: allocated on a GPU, or on the CPU the weights and the resident set's growth
-    path: str  # "fused", "tree", "cached" or "plain"
+    path: str  # "fused", "tree", "cached", "plain" or "server"; "lm-eval" for one of its logs
     path_reason: str = ""  # why no faster path was taken
     device: str = ""
     streamed: bool = False
     shortened_prompts: int = 0
+    generated_tokens: int | None = None  # in all its attempts, where they are counted
 
 
 @dataclass(frozen=True, repr=False)
@@ -182,9 +191,34 @@ class Record:
         )
 
     @property
+    def cut_off(self) -> int:
+        """How many answers were stopped by their limit."""
+        return sum(bool(q.cut_off) for q in self.questions)
+
+    @property
+    def unanswered(self) -> int:
+        """How many of the others name no choice."""
+        return sum(q.prediction is None and not q.cut_off for q in self.questions)
+
+    @property
+    def missing_letters(self) -> int:
+        """How many were not among a server's top tokens."""
+        return sum(len(q.missing or ()) for q in self.questions)
+
+    @property
+    def gaps(self) -> str:
+        """Those three counts in words, as far as there are any."""
+        counts = {
+            "with no answer, counted as wrong": self.unanswered,
+            "cut off, counted as wrong": self.cut_off,
+            "letters not among the server's top tokens": self.missing_letters,
+        }
+        return "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+
+    @property
     def setup(self) -> str:
         settings = self.settings
-        return f"{settings.protocol} protocol, {settings.shots}-shot{', chat' if settings.chat else ''}"
+        return f"{settings.protocol} protocol, {shots_text(settings.shots)}{', chat' if settings.chat else ''}"
 
     @property
     def title(self) -> str:
@@ -194,14 +228,22 @@ class Record:
     @property
     def work(self) -> str:
         stats = self.stats
+        if stats.path == "lm-eval":
+            return "Read from lm-eval's logs"
+        generated = f", and {stats.generated_tokens:,} generated," if stats.generated_tokens else ""
+        where = "by the server's count" if stats.path == "server" else f"on the {stats.path} path"
         return (
-            f"{stats.computed_tokens:,} tokens computed for {stats.prompt_tokens:,} of prompts in "
-            f"{stats.seconds:.1f} s, on the {stats.path} path{', streamed' if stats.streamed else ''}"
+            f"{stats.computed_tokens:,} tokens computed for {stats.prompt_tokens:,} of prompts{generated} in "
+            f"{stats.seconds:.1f} s, {where}{', streamed' if stats.streamed else ''}"
         )
 
     def _grouped(self, group_of: Callable[[str], str | None]) -> dict[str, Score]:
         groups = grouped(self.subjects, group_of)
         return {group: pooled_score(self.subjects[name] for name in groups[group]) for group in sorted(groups)}
+
+
+def shots_text(shots: int) -> str:
+    return "shots not known" if shots == UNKNOWN_SHOTS else f"{shots}-shot"
 
 
 def _quantile(ascending: Sequence[float], share: float) -> float:

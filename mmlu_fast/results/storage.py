@@ -22,8 +22,11 @@ _INFINITIES = ("-inf", "inf")  # strict JSON has no numbers for them
 _ROUNDING = 1e-3  # far above float32's error in a softmax, and far below any real mistake
 _LOGIT_ROUNDING = 0.125  # half a bfloat16 step at logits below 64, by which a log-probability may pass 0
 # Written only where set. A release that does not know them passes over them.
-_ADDED = ("quantisation", "weight_bytes", "given_as", "reference", "kl", "top_agrees")
-_OPTIONAL_OUTPUTS = ("probs", "logprobs", "prediction_norm", "rotations", "kl", "top_agrees")
+_ADDED = (
+    *("quantisation", "weight_bytes", "given_as", "server", "reference", "kl", "top_agrees", "cut_off", "missing"),
+    *("system_prompt", "max_new_tokens", "definition", "generated_tokens"),
+)
+_OPTIONAL_OUTPUTS = ("probs", "logprobs", "prediction_norm", "rotations", "kl", "top_agrees", "cut_off")
 
 
 class _Flaw(Exception):
@@ -96,7 +99,7 @@ def record_to_json(result: Record) -> str:
     """The stored form: ASCII, with the headline first and then one question a line."""
     try:
         _check(result)
-        version = 2 if any(question.prediction is None for question in result.questions) else 1
+        version = 2 if any(None in (q.prediction, *(q.rotations or ())) for q in result.questions) else 1
         head = {"format": FORMAT, "format_version": version, "summary": _summary(result)}
         head |= {name: value for name, value in _members(result).items() if name != "questions"}
         rows = ",\n".join(f"    {_dumps(question_record(question))}" for question in result.questions)
@@ -252,14 +255,19 @@ def _check_question(question: QuestionResult) -> None:
             continue
         if len(values) != count:
             raise _Flaw(f"has {len(values)} entries for {count} choices", name)
-        if not all(low <= value <= high for value in values):
+        if not all(value is None or low <= value <= high for value in values):
             raise _Flaw(f"is out of range: {list(values)}", name)
+    if not {*(question.missing or ())} <= {*range(count)}:
+        raise _Flaw(f"is out of range: {question.missing}", "missing")
+    if question.cut_off and question.prediction is not None:
+        raise _Flaw("is given, though the answer was cut off", "prediction")
     if question.kl is not None and not question.kl >= 0:
         raise _Flaw(f"is {question.kl}, not 0 or more", "kl")
     if question.probs is not None:
         if abs(sum(question.probs) - 1) > _ROUNDING:
             raise _Flaw(f"adds up to {sum(question.probs):.4f}, not 1", "probs")
-        if question.prediction is None or question.probs[question.prediction] < max(question.probs) - _ROUNDING:
+        picked = 0 if question.prediction is None else question.probs[question.prediction]
+        if picked < max(question.probs) - _ROUNDING and len(question.missing or ()) < count:
             raise _Flaw("is not the most probable choice", "prediction")
     if question.rotations is not None and question.rotations[0] != question.prediction:
         raise _Flaw("does not begin with the prediction", "rotations")

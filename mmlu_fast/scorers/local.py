@@ -4,12 +4,14 @@ from base64 import b64decode, b64encode
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from operator import attrgetter
 
 from mmlu_fast.engine import Engine, LastState, Projection, QueryStream, ReferenceStates
 from mmlu_fast.errors import ModelError
-from mmlu_fast.prompts.encoder import QueryEncoder
-from mmlu_fast.queries import Answer, ProgressSink, Prompt, PromptSet, Query, Share
+from mmlu_fast.prompts.encoder import QueryEncoder, spanning_warnings
+from mmlu_fast.prompts.stopping import has_ended
+from mmlu_fast.queries import Answer, Generated, ProgressSink, Prompt, PromptSet, Query, Share, Stopping
 from mmlu_fast.results.record import ModelInfo, Stats
 from mmlu_fast.scorers.scorer import Answers, PromptFacts
 
@@ -26,7 +28,7 @@ def tokenised(encoder: QueryEncoder, group: Sequence[Prompt], prompts: PromptSet
 
 class TokenisedPrompts:
     def __init__(self, engine: Engine, encoder: QueryEncoder, prompts: PromptSet, fingerprint: bool) -> None:
-        self._engine, self.encoder, self._prompts = engine, encoder, prompts
+        self._engine, self.encoder, self.prompts = engine, encoder, prompts
         self.queries = QueryStream(self._groups(fingerprint), prompts.count, prompts.wanted)
 
     @property
@@ -41,10 +43,10 @@ class TokenisedPrompts:
         self.queries.close()
 
     def _groups(self, fingerprint: bool) -> Iterator[list[Query]]:
-        wanted, encoder_decoder = self._prompts.wanted, self.encoder.encoder_decoder
+        wanted, encoder_decoder = self.prompts.wanted, self.encoder.encoder_decoder
         everything: list[Query] = []
-        for prompts in self._prompts.groups():
-            queries = [query for _, query in tokenised(self.encoder, prompts, self._prompts)]
+        for prompts in self.prompts.groups():
+            queries = [query for _, query in tokenised(self.encoder, prompts, self.prompts)]
             for query in {query.continuations: query for query in reversed(queries)}.values():
                 query.check_lengths(wanted.max_length)
             self._engine.handle.check_ids(queries)
@@ -54,7 +56,7 @@ class TokenisedPrompts:
         shortened = {q.label for q in everything if q.shortened or q.fed_tokens(encoder_decoder) > wanted.max_length}
         in_order = sorted(everything, key=attrgetter("number"))
         digest = self._engine.tokens_fingerprint(in_order, wanted) if fingerprint else None
-        self._facts = PromptFacts(tokens, len(shortened), digest)
+        self._facts = PromptFacts(tokens, len(shortened), digest, spanning_warnings(in_order))
 
 
 class LocalScorer:
@@ -79,7 +81,7 @@ class LocalScorer:
     def admit(self, submission: TokenisedPrompts) -> None:
         self.encoder.announce()
         self._session = self.engine.session(submission.queries)
-        self._count = submission.queries.count
+        self._count, self._stop = submission.queries.count, submission.prompts.stop
 
     def score(self, share: Share, progress: ProgressSink | None) -> Answers:
         session, reference = self._session, self.reference
@@ -110,9 +112,20 @@ class LocalScorer:
         return state and (state.dtype, state.is_logits, b64encode(state.data).decode())
 
     def generate(self, share: Share, progress: ProgressSink | None) -> Answers:
-        with closing(self._session.generate(share, progress)) as steps:
+        end = self.tokenizer.eos_token_id  # a chat model's config often names another
+        is_done = partial(has_ended, self.tokenizer, self._stop) if self._stop else None
+        stopping = Stopping(is_done, end_tokens=() if end is None else (end,))
+        with closing(self._session.generate(stopping, share, progress)) as steps:
             for batch in steps:
-                yield [Answer(n, None, None, self.tokenizer.decode(ids, skip_special_tokens=True)) for n, ids in batch]
+                yield list(map(self._written, batch))
+
+    def _written(self, generated: Generated) -> Answer:
+        """A decoder's special tokens stay, since they may mark its thinking."""
+        tokens = generated.tokens[: -1 if generated.ended else None]
+        text = self.tokenizer.decode(tokens, skip_special_tokens=self.encoder_decoder)
+        for stop in self._stop:
+            text = text.partition(stop)[0]
+        return Answer(generated.number, None, None, text, cut_off=generated.cut_off, tokens=(0, len(generated.tokens)))
 
     def stats(self) -> Stats:
         usage, ladder, streamed = self._session.usage, self._session.ladder, self._session.plan.streamed

@@ -1,6 +1,6 @@
 """What an evaluation needs of whatever answers its prompts."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from mmlu_fast.queries import Answer, ProgressSink, PromptSet, Share
@@ -10,9 +10,10 @@ Answers = Generator[list[Answer], None, None]  # as they come, and often none, s
 
 
 class PromptFacts(NamedTuple):
-    tokens: int  # what running each by itself would take
+    tokens: int | None  # what running each by itself would take; None where only the answers tell
     shortened: int  # labels whose prompts lost shots or tokens
     fingerprint: str | None  # of the tokens, if it was asked for
+    warnings: Sequence[str] = ()
 
 
 class Submission(Protocol):
@@ -30,9 +31,11 @@ class Submission(Protocol):
 
 class Scorer(Protocol):
     name: str
-    context_length: int
     encoder_decoder: bool
-    tokenizer: Any  # for its chat template
+    tokenizer: Any  # for its chat template; None for a server
+
+    @property
+    def context_length(self) -> int | None: ...
 
     def identity(self) -> ModelInfo: ...
 

@@ -164,7 +164,7 @@ def test_a_run_without_samples_says_which_flag_it_needed(folder):
         (lambda line: "", "cut short: it has 11 of 12"),
         (lambda line: line[:50], "line 1"),
         (lambda line: line.replace('"doc"', '"other"'), "line 1: it has no 'doc'"),
-        (lambda line: json.dumps(json.loads(line) | {"filtered_resps": ["B"]}), "only multiple_choice"),
+        (lambda line: json.dumps(json.loads(line) | {"filtered_resps": ["B"]}), "1 answers for 4 requests"),
         (lambda line: json.dumps(json.loads(line) | {"filtered_resps": [["nan", "False"]] * 4}), "nan"),
         (lambda line: json.dumps((s := json.loads(line)) | {"acc": 1 - s["acc"]}), "logged accuracy"),
     ],

@@ -225,7 +225,7 @@ def test_ties_and_little_mass_earn_warnings(llama, tokenizer):
     ("settings", "error", "message"),
     [
         ({"subjects": ["anatomie"]}, (DataError, UsageError), "anatomy"),
-        ({"shots": 6}, UsageError, "0 to 5"),
+        ({"shots": 6}, DataError, "too few for 6 shots"),
         ({"shots": 5, "split": "dev"}, DataError, "anatomy has 4 dev rows apart from the question itself"),
         ({"protocol": "helm"}, UsageError, "choose from lm-eval"),
         ({"protocol": "unifiedqa", "shots": 0}, UsageError, "encoder-decoders"),

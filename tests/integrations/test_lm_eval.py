@@ -1,6 +1,7 @@
 """Through lm-eval's own simple_evaluate and command line, on local tasks."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -8,12 +9,14 @@ import torch
 
 from mmlu_fast import evaluate
 from mmlu_fast.cli import main
+from mmlu_fast.cli.lm_eval import _back_end
 from mmlu_fast.data import load_questions
 from tests.engine.families import FAMILIES
 from tests.tiny import assert_scores, make_tokenizer
 
 lm_eval = pytest.importorskip("lm_eval")
 
+from lm_eval.api.instance import Instance  # noqa: E402
 from lm_eval.models.huggingface import HFLM  # noqa: E402
 from lm_eval.tasks import TaskManager  # noqa: E402
 
@@ -21,9 +24,15 @@ from mmlu_fast.integrations.lm_eval import FastLM  # noqa: E402
 
 MMLU = Path(lm_eval.__file__).parent / "tasks" / "mmlu"
 SAMPLE = load_questions("sample", subjects=["anatomy"])
+ANATOMY = {"data": "sample", "subjects": ["anatomy"], "progress": False}
 TASKS = {
     "letters": {"include": str(MMLU / "default" / "mmlu_anatomy.yaml"), "tag": []},
     "texts": {"include": str(MMLU / "continuation" / "mmlu_anatomy.yaml"), "tag": []},
+    "written": {
+        "include": str(MMLU / "generative" / "mmlu_anatomy.yaml"),
+        "tag": [],
+        "generation_kwargs": {"max_gen_toks": 6, "until": ["e", "</s>"]},
+    },
     "unprompted": {
         "output_type": "loglikelihood",
         "doc_to_text": "",
@@ -111,19 +120,19 @@ def test_fastlm_leaves_a_head_that_the_config_calls_tied(task_folder):
 
 
 @pytest.mark.parametrize(
-    ("task", "protocol", "chat"),
+    ("task", "protocol", "chat", "system"),
     [
-        ("letters", "lm-eval", False),
-        ("letters", "lm-eval", True),
-        ("texts", "continuation", False),
-        ("texts", "continuation", True),
+        ("letters", "lm-eval", False, None),
+        ("letters", "lm-eval", False, "Be brief."),
+        ("letters", "lm-eval", True, "Be brief."),
+        ("texts", "continuation", False, None),
+        ("texts", "continuation", True, None),
     ],
 )
-def test_evaluate_gives_what_lm_evals_own_mmlu_task_gives(llama, tokenizer, task_folder, task, protocol, chat):
-    theirs = responses(HFLM(llama, tokenizer=tokenizer), task_folder, [task], num_fewshot=5, apply_chat_template=chat)
-    result = evaluate(
-        llama, tokenizer, data="sample", subjects=["anatomy"], protocol=protocol, chat=chat, progress=False
-    )
+def test_evaluate_gives_what_lm_evals_own_mmlu_task_gives(llama, tokenizer, task_folder, task, protocol, chat, system):
+    run = {"num_fewshot": 5, "apply_chat_template": chat, "system_instruction": system}
+    theirs = responses(HFLM(llama, tokenizer=tokenizer), task_folder, [task], **run)
+    result = evaluate(llama, tokenizer, protocol=protocol, chat=chat, system_prompt=system, **ANATOMY)
     assert_scores(result, torch.tensor([[logprob for logprob, _ in row] for row in theirs[task]]), 1e-3)
 
 
@@ -134,6 +143,8 @@ def test_the_command_passes_flags_through(llama_folder, task_folder, tmp_path, m
         f"pretrained={llama_folder}",
         "--tasks",
         str(task_folder / "letters.yaml"),
+        "--model",
+        "hf",
         "--device",
         "cpu",
     ]
@@ -141,3 +152,51 @@ def test_the_command_passes_flags_through(llama_folder, task_folder, tmp_path, m
     (saved,) = tmp_path.rglob("results*.json")
     ours = evaluate(llama_folder, data="sample", subjects=["anatomy"], progress=False)
     assert json.loads(saved.read_text())["results"]["letters"]["acc,none"] == ours.accuracy
+
+
+@pytest.mark.parametrize(
+    ("words", "config", "ours", "said"),
+    [
+        ([], None, True, ""),
+        (["--model=hf"], None, True, "hf runs on our engine"),
+        ([], "hf", True, "hf runs on our engine"),
+        ([], "vllm", False, "vllm runs as it is"),
+        (["-M", "dummy"], "hf", False, "dummy runs as it is"),
+        (["-M", "hf", "--model_args", "mixed_precision_dtype=float16"], None, False, "hf runs as it is"),
+    ],
+)
+def test_the_command_says_which_back_end_runs(tmp_path, capsys, words, config, ours, said):
+    (tmp_path / "run.yaml").write_text(f"model: {config}")
+    assert (
+        _back_end([*words, *["--config", str(tmp_path / "run.yaml")] * bool(config)]) == ["--model", "mmlu_fast"] * ours
+    )
+    assert said in (printed := capsys.readouterr().err) and bool(said) == bool(printed)
+
+
+def asking(kind, arguments):
+    return [Instance(kind, {}, own, 0) for own in arguments]
+
+
+@pytest.mark.parametrize(
+    ("own", "asked", "backend"),
+    [
+        ({"repetition_penalty": 3.0, "do_sample": True, "temperature": 0.7}, {}, {}),
+        ({"max_new_tokens": 9}, {}, {}),
+        ({"no_repeat_ngram_size": 1}, {}, {}),
+        ({}, {"num_beams": 2}, {}),
+        ({}, {"until": []}, {"think_end_token": "t"}),
+    ],
+)
+def test_generation_follows_the_settings_that_hf_follows(llama, tokenizer, own, asked, backend):
+    llama.generation_config.update(**own)
+    shots, settings = " ".join(q.text for q in SAMPLE.examples["anatomy"]) * 2, {"until": ["s "], "max_gen_toks": 7}
+    requests = asking("generate_until", [(f"{shots} {q.text}", settings | asked) for q in SAMPLE.questions])
+    theirs = HFLM(llama, tokenizer=tokenizer, **backend).generate_until(requests)
+    assert FastLM(llama, tokenizer, **backend).generate_until(requests) == theirs and len(set(theirs)) > 1
+
+
+@pytest.mark.parametrize("options", [{"parallelize": True}, {"add_bos_token": True}])
+def test_results_are_plain_tuples_even_across_a_join(llama_folder, options):
+    with pytest.warns(UserWarning, match="one token spans"):
+        found = FastLM(llama_folder, **options).loglikelihood(asking("loglikelihood", [("The follow", "ing")]))
+    assert b"mmlu_fast" not in pickle.dumps(found) and found[0][0] < 0

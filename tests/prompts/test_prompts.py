@@ -62,8 +62,10 @@ def test_tokens_are_those_of_whole_texts(any_tokenizer, joint, rests, endings):
     for rest, query in zip(rests, encoded(encoder, beginning, rests, *endings), strict=True):
         context = any_tokenizer.encode((beginning + rest).rstrip())
         assert query.context.tolist() == context
-        expected = [any_tokenizer.encode(beginning + rest + ending)[len(context) :] for ending in endings]
-        assert list(map(list, query.continuations)) == expected
+        wholes = [any_tokenizer.encode(beginning + rest + ending) for ending in endings]
+        assert query.spans_join == any(whole[: len(context)] != context for whole in wholes)
+        for ids, whole in zip(query.continuations, wholes, strict=True):
+            assert list(ids) == whole[len(context) :] or (query.spans_join and len(whole) <= len(context))
 
 
 def encoded(encoder, beginning, rests, *endings):

@@ -67,6 +67,10 @@ class Ladder:
         except Unsupported as unsupported:
             self._go_to("cached", unsupported)
 
+    def leave_the_tree(self) -> None:
+        """For generating, which goes on from the model's own cache."""
+        self._go_to("cached", Unsupported("it generates"))
+
     def assume_alike(self, first_alike: Sequence[int]) -> None:
         """Take each layer to be fused or not as the first of its kind was."""
         self._unfused = {i: self._unfused[first] for i, first in enumerate(first_alike) if first in self._unfused}

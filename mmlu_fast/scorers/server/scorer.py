@@ -1,0 +1,138 @@
+"""The scorer for a served model: which model that is, and the order in which its prompts are sent."""
+
+import hashlib
+import json
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
+
+from mmlu_fast.errors import ServerError, UsageError, warn
+from mmlu_fast.queries import Answer, ProgressSink, Prompt, PromptSet, Share
+from mmlu_fast.results.record import ModelInfo, Stats, grouped
+from mmlu_fast.scorers.scorer import Answers, PromptFacts
+from mmlu_fast.scorers.server.address import Server
+from mmlu_fast.scorers.server.asking import Asker
+from mmlu_fast.scorers.server.connection import Connection, Refusal, connected
+
+_PATIENCE = 32  # first answers with no letter, after which the run is given up
+
+
+class TextPrompts:
+    ready = True
+
+    def __init__(self, prompts: PromptSet, fingerprint: bool) -> None:
+        self.asked, self.prompts = prompts, [prompt for group in prompts.groups() for prompt in group]
+        digest = hashlib.sha256()
+        for prompt in sorted(self.prompts, key=lambda prompt: prompt.number) if fingerprint else ():
+            digest.update(json.dumps([prompt.text, prompt.continuations]).encode())
+        self._fingerprint = digest.hexdigest() if fingerprint else None
+
+    def facts(self) -> PromptFacts:
+        return PromptFacts(None, 0, self._fingerprint)
+
+    def close(self) -> None:
+        pass
+
+
+class ServerScorer:
+    context_length = None
+    encoder_decoder = False
+    tokenizer = None
+
+    def __init__(self, server: Server) -> None:
+        self._server, listed = server, _listed_models(server)
+        names = ", ".join(list(listed)[:20])
+        if server.model is None and len(listed) != 1:
+            has = f"{len(listed)} models ({names})" if listed else "no model"
+            raise UsageError(f"{server.url} lists {has}. Name one with Server(url, model), or --served-model")
+        self.name: str = server.model or next(iter(listed))
+        self._unlisted = f"{server.url} lists {names}, not {self.name}" if listed and self.name not in listed else None
+        self._entry = listed.get(self.name, {})
+        self._meta = self._entry["meta"] if isinstance(self._entry.get("meta"), dict) else {}  # llama.cpp's
+
+    def identity(self) -> ModelInfo:
+        parameters, size = (
+            x if type(x := self._meta.get(key)) is int and x > 0 else None for key in ("n_params", "size")
+        )
+        return ModelInfo(self.name, parameters, "", weight_bytes=size, server=self._server.url)
+
+    def fingerprint(self, *, portable: bool = False) -> str:
+        """All that the server tells of the model. Its address may change between attempts."""
+        facts = [self.name, self._entry.get("root"), self._meta.get("n_params"), self._meta.get("size")]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    def submit(self, prompts: PromptSet, *, fingerprint: bool = False) -> TextPrompts:
+        return TextPrompts(prompts, fingerprint)
+
+    def admit(self, submission: TextPrompts) -> None:
+        self._submission = submission
+        if self._unlisted:
+            warn(f"{self._unlisted}. A server that ignores the name answers with the model that it has")
+
+    def score(self, share: Share, progress: ProgressSink | None) -> Answers:
+        prompts = [prompt for prompt in self._submission.prompts if prompt.number not in share.done]
+        prompts = prompts[len(prompts) * share.rank // share.ranks : len(prompts) * (share.rank + 1) // share.ranks]
+        held: list[Answer] | None = None if share.done else []  # until one shows that the letters can be read
+        with connected(self._server) as connection:
+            self._asker, done = Asker(connection, self.name, self._submission.asked), 0
+            for answers in self._exchange(connection, prompts):
+                done += len(answers)
+                if progress:
+                    progress.show(done, len(prompts), "prompts")
+                if held is not None:
+                    held += answers
+                    answers, held = (held, None) if any(map(_has_a_letter, held)) else ([], held)
+                if held and len(held) >= min(_PATIENCE, len(prompts)):
+                    raise ServerError(
+                        f"no letter is among the server's top tokens for any of the first {len(held)} questions. The "
+                        'model may think first, or a label may be several tokens. Try protocol="cot" with chat=True'
+                    )
+                yield answers
+        if not self._asker.greedy:
+            warn("the server refuses a temperature of 0, so its answers are sampled and will differ between runs")
+
+    generate = score
+
+    def stats(self) -> Stats:
+        return Stats(0, self._asker.computed_tokens, 0.0, 0, "server")
+
+    def _exchange(self, connection: Connection, prompts: Sequence[Prompt]) -> Iterator[list[Answer]]:
+        """Prompts that begin alike go together, once the first of them has filled the server's cache."""
+        groups = deque(grouped(prompts, lambda prompt: prompt.beginning).values())
+        waiting: deque[Prompt] = deque()
+        running: dict[Future[Answer], list[Prompt]] = {}  # with the prompts that wait for each
+        most = 1  # until the first answer has shown what the server accepts
+        while groups or waiting or running:
+            while len(running) < most and (waiting or (groups and not any(running.values()))):
+                first, *others = [waiting.popleft()] if waiting else sorted(groups.popleft(), key=_longest_first)
+                running[connection.start(self._asker.ask, first)] = sorted(others, key=lambda prompt: prompt.ending)
+            finished = wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done
+            yield [future.result() for future in finished if not future.exception()]
+            for future in finished:
+                future.result()  # an error is raised once the answers that came with it are saved
+                waiting += running.pop(future)
+                most = self._server.concurrency
+
+
+def _longest_first(prompt: Prompt) -> int:
+    """So that a prompt that is too long shows early."""
+    return -len(prompt.ending)
+
+
+def _has_a_letter(answer: Answer) -> bool:
+    return answer.probs is None or len(answer.missing) < len(answer.probs)
+
+
+def _listed_models(server: Server) -> dict[str, Any]:
+    def by_name(document: Any) -> dict[str, Any]:
+        return {str(entry["id"]): entry for entry in document["data"] or ()}
+
+    with connected(server) as connection:
+        try:
+            return connection.start(connection.request, "/models", None, by_name).result()
+        except Refusal as refusal:
+            if server.model and refusal.status in (401, 403, 404, 405, 501):  # it need not list them
+                return {}
+            hint = ". Check that the URL ends in /v1, or name the model" if refusal.status == 404 else ""
+            raise ServerError(f"{refusal}{hint}") from None

@@ -1,0 +1,133 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mmlu_fast import evaluate, load_result
+from mmlu_fast.cli import main
+from mmlu_fast.data import Question, load_questions
+from mmlu_fast.errors import ResultError, UsageError
+from mmlu_fast.prompts.named_label import named_label
+from mmlu_fast.prompts.protocols import find_protocol
+from tests.tiny import QUICK, assert_scores, logprobs_of, own_logprobs
+
+SHOT = Question("fine_arts", 0, "One?", ("a", "b"), 1)
+ASKED = Question("fine_arts", 1, "Two {{ 7 * 7 }}?", ("c", "d", "e"), 0)
+FILE = '''\
+system = "Sei genau."
+header = "Thema: {{ subject | title }}\\n\\n"
+labels = "{{ number }}"
+question = """
+Frage: {{ question }}
+{% for label, choice in options %}({{ label }}) {{ choice }}
+{% endfor %}"""
+assistant_start = "Lösung: ("
+delimiter = ""
+reply = "{{ label }}) {{ choice }}"
+'''
+TEXT = "Sei genau.\n\nThema: Fine Arts\n\nFrage: One?\n(1) a\n(2) b\nLösung: (2) b\n\n"
+TEXT += "Frage: Two {{ 7 * 7 }}?\n(1) c\n(2) d\n(3) e\nLösung: ("
+
+
+@pytest.fixture
+def file(tmp_path):
+    (path := tmp_path / "mine.toml").write_text(FILE, encoding="utf-8")
+    return path
+
+
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_gives_its_prompt_to_the_byte(file, encoding, newline):
+    file.write_text(FILE, encoding=encoding, newline=newline)
+    protocol = find_protocol(file)
+    assert protocol.prompt(ASKED, [protocol.turn(SHOT)]) == TEXT
+
+
+def test_the_result_holds_all_that_is_needed_to_run_it_again(llama, tokenizer, file, tmp_path):
+    evaluate(llama, tokenizer, protocol=file, output=tmp_path / "run", **QUICK)
+    result = load_result(tmp_path / "run")
+    again = evaluate(llama, tokenizer, protocol=result.settings.definition, **QUICK)
+    assert result.settings.protocol == "mine.toml" and torch.equal(logprobs_of(again), logprobs_of(result))
+    file.write_text(FILE.replace("genau", "kurz"), encoding="utf-8")
+    with pytest.raises(ResultError, match=r"differs in protocol \(its system\)"):
+        evaluate(llama, tokenizer, protocol=file, output=tmp_path / "run", **QUICK)
+
+
+def test_a_built_in_protocol_is_shown_as_a_file_that_gives_its_scores(llama, tokenizer, file, capsys):
+    assert main(["prompt", "anatomy", "0", "--data", "sample", "--whole"]) == 0
+    file.write_text(capsys.readouterr().out.rpartition("---\n")[2])
+    assert_scores(evaluate(llama, tokenizer, protocol=str(file), **QUICK), own_logprobs(llama, tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("{% endfor %}", "{% endfr %}", "line 7, question: .*endfr"),
+        ("Frage: {{ question }}", "Frage:\\n\\n{{ qestion }}", "line 5, question: there is no 'qestion' here"),
+        ("{{ choice }}\n{%", "{{ choices[9] }}\n{%", "line 6, question: .* for row . of "),
+        ("{{ subject | title }}", "{{ subject.__class__.__mro__ }}", "line 2, header: .*unsafe"),
+        ("{{ subject | title }}", "{% include 'mine.toml' %}", "line 2, header: no loader"),
+        ("| title", "| titel", "line 2, header: .*titel"),
+        ("header =", "heder =", "line 2, heder: no such key. Did you mean 'header'"),
+        ('"{{ number }}"', '["x", "y"]', "line 3, labels: a question has 4 choices"),
+        ('"{{ number }}"', '"{ number }"', "line 3, labels: .*different labels"),
+        ('delimiter = ""', "delimiter = 1", "line 9, delimiter: it must be text"),
+        ('delimiter = ""', 'pattern = "(.)"', 'line 9, pattern: this needs answer = "generated"'),
+        ('delimiter = ""', 'delimiter = "', "not a protocol in TOML.*line 9"),
+    ],
+)
+def test_a_broken_file_is_named_with_its_line_before_any_model_loads(file, old, new, complaint):
+    file.write_text(FILE.replace(old, new), encoding="utf-8")
+    with pytest.raises(UsageError, match=f"mine.toml.* {complaint}"):
+        evaluate("no/such-model", protocol=file, **QUICK)
+
+
+def test_there_may_be_as_many_shots_as_the_data_has(tmp_path, capsys):
+    shot = load_questions("sample").examples["anatomy"][0]
+    shots = [replace(shot, text=f"Shot {n}?") for n in range(8)]
+    rows = [{"question": q.text, "choices": q.choices, "answer": "ABCD"[q.answer]} for q in shots]
+    (tmp_path / "shots.json").write_text(json.dumps(rows))
+    flags = ["--data", "sample", "--shots-data", str(tmp_path / "shots.json"), "--shots", "7"]
+    assert main(["prompt", "anatomy", "0", *flags]) == 0
+    assert capsys.readouterr().out.count("Shot ") == 7
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("So.\nAnswer: C", "C"),
+        ("**Answer:** (B) the femur", "B"),
+        ("**Answer**: **D**.", "D"),
+        ("ANSWER: $C$", "C"),
+        ("The answer is A. Wait, no: the final answer is **D**", "D"),
+        ("The correct answer is option B, since it is.", "B"),
+        ("The answer is A because it is.", "A"),
+        ("The answer is:\n\nC. milk", "C"),
+        (r"So $\boxed{\text{B}}$", "B"),
+        (r"Answer: \(\boxed{J}\)", "J"),
+        ("Answer: <B>", "B"),
+        ("Answer: B, A being wrong", "B"),
+        (" B", "B"),
+        ("(C) milk", "C"),
+        ("A. honey", "A"),
+        ("<think>Answer: A</think>B", "B"),
+        ("Answer: A</think>Answer: C", "C"),
+        ("<|channel|>analysis<|message|>Answer: A<|end|><|channel|>final<|message|>Answer: D", "D"),
+        *((text, None) for text in ["", "A bee makes it.", "Answer: A bee makes it", "The answer is a bee"]),
+        *((text, None) for text in ["Answer: I think not", "Answer: I'm unsure", "Answer: Bees", "Answer: Z"]),
+        *((text, None) for text in ["Answer: A or B", "Answer: (A) and (C)", "Answer: A, B, C", "Answer: A/B"]),
+        *((text, None) for text in ["<think>Answer: A", "<think>Answer: A</think>Who knows", "Answer: <letter>"]),
+        *((text, None) for text in ["A. wrong\nB. right", "Answer: B-cells", "Answer: D.C."]),
+    ],
+)
+def test_the_label_that_a_text_names(text, expected):
+    assert named_label(text, "ABCDEFGHIJ") == (expected and "ABCDEFGHIJ".index(expected))
+
+
+def test_a_pattern_reads_other_languages():
+    found = [
+        named_label(text, ["1", "2"], r"Lösung: (\d)") for text in ("Lösung: 1, nein, Lösung: 2", "Lösung: 3", "1")
+    ]
+    assert found == [1, None, None]
