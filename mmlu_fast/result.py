@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from mmlu_fast.analysis.accuracy import Breakdown, breakdown_of
 from mmlu_fast.analysis.calibration import Calibration, calibration_of
 from mmlu_fast.analysis.exports import EXPORTS, to_dataframe
-from mmlu_fast.analysis.findings import divergence_tables, other_scores
+from mmlu_fast.analysis.findings import divergence_tables, estimate_text, other_scores
 from mmlu_fast.analysis.letters import LetterBias, Robustness, letter_bias_of, robustness_of
 from mmlu_fast.analysis.notebook import result_html
 from mmlu_fast.errors import UsageError
@@ -121,8 +121,9 @@ class Result(Record):
             parts.append(
                 f"The answer survives {self.robustness.survival:.2%} of rotations, "
                 f"and all of them in {self.robustness.consistent:.2%} of questions"
+                + (f"; {self.robustness.left_out:,} are left out" if self.robustness.left_out else "")
             )
         parts += [own.text() for own in divergence_tables(self)]
-        return "\n\n".join(filter(None, [*parts, self.gaps, printable(self.work)]))
+        return "\n\n".join(filter(None, [*parts, estimate_text(self), self.gaps, printable(self.work)]))
 
     __repr__ = __str__

@@ -4,13 +4,14 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mmlu_fast.analysis.findings import score_table
 from mmlu_fast.analysis.letters import choice_letters
 from mmlu_fast.analysis.lm_eval_results import lm_eval_results
-from mmlu_fast.errors import import_extra
+from mmlu_fast.analysis.sweep import sweeps_of
+from mmlu_fast.errors import UsageError, import_extra
 from mmlu_fast.results.record import QuestionResult, Record
 from mmlu_fast.results.storage import question_record, record_to_json
 
@@ -46,7 +47,10 @@ def to_dataframe(result: Record) -> Any:
 
 
 def to_csv(result: Record) -> str:
-    rows = question_rows(result)
+    return _csv(question_rows(result))
+
+
+def _csv(rows: list[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
     writer.writeheader()
@@ -54,8 +58,8 @@ def to_csv(result: Record) -> str:
     return text.getvalue()
 
 
-def to_jsonl(result: Record) -> str:
-    records = (_description(result, question) | question_record(question) for question in result.questions)
+def to_jsonl(result: Record, **run: Any) -> str:
+    records = (run | _description(result, question) | question_record(question) for question in result.questions)
     return "".join(json.dumps(record, allow_nan=False) + "\n" for record in records)
 
 
@@ -67,6 +71,25 @@ EXPORTS: dict[str, Callable[[Record], str]] = {
     "json": lambda result: record_to_json(result) + "\n",
     "lm-eval": lambda result: json.dumps(lm_eval_results(result), indent=2, allow_nan=False) + "\n",
 }
+
+
+def export_runs(results: Sequence[Record], kind: str) -> str:
+    """Several runs as one file, in which each row says which run it is from."""
+    if kind == "lm-eval":
+        raise UsageError("lm-eval's results file holds one run; name one of the folders within")
+    if kind == "markdown":
+        return "\n".join(sweep.table().markdown() for sweep in sweeps_of(results))
+    if kind == "json":
+        return "[" + ",\n".join(map(record_to_json, results)) + "]\n"
+    curves = [curve for sweep in sweeps_of(results) for curve in sweep.curves]
+    runs = [
+        ({"model": curve.label, "step": own.model.step, "protocol": own.settings.protocol, "shots": shots}, own)
+        for curve in curves
+        for shots, own in curve.runs.items()
+    ]
+    if kind == "csv":
+        return _csv([run | row for run, result in runs for row in question_rows(result)])
+    return "".join(to_jsonl(result, **run) for run, result in runs)
 
 
 def _description(result: Record, question: QuestionResult) -> dict[str, Any]:

@@ -136,6 +136,7 @@ def rotation_tables(result: Record) -> list[Table]:
         ["Answer survives every rotation %", percent(robustness.consistent)],
         ["Accuracy, mean over rotations %", percent(robustness.accuracy)],
         ["Right under every rotation %", percent(robustness.always_correct)],
+        ["Left out, since a choice refers to others' positions", f"{robustness.left_out:,}"],
     ]
     picked = ", ".join(f"{letter} {percent(share)}%" for letter, share in robustness.picked.items())
     return [Table("Rotating the choices", [], rows, f"Letters picked over all rotations: {picked}.")]
@@ -148,6 +149,13 @@ def divergence_tables(result: Record) -> list[Table]:
     rows = [["Mean", nats(found.mean)], ["Median", nats(found.median)], ["99th percentile", nats(found.p99)]]
     rows.append(["Same top token %", percent(found.top_agreement)])
     return [Table(f"KL from {result.reference.name} over the whole vocabulary, nats", [], rows)]
+
+
+def estimate_text(result: Record) -> str | None:
+    if (estimate := result.estimate) is None:
+        return None
+    interval = " to ".join(percent(bound) for bound in estimate.interval)
+    return f"On all {estimate.population:,} questions, about {percent(estimate.accuracy)}% (95% interval {interval})"
 
 
 def model_text(model: ModelInfo) -> str:
@@ -173,6 +181,10 @@ def method_facts(result: Record) -> dict[str, str]:
         "Reference": result.reference and model_text(result.reference),
         "Data": f"{data.name}, {data.split} split, from {data.source}",
         "Questions": f"{result.total.count:,} in {subjects}: {scope}",
+        "Read as": data.reading,
+        "Rows skipped": "; ".join(data.skipped_rows or ()),
+        "Subset": settings.subset and f"{settings.subset:,} by seed {settings.seed}. {estimate_text(result)}",
+        "Step": model.series and f"{model.step} of {model.series}",
         "Limit": settings.limit and f"the first {settings.limit:,} of each subject",
         "Protocol": f"{settings.protocol}, {shots_text(settings.shots)}",
         "System prompt": settings.system_prompt,
@@ -211,5 +223,6 @@ def findings_record(result: Record) -> dict[str, Any]:
         "letter_bias": asdict(letter_bias_of(result)),
         "robustness": robustness and asdict(robustness),
         "divergence": divergence_record(result.divergence),
+        "estimate": result.estimate and asdict(result.estimate),
         **{name: getattr(result, name) for name in ("unanswered", "cut_off", "missing_letters")},
     }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from string import ascii_uppercase
 
+from mmlu_fast.data.positions import refers_to_positions
 from mmlu_fast.results.record import QuestionResult, Record, remembered
 
 
@@ -37,6 +38,7 @@ class Robustness:
     accuracy: float  # mean over rotations
     always_correct: float
     picked: dict[str, float]  # by letter, over all rotations: here each letter is right equally often
+    left_out: int = 0  # questions whose choices refer to each other's positions
 
 
 @remembered
@@ -56,7 +58,9 @@ def letter_bias_of(result: Record) -> LetterBias:
         for i, letter in enumerate(choice_letters(questions))
     }
     logprobs = [question.logprobs for question in questions if question.logprobs is not None]
-    if not logprobs or questions[0].prediction_norm is not None:  # which scores texts, not letters
+    if (
+        not logprobs or result.settings.protocol == "continuation" or result.accuracy_norm is not None
+    ):  # texts, not letters
         return LetterBias(letters, None)
     return LetterBias(letters, fmean(max(0.0, 1 - sum(map(math.exp, row))) for row in logprobs))
 
@@ -65,7 +69,11 @@ def letter_bias_of(result: Record) -> LetterBias:
 def robustness_of(result: Record) -> Robustness | None:
     """None unless the run had permute=True."""
     questions = result.questions
-    rows = [(question.answer, question.rotations) for question in questions if question.rotations]
+    rows = [
+        (question.answer, question.rotations)
+        for question in questions
+        if question.rotations and not refers_to_positions(question.choices)
+    ]
     if not rows:
         return None
     picked = dict.fromkeys(choice_letters(questions), 0.0)
@@ -79,6 +87,7 @@ def robustness_of(result: Record) -> Robustness | None:
         accuracy=fmean(picks.count(answer) / len(picks) for answer, picks in rows),
         always_correct=fmean(set(picks) == {answer} for answer, picks in rows),
         picked=picked,
+        left_out=len(questions) - len(rows),
     )
 
 

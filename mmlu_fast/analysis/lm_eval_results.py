@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from mmlu_fast.analysis.published import with_anatomy_in
+from mmlu_fast.data.subjects import mmlu_subjects
 from mmlu_fast.errors import ResultError
 from mmlu_fast.results.record import Record, by_subject, grouped, pooled_score, sample_score
 
@@ -64,9 +65,8 @@ def lm_eval_results(result: Record) -> dict[str, Any]:
         "n-shot": dict.fromkeys(entries, settings.shots),
         "higher_is_better": {name: dict.fromkeys(metrics, True) for name in entries},
         "n-samples": {
-            # A result does not record how many questions a limit left out.
             tasks[subject]: {
-                "original": None if score.count == settings.limit else score.count,
+                "original": _size(result, subject),
                 "effective": score.count,
             }
             for subject, score in result.subjects.items()
@@ -90,6 +90,14 @@ def lm_eval_results(result: Record) -> dict[str, Any]:
     }
 
 
+def _size(result: Record, subject: str) -> int:
+    """Before any limit. Older results do not record it."""
+    if result.data.sizes:
+        return result.data.sizes[subject]
+    known = mmlu_subjects().get(subject) if result.data.is_mmlu and result.data.split == "test" else None
+    return known.test_questions if known and result.settings.limit else result.subjects[subject].count
+
+
 def _task_name(result: Record, part: str) -> str:
     """Other data gets a prefix of its own, so that no dashboard files its score under MMLU."""
     own = re.sub(r"\W+", "_", result.data.name.lower()).strip("_")
@@ -102,7 +110,7 @@ def _group_name(result: Record, category: str, subjects: int) -> str:
     name = _task_name(result, category)
     if not result.data.is_mmlu:
         return name
-    if subjects < _FULL_GROUPS.get(category, 0):
+    if subjects < _FULL_GROUPS.get(category, 0) or result.settings.subset:
         return f"{name}_subset"
     # lm-eval's mmlu_continuation calls its categories by their bare names.
     return category.replace("_", " ") if category and result.settings.protocol == "continuation" else name

@@ -73,6 +73,22 @@ def differing_settings(a: Side, b: Side) -> dict[str, tuple[Any, Any]]:
     return {name: pair for name, pair in both.items() if None not in pair and pair[0] != pair[1]}
 
 
+def overlapping(sides: list[Side]) -> list[Side]:
+    """Each with only the questions that all have."""
+    shared = set.intersection(*({(q.subject, q.index) for q in side.questions} for side in sides))
+    if not shared:
+        raise ResultError("the runs have no question in common")
+    if all(len(side.questions) == len(shared) for side in sides):
+        return sides
+    narrowed = []
+    for side in sides:
+        questions = tuple(q for q in side.questions if (q.subject, q.index) in shared)
+        narrowed.append(
+            replace(side, questions=questions, fingerprint=None, record=replace(side.record, questions=questions))
+        )
+    return narrowed
+
+
 def pair_questions(a: Side, b: Side) -> list[Pair]:
     """Match by subject and row, and refuse unless each pair is the same question."""
     in_a, in_b = ({(q.subject, q.index): q for q in side.questions} for side in (a, b))
@@ -91,6 +107,7 @@ def pair_questions(a: Side, b: Side) -> list[Pair]:
         raise ResultError(
             f"the runs are on different questions: {'; '.join(problems)}. "
             "Run both with the same data, split, subjects and limit"
+            + (", or compare those that they share with overlap=True (--overlap)" if pairs and not unlike else "")
         )
     return pairs
 

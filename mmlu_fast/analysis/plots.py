@@ -136,6 +136,13 @@ def scale_plot(sweep: Sweep) -> "Figure":
         return _curves(axes, [(label, runs) for label, runs in series if runs])
 
 
+def steps_plot(sweep: Sweep) -> "Figure":
+    with _axes(3.7) as axes:
+        axes.set(xlabel="Step")
+        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+        return _curves(axes, sweep.trainings)
+
+
 def divergence_plot(variants: Variants) -> "Figure | None":
     """KL against the weights' size. A KL of 0 or infinity has no place on its logarithmic axis."""
     whole = any(own.divergence for own in variants)
@@ -172,8 +179,10 @@ def result_figures(result: Record) -> dict[str, "Figure"]:
 
 
 def sweep_figures(sweep: Sweep) -> dict[str, "Figure"]:
-    """A curve for whichever of shots and size varies."""
+    """A curve for whichever of step, shots and size varies."""
     figures = {}
+    if any(len(runs) > 1 for _, runs in sweep.trainings):
+        figures["steps"] = steps_plot(sweep)
     if any(len(curve.runs) > 1 for curve in sweep.curves):
         figures["shots"] = shots_plot(sweep)
     if len({curve.parameters for curve in sweep.curves if curve.parameters}) > 1:

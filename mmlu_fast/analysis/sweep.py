@@ -30,6 +30,18 @@ class Sweep:
     def shots(self) -> list[int]:
         return sorted({shots for curve in self.curves for shots in curve.runs})
 
+    @property
+    def trainings(self) -> list[tuple[str, list[tuple[int, Record]]]]:
+        """For each training run and number of shots: a label, and its results by step."""
+        runs = [run for curve in self.curves for run in curve.runs.values() if run.model.step is not None]
+        return [
+            (
+                str(series) + f", {shots_text(shots)}" * (len(self.shots) > 1),
+                sorted(((run.model.step or 0, run) for run in members), key=lambda entry: entry[0]),
+            )
+            for (series, shots), members in grouped(runs, lambda run: (run.model.series, run.settings.shots)).items()
+        ]
+
     def table(self) -> Table:
         def cell(run: Record | None) -> str:
             return "-" if run is None else f"{percent(run.accuracy, 2)} ± {percent(run.stderr, 2)}"
@@ -91,4 +103,9 @@ def _curves(results: Sequence[Record]) -> list[Curve]:
         )
         for label, runs in zip(distinct_labels([runs[0].model for runs in groups]), groups, strict=True)
     ]
-    return sorted(curves, key=lambda curve: (curve.parameters is None, curve.parameters or 0))
+
+    def order(curve: Curve) -> tuple[bool, int, bool, str, int]:
+        model = next(iter(curve.runs.values())).model
+        return curve.parameters is None, curve.parameters or 0, not model.series, model.series or "", model.step or 0
+
+    return sorted(curves, key=order)

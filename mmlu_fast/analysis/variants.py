@@ -7,7 +7,7 @@ from typing import Any
 
 from mmlu_fast.analysis.comparison import Comparison, compare_pair, open_sides
 from mmlu_fast.analysis.notebook import tables_html
-from mmlu_fast.analysis.pairing import side_of
+from mmlu_fast.analysis.pairing import overlapping, side_of
 from mmlu_fast.analysis.runs import RunSource
 from mmlu_fast.analysis.sweep import Sweep
 from mmlu_fast.analysis.tables import Table, bytes_text, nats, percent, points
@@ -79,11 +79,13 @@ class Variants:
         return tables_html([self.table()], [])
 
 
-def compare(a: RunSource, b: RunSource | Sequence[RunSource], *others: RunSource) -> Comparison | Variants:
+def compare(
+    a: RunSource, b: RunSource | Sequence[RunSource], *others: RunSource, overlap: bool = False
+) -> Comparison | Variants:
     """Compare run `b` with the baseline `a`. Several runs, a list or a folder of them give Variants.
 
     Each is a Result, a saved result, or the output of `lm_eval --log_samples`. Raises ResultError unless
-    all are on the same questions.
+    all are on the same questions, or `overlap` asks for those that they share.
     """
     listed = isinstance(b, list | tuple)
     sources: list[Any] = [*b, *others] if isinstance(b, list | tuple) else [b, *others]
@@ -92,6 +94,8 @@ def compare(a: RunSource, b: RunSource | Sequence[RunSource], *others: RunSource
         raise UsageError(
             f"the base must be one run, and {a} holds several" if surplus else "there is no run to compare"
         )
+    if overlap:
+        base, *sides = overlapping([base, *sides])
     if len(sides) == 1 and not listed:
         return compare_pair(base, sides[0])
     if len(sides) > len(sources):  # a sweep's folder may hold the base too

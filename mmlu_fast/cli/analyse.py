@@ -22,7 +22,7 @@ _GATES = {
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     show = commands.add_parser("show", help="print a saved run's intervals, calibration and letter bias")
-    show.add_argument("run", metavar="RUN", help="a result folder, or lm-eval's with --log_samples")
+    show.add_argument("run", metavar="RUN", help="a result folder, a folder of them, or lm-eval's with --log_samples")
     show.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     show.set_defaults(handler=_show)
 
@@ -32,6 +32,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     for limit, (unit, condition) in _GATES.items():
         flag, about = f"--fail-if-{limit.replace('_', '-')}", f"exit with status 1 if {condition}"
         compare.add_argument(flag, type=partial(_limit, unit), metavar=unit.split()[-1].upper(), help=about)
+    compare.add_argument("--overlap", action="store_true", help="compare only the questions that all the runs have")
     compare.add_argument("--flips", action="store_true", help="also list the questions gained and lost")
     compare.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     compare.set_defaults(handler=_compare)
@@ -51,7 +52,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     report.set_defaults(handler=_report)
 
     export = commands.add_parser("export", help="write a saved run as CSV, JSON Lines, Markdown or lm-eval's JSON")
-    export.add_argument("run", metavar="RUN", help="a result folder")
+    export.add_argument("run", metavar="RUN", help="a result folder, or a folder of them")
     export.add_argument("--format", choices=_FORMATS, help="default: by the suffix of FILE, or markdown")
     export.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
     export.set_defaults(handler=_export)
@@ -68,12 +69,20 @@ def _limit(unit: str, text: str) -> float:
 
 def _show(args: argparse.Namespace) -> None:
     from mmlu_fast.analysis.findings import all_tables, findings_record, method_facts
-    from mmlu_fast.analysis.runs import load_run
+    from mmlu_fast.analysis.runs import load_runs
+    from mmlu_fast.analysis.sweep import sweep_table
     from mmlu_fast.analysis.tables import tables_as_text
 
-    result = load_run(args.run)
+    result, *others = results = load_runs(args.run)
     if args.json:
-        print(json.dumps(findings_record(result), indent=2, allow_nan=False))
+        runs = [
+            {"model": r.model.name, "step": r.model.step, "shots": r.settings.shots} | findings_record(r)
+            for r in results
+        ]
+        print(json.dumps(runs if others else findings_record(result), indent=2, allow_nan=False))
+        return
+    if others:
+        print(sweep_table(results))
         return
     facts = [*method_facts(result).items(), *(("Warning", warning) for warning in result.warnings)]
     head = "\n".join(printable(f"{name + ':':15}{fact}") for name, fact in facts)
@@ -83,7 +92,7 @@ def _show(args: argparse.Namespace) -> None:
 def _compare(args: argparse.Namespace) -> int:
     from mmlu_fast.analysis.variants import Variants, compare
 
-    found = compare(args.a, *args.b)
+    found = compare(args.a, *args.b, overlap=args.overlap)
     failures = found.failures(**{limit: getattr(args, f"fail_if_{limit}") for limit in _GATES})
     if args.json:
         print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
@@ -112,20 +121,27 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from mmlu_fast.analysis.exports import EXPORTS
-    from mmlu_fast.results.storage import load_record, write_atomically
+    from mmlu_fast.analysis.exports import EXPORTS, export_runs
+    from mmlu_fast.analysis.runs import load_runs
+    from mmlu_fast.results.storage import write_atomically
 
     output = _output_file(args.output) if args.output else None
     kind = args.format or (_FORMAT_OF_SUFFIX.get(output.suffix.lower()) if output else "markdown")
     if kind is None:
         raise UsageError(f"cannot tell a format from the name {output}. Add --format, one of {', '.join(_FORMATS)}")
-    text = EXPORTS[kind](load_record(args.run))
+    results = load_runs(args.run)
+    if kind in ("json", "lm-eval") and results[0].stats.path == "lm-eval":
+        raise UsageError(f"{args.run} is lm-eval's own output, which exports as csv, jsonl or markdown")
+    text = EXPORTS[kind](results[0]) if len(results) == 1 else export_runs(results, kind)
     if output:
         write_atomically(output, text)
-    elif sys.stdout.isatty():
-        sys.stdout.write(printable(text.replace("\r\n", "\n"), keep="\n"))
-    else:  # the same bytes as in a file, whatever the locale
-        sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
+        return
+    # A pipe often ends in a terminal too.
+    text = "\r\n".join(printable(part, keep="\n\t") for part in text.split("\r\n"))
+    if sys.stdout.isatty():
+        sys.stdout.write(text.replace("\r\n", "\n"))
+    else:  # in UTF-8, whatever the locale
+        sys.stdout.buffer.write(text.encode())
 
 
 def _output_file(name: str) -> Path:

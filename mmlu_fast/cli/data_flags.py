@@ -3,6 +3,16 @@
 import argparse
 from typing import Any
 
+
+def _number(text: str) -> float:
+    try:
+        return int(text) if text.isdigit() else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected a count such as 1000 or a fraction such as 0.1, not {text!r}"
+        ) from None
+
+
 _SELECTION: dict[str, dict[str, Any]] = {
     "data": {
         "default": "cais/mmlu",
@@ -11,6 +21,12 @@ _SELECTION: dict[str, dict[str, Any]] = {
     "split": {"default": "test", "help": "test, validation or dev (default: %(default)s)"},
     "subjects": {"metavar": "A,B", "help": "subjects or categories, separated by commas (default: all)"},
     "limit": {"type": int, "metavar": "N", "help": "only the first N questions of each subject"},
+    "subset": {
+        "type": _number,
+        "metavar": "N",
+        "help": "so many questions, or such a fraction, from each subject in proportion",
+    },
+    "seed": {"type": int, "default": 0, "help": "for --subset (default: %(default)s)"},
     "shots_data": {"metavar": "DATA", "help": "where the shots come from (default: the data's dev split)"},
     "data_revision": {"metavar": "REVISION", "help": "a hub data set's commit, tag or branch"},
     "language": {"help": "for Global-MMLU and MMMLU, such as de"},
@@ -22,6 +38,10 @@ _READING: dict[str, dict[str, Any]] = {
     "columns": {"metavar": "ROLE=NAME,...", "help": "as in question=Frage,choices=Eins+Zwei,answer=Richtig"},
     "header": {"action": argparse.BooleanOptionalAction, "help": "whether the table has a header row"},
     "ragged_rows": {"action": "store_true", "help": "rows without a header vary in their number of choices"},
+    "skip_bad_rows": {
+        "action": "store_true",
+        "help": "leave out rows that cannot be read, and list them in the result",
+    },
     "delimiter": {"metavar": "CHARACTER", "help": "the separator in a text file, or 'tab'"},
     "encoding": {"help": "of a text file, such as cp1251"},
     "sheet": {"metavar": "NAME", "help": "the workbook's sheet of questions"},

@@ -20,9 +20,15 @@ from mmlu_fast.cli.flags import (
 def add_commands(commands: Any) -> None:
     about = "evaluate several models at several numbers of shots"
     parser = commands.add_parser("sweep", help=about, description=f"{about.capitalize()}, loading each once.")
-    parser.add_argument("models", metavar="MODEL", nargs="+", help="hub names, folders, GGUF files or servers' URLs")
+    parser.add_argument(
+        "models",
+        metavar="MODEL",
+        nargs="+",
+        help="hub names, folders, GGUF files, servers' URLs, or a Trainer's folder of checkpoints",
+    )
     parser.add_argument("--json", action="store_true", help="print a JSON list of the results, not tables")
     parser.add_argument("--name", action="append", help="what results and reports call a model; once for each")
+    parser.add_argument("--revisions", metavar="A,B", default="", help="a hub model's, or patterns such as 'step*000'")
     add_flags(parser, "run", RUN | {"output": {"metavar": "FOLDER", "help": "save each run in a folder under it"}})
     add_flags(parser, "device and memory", ENGINE)
     add_flags(parser, "a server", SERVER)
@@ -56,7 +62,16 @@ def _sweep(args: argparse.Namespace) -> None:
 
     options = TaskOptions.of(**task_arguments(args) | {"shots": None})
     engine = EngineOptions(**values(args, ENGINE))
-    models = with_servers(args.models, args)
-    results = sweep(models, args.shots, options, engine, values(args, MODEL), names=args.name, **values(args, RUN))
+    models, revisions = with_servers(args.models, args), args.revisions.replace(",", " ").split()
+    results = sweep(
+        models,
+        args.shots,
+        options,
+        engine,
+        values(args, MODEL),
+        names=args.name,
+        revisions=revisions,
+        **values(args, RUN),
+    )
     if args.distributed is False or launched_ranks()[0] == 0:
         print("[" + ",\n".join(map(record_to_json, results)) + "]" if args.json else sweep_table(results))

@@ -2,13 +2,15 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from string import ascii_uppercase
+from typing import Any
 
+from mmlu_fast.data.choices import without_labels
 from mmlu_fast.data.options import ReadOptions, named
-from mmlu_fast.data.records import quoted
+from mmlu_fast.data.records import cell_text, quoted
 from mmlu_fast.errors import DataError
 
 _LETTER = re.compile(r"(?:(?:option|choice|answer)[ _:]+)?[(\[]?([a-z])[)\]]?[.:]?", re.I | re.A)
@@ -42,6 +44,10 @@ class WrittenAnswer:
         exact = [i for i, choice in enumerate(self.choices) if choice.strip() == self.text]
         return exact or [i for i, choice in enumerate(self.choices) if _folded(choice) == _folded(self.text)]
 
+    def readings(self) -> set[int]:
+        """Every choice that it may mean."""
+        return {*self.equal_choices(), *(own for style in _STYLES.values() if (own := style(self)) is not None)}
+
     def may_be_answer(self) -> bool:
         return bool(_LETTER.fullmatch(self.text) or _NUMBER.fullmatch(self.text) or self.equal_choices())
 
@@ -54,6 +60,61 @@ _STYLES: dict[tuple[str, object], _Style] = {
     ("answer_base", 0): partial(WrittenAnswer.as_number, base=0),
     ("answer_base", 1): partial(WrittenAnswer.as_number, base=1),
 }
+
+
+def answer_text(value: Any, labels: Any, count: int, place: str) -> str:
+    """A cell as text. One that marks the right choice in a list, or is among the row's `labels`, becomes a letter."""
+    if isinstance(value, list | tuple):
+        marks = [str(mark).lower() in ("1", "1.0", "true") for mark in value]
+        if len(marks) == count and {str(mark).lower() for mark in value} <= {"0", "1", "0.0", "1.0", "true", "false"}:
+            if sum(marks) != 1:
+                raise DataError(f"{place}: the answer marks {sum(marks)} choices as right, and only one can be")
+            return f"({ascii_uppercase[marks.index(True)]})"
+    text = cell_text(value, place, "the answer").strip()
+    own = [str(label).strip() for label in labels] if isinstance(labels, list | tuple) else []
+    return f"({ascii_uppercase[own.index(text)]})" if len(set(own)) == len(own) == count and text in own else text
+
+
+def check_readable(answers: Collection[WrittenAnswer], choices: tuple[str, ...]) -> None:
+    """One of a row's answers must name a choice, with or without the choices' own labels."""
+    for answer in answers:
+        if answer.as_letter() is not None or answer.readings():
+            return
+    if not (bare := without_labels(choices)) or not any(replace(own, choices=bare).readings() for own in answers):
+        raise _unreadable(next(iter(answers)))
+
+
+def reconcile_answers(rows: Sequence[Mapping[str, WrittenAnswer]], settings: ReadOptions) -> tuple[str, list[int]]:
+    """Given each row's answers by column: the column that is read, and its answers. The others must agree."""
+    columns: dict[str, dict[int, WrittenAnswer]] = {}
+    for number, row in enumerate(rows):
+        for name, answer in row.items():
+            columns.setdefault(name, {})[number] = answer
+    if len(columns) > 1:  # one that mostly names no choice holds something else
+        naming = {
+            name: own for name, own in columns.items() if 2 * sum(bool(x.readings()) for x in own.values()) > len(own)
+        }
+        columns = naming or columns
+    found: dict[int, tuple[str, int]] = {}
+    faults, read = [], {}
+    for name, own in columns.items():
+        try:
+            read[name] = dict(zip(own, resolve_answers(list(own.values()), settings), strict=True))
+            found = {number: (name, position) for number, position in read[name].items()} | found
+        except DataError as error:
+            faults.append(error)
+    if len(found) < len(rows):
+        missed = next(iter(rows[min(set(range(len(rows))) - found.keys())].values()))
+        raise faults[0] if faults else _unreadable(missed)
+    for name, own in columns.items():
+        for number, answer in own.items():
+            first, position = found[number]
+            if position not in ({read[name][number]} if name in read else answer.readings()):
+                raise DataError(
+                    f"{answer.place}: columns {first!r} and {name!r} may each hold the answer, and they disagree. "
+                    f"Choose with {named('columns', f'answer={first}', f'answer={name}')}"
+                )
+    return found[0][0], [found[number][1] for number in range(len(rows))]
 
 
 def resolve_answers(answers: Sequence[WrittenAnswer], settings: ReadOptions) -> list[int]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 from typing import Any
 
+from mmlu_fast.data.nesting import by_letter
 from mmlu_fast.data.options import named
 from mmlu_fast.data.records import cell_text, is_blank, quoted
 from mmlu_fast.errors import DataError
@@ -15,6 +16,7 @@ from mmlu_fast.errors import DataError
 _STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
 # pandas writes a list as ['a', 'b'] and an array as ['a' 'b'], which Python would join into one string.
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_STRING.pattern})\s*+,?\s*+)*+\]")
+_LABELLED = re.compile(r"\s*(?:[(（]([A-Za-z])[)）]|([A-Za-z])[).:．、])\s*(\S.*)", re.S)
 
 
 def read_choices(cells: Sequence[Any], place: str) -> tuple[str, ...]:
@@ -32,22 +34,27 @@ def read_choices(cells: Sequence[Any], place: str) -> tuple[str, ...]:
 
 def unpack_choices(value: Any, place: str) -> list[Any]:
     """The items of one cell that holds all the choices."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
     if is_blank(value):
         return []
     if isinstance(value, str):
         value = _parse_list(cell_text(value, place, "the list of choices").strip(), place)
     if isinstance(value, list | tuple):
         return list(value)
-    if isinstance(value, Mapping):
-        by_letter = {str(key).strip().upper(): item for key, item in value.items()}
-        letters = ascii_uppercase[: len(value)]
-        if sorted(by_letter) == list(letters):
-            return [by_letter[letter] for letter in letters]
+    if isinstance(value, Mapping) and (items := by_letter(value)) is not None:
+        return items
     raise DataError(
         f"{place}: the choices must be a list, or a mapping from A, B, ... to texts; got {quoted(str(value))}"
     )
+
+
+def without_labels(choices: Sequence[str]) -> tuple[str, ...] | None:
+    """None unless each begins with its own letter, as `(A)two` and `B. three` do."""
+    bare = []
+    for letter, choice in zip(ascii_uppercase, choices, strict=False):
+        if not (found := _LABELLED.fullmatch(choice)) or (found[1] or found[2]).upper() != letter:
+            return None
+        bare.append(found[3])
+    return tuple(bare)
 
 
 def _parse_list(text: str, place: str) -> Any:

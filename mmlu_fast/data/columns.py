@@ -12,25 +12,31 @@ from mmlu_fast.errors import DataError, warn
 
 # In order of preference, as `column_key` writes them.
 _NAMES = {
-    "question": ("question", "questiontext", "questions", "prompt", "stem", "query", "input", "problem", "q"),
-    "choices": ("choices", "options", "answerchoices", "answeroptions", "alternatives"),
+    "question": ("question", "questiontext", "questions", "prompt", "stem", "query", "input", "problem", "q", "ctx"),
+    "choices": ("choices", "options", "answerchoices", "answeroptions", "alternatives", "endings"),
     "answer": (
-        *("answer", "correctanswer", "answerkey", "answerletter", "correctoption", "correctchoice"),
-        *("rightanswer", "correct", "answerindex", "answeridx", "answers", "target", "gold", "label", "key"),
+        *("answer", "correctanswer", "answerkey", "answerletter", "correctoption", "correctchoice", "rightanswer"),
+        *("correct", "answerindex", "answeridx", "answers", "target", "gold", "label", "key", "cop", "answerchoice"),
     ),
     "subject": ("subject", "subjectname", "category", "topic"),
 }
-_CHOICE = re.compile(r"(option|choice|answer|opt|)([a-z]|[0-9]{1,2})")
+_CHOICE = re.compile(r"(option|choice|answer|opt?|)([a-z]|[0-9]{1,2})")
+_NEARLY_A_CHOICE = re.compile(r"(option|choice)[\W_]*([a-z]|[0-9]+)(?![a-z])", re.I)
 _PASSAGES = ("context", "passage", "article")
+# Text that follows from the answer, or says where a row is from.
+_NOT_FOR_THE_MODEL = re.compile(r"^exp$|^cot|expla|rational|solution|reason|note|comment|source|topic|domain|label")
 
 
 @dataclass(frozen=True)
 class Columns:
-    question: str
+    question: tuple[str, ...]  # joined by line ends
+    adds_passage: bool  # the first of those, though it was not asked for
     choices: tuple[str, ...]  # a column for each choice, or one column of lists
-    answer: str
+    labels: str | None  # the choices' own, beside their texts
+    answers: tuple[str, ...]  # all that may hold it
     subject: str | None
     error_type: str | None  # MMLU-Redux's verdict on the question
+    unread: tuple[str, ...]
 
 
 def column_key(name: str) -> str:
@@ -71,47 +77,73 @@ def find_columns(names: Sequence[str], place: str, settings: ReadOptions) -> Col
 
     roles: dict[str, list[str]] = {}
     for role, wanted in _chosen(by_key, settings).items():
-        for name in wanted:
-            if column_key(name) not in by_key:
+        whole = column_key("+".join(wanted))  # a column's own name may have a plus
+        roles[role] = [whole] if role == "question" and whole in by_key else list(map(column_key, wanted))
+        for name, key in zip(wanted, roles[role], strict=False):
+            if key not in by_key:
                 raise missing(quoted(name))
-        roles[role] = [column_key(name) for name in wanted]
-    free = [key for key in by_key if not any(key in keys for keys in roles.values())]
+    free, chosen = [key for key in by_key if not any(key in keys for keys in roles.values())], set(roles)
     for role, aliases in _NAMES.items():
-        candidates = [key for key in aliases if key in free]
-        if role in roles or not candidates:
-            continue
-        roles[role] = candidates[:1]
-        free.remove(candidates[0])
-        rivals = [key for key in candidates[1:] if key.startswith(("correct", "right", "gold", "answerkey"))]
-        if rivals and "errortype" not in by_key:  # MMLU-Redux's correct_answer is a free-form remark
+        candidates = [key for alias in aliases for key in free if _meaning(by_key[key][0], role) == alias]
+        if role == "choices" and role not in roles and len(candidates) > 1:
+            first, second = (column(key) for key in candidates[:2])
             raise DataError(
-                f"{place}: both {column(candidates[0])!r} and {column(rivals[0])!r} may hold the answer; "
-                f"choose with {named('columns', 'answer=' + column(rivals[0]))}"
+                f"{place}: both {first!r} and {second!r} may hold the choices; choose with "
+                + named("columns", f"choices={first}")
             )
+        if candidates and role not in roles:
+            # MMLU-Redux's correct_answer is a free-form remark.
+            roles[role] = candidates if role == "answer" and "errortype" not in by_key else candidates[:1]
+            free = [key for key in free if key not in roles[role]]
     if "choices" not in roles and (series := _choice_series(free, place)):
         roles["choices"] = series
         for key in free:
-            if key not in series and key.startswith(("option", "choice")):
+            if key not in series and _NEARLY_A_CHOICE.match(by_key[key][0].strip()):
                 warn(f"{place}: column {quoted(by_key[key][0])} is not a choice here; see {named('columns')}")
+    parent = column(roles["choices"][0]).rpartition(".")[0] if "choices" in roles else ""
+    labels = next(
+        (key for key in (column_key(f"{parent}.{x}") for x in ("label", "labels")) if parent and key in free), None
+    )
+    if labels and "answer" not in roles:  # then they mark the right choice
+        roles["answer"], labels = [labels], None
     for role in ("question", "choices", "answer"):
         if role not in roles:
             raise missing(f"for the {role}")
-    for key in _PASSAGES:
-        if key in free:
-            warn(f"{place}: the model does not see column {column(key)!r}; make it part of the question")
+    if adds_passage := "passage" in free and "question" not in chosen:
+        roles["question"].insert(0, "passage")
+    used = {labels, "errortype", "split", *(key for keys in roles.values() for key in keys)}
     return Columns(
-        question=column(roles["question"][0]),
+        question=tuple(map(column, roles["question"])),
+        adds_passage=adds_passage,
         choices=tuple(map(column, roles["choices"])),
-        answer=column(roles["answer"][0]),
+        labels=labels and column(labels),
+        answers=tuple(map(column, roles["answer"])),
         subject=column(roles["subject"][0]) if "subject" in roles else None,
         error_type=column("errortype") if "errortype" in by_key else None,
+        unread=tuple(names[0] for key, names in by_key.items() if key not in used),
+    )
+
+
+def may_belong_to_question(name: str, value: object, shown: Sequence[str]) -> bool:
+    """Whether a cell of an unread column is prose that the model is not shown. Some scripts have no spaces."""
+    if not isinstance(value, str) or not (text := value.strip()) or _NOT_FOR_THE_MODEL.search(key := column_key(name)):
+        return False
+    is_prose = text.count(" ") >= 2 or (len(text) >= 12 and not text.isascii())
+    return (is_prose or key in _PASSAGES) and not any(text in own for own in shown)
+
+
+def _meaning(name: str, role: str) -> str:
+    """A nested question or list of choices goes by its last name, or by the one before if that is `text`."""
+    *parents, last = name.removesuffix(".text").split(".")
+    return column_key(
+        last if parents and last and role in ("question", "choices") and " " not in name else name.removesuffix(".text")
     )
 
 
 def _chosen(by_key: Mapping[str, object], settings: ReadOptions) -> Mapping[str, tuple[str, ...]]:
     """The `columns` option, unless this file has none of its names: the shots may be laid out otherwise."""
     chosen = settings.peek("columns") or {}
-    present = any(column_key(name) in by_key for names in chosen.values() for name in names)
+    present = any(column_key(name) in by_key for names in chosen.values() for name in (*names, "+".join(names)))
     return settings.use("columns") if present else {}
 
 

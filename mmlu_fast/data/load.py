@@ -6,12 +6,14 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from mmlu_fast.data.identity import genuine_subjects
+from mmlu_fast.data.leaks import warn_of_marks, warn_of_shots
 from mmlu_fast.data.options import DataOptions, ReadOptions, check_options, named, nearest
 from mmlu_fast.data.questions import Question, QuestionSet
-from mmlu_fast.data.rows import Row
+from mmlu_fast.data.rows import Row, Table
 from mmlu_fast.data.sources import open_source
 from mmlu_fast.data.sources.family import MMLU
-from mmlu_fast.data.sources.source import Source, split_name
+from mmlu_fast.data.sources.source import Source
+from mmlu_fast.data.splits import split_name
 from mmlu_fast.data.subjects import (
     DEFAULT_SUBJECT,
     SCHEMES,
@@ -21,6 +23,7 @@ from mmlu_fast.data.subjects import (
     subject_key,
     wanted_names,
 )
+from mmlu_fast.data.subset import check_subset, draw
 from mmlu_fast.errors import DataError, UsageError, check_count, warn
 
 
@@ -30,49 +33,61 @@ def load_questions(
     split: str = "test",
     subjects: str | Iterable[str] | None = None,
     limit: int | None = None,
+    subset: float | None = None,
+    seed: int = 0,
     scheme: str = "lm-eval",
     **options: Unpack[DataOptions],
 ) -> QuestionSet:
     """The questions of one split, ordered by subject and then by row, with each subject's shots.
 
     `data` is a hub data set, a folder, an archive, a file, "sample", a Dataset or a list of dicts.
-    `subjects` names subjects or categories, `limit` keeps the first questions of each subject, and
-    `scheme` ("lm-eval" or "original") decides the categories.
+    `subjects` names subjects or categories, `limit` keeps the first questions of each subject, `subset` draws
+    a number or a fraction of them by `seed`, and `scheme` ("lm-eval" or "original") decides the categories.
     """
     settings = check_options(options)
     wanted = wanted_names(subjects)
     check_count(named("limit"), limit)
+    check_subset(subset, seed, limit)
     if scheme not in list(SCHEMES):
         raise UsageError(f"scheme must be {' or '.join(map(repr, SCHEMES))}, not {scheme!r}")
     shots_data = settings.use("shots_data")
 
     with open_source(data, settings, "data") as source:
-        split = _choose_split(source, split)
-        by_subject = _by_subject(source.rows(split))
+        split, table = _read_split(source, split)
+        by_subject, skipped = _by_subject(table.rows), list(table.skipped)
         is_grouped = source.member is None or source.member.has_mmlu_subjects
         categories, subcategories = group_subjects(by_subject if is_grouped else (), scheme)
         selected = select_subjects(wanted, by_subject, categories, source.name)
         by_subject = {subject: by_subject[subject] for subject in selected}
         is_mmlu = _is_mmlu(source, split, by_subject)
         if shots_data is not None:
-            shots = _given_shots(shots_data, settings, by_subject)
+            shots, of_shots = _given_shots(shots_data, settings, by_subject)
+            skipped += of_shots
         elif split == "dev":
             shots = dict(by_subject)
+        elif "dev" in source.splits:
+            dev = source.read("dev")
+            shots, skipped = _share_out(dev.rows, selected), skipped + dev.skipped
         else:
-            shots = _share_out(source.rows("dev"), selected) if "dev" in source.splits else {}
+            shots = {}
 
     name = "MMLU" if is_mmlu else source.name
     rows = [row for group in by_subject.values() for row in group]
     sound_only = any(row.error_type is not None for row in rows) and settings.use("sound_only")
     settings.refuse_unused(name)
-    questions = tuple(
-        question for subject in selected for question in _questions(subject, by_subject[subject], sound_only)[:limit]
-    )
+    if not (is_mmlu or source.member):  # a published set is scored as it is
+        warn_of_marks(rows)
+        warn_of_shots(by_subject, shots if shots_data is None and split != "dev" else {})
+    if skipped:
+        warn(f"{len(skipped):,} row(s) cannot be read and are left out, the first being {skipped[0]}")
+    everything = {subject: _questions(subject, by_subject[subject], sound_only) for subject in selected}
+    questions = tuple(question for own in everything.values() for question in own[:limit])
     if not questions:
         raise DataError(f"{named('sound_only')} leaves no question of {name}: none has the error_type 'ok'")
-    kept = dict.fromkeys(question.subject for question in questions)
-    if emptied := [subject for subject in selected if subject not in kept]:
+    if emptied := [subject for subject, own in everything.items() if not own]:
         warn(f"{named('sound_only')} leaves no question of {', '.join(emptied)}")
+    questions = draw(questions, subset, seed) if subset else questions
+    kept = dict.fromkeys(question.subject for question in questions)
     whole = sum(subject.test_questions for subject in mmlu_subjects().values())
     return QuestionSet(
         name=f"{name} (sound questions)" if sound_only else name,
@@ -84,21 +99,26 @@ def load_questions(
         examples={subject: _questions(subject, shots[subject]) for subject in kept if shots},
         categories={subject: categories[subject] for subject in kept if subject in categories},
         subcategories={subject: subcategories[subject] for subject in kept if subject in subcategories},
+        sizes={subject: len(own) for subject, own in everything.items() if own},
+        reading=f"{len(table.rows):,} {split} rows of {source.origin}: {table.reading}",
+        skipped_rows=tuple(skipped),
     )
 
 
-def _choose_split(source: Source, asked: object) -> str:
+def _read_split(source: Source, asked: object) -> tuple[str, Table]:
     if not isinstance(asked, str):
         raise UsageError(f"{named('split')} must be a name such as 'test', not {asked!r}")
     split = split_name(asked)
     if source.member and split == source.member.shots_split:
         split = "dev"  # the name under which a question is kept out of its own shots
-    if split in source.splits:
-        return split
-    if source.is_single and split == "test":
-        return next(iter(source.splits))
     if source.is_single:
+        if (table := source.read(split)).has_splits or split in source.splits:
+            return split, table
+        if split == "test":
+            return next(iter(source.splits)), table
         raise UsageError(f"{named('split')} does not apply to {source.name}, which is a single table")
+    if split in source.splits:
+        return split, source.read(split)
     raise UsageError(
         f"{named('split')}: {source.name} has no split {asked!r}.{nearest(split, source.splits)} "
         f"It has: {', '.join(sorted(source.splits))}"
@@ -134,7 +154,7 @@ def _is_mmlu(source: Source, split: str, by_subject: Mapping[str, Sequence[Row]]
         return source.member is MMLU and split != "auxiliary_train"
     if split == "validation" and "test" in source.splits and by_subject.keys() <= mmlu_subjects().keys():
         # There are no digests of this split, so the test split beside it vouches for it.
-        return by_subject.keys() <= genuine_subjects(_by_subject(source.rows("test")), "test")
+        return by_subject.keys() <= genuine_subjects(_by_subject(source.read("test").rows), "test")
     genuine = genuine_subjects(by_subject, split)
     others = sorted(by_subject.keys() - genuine)
     if genuine and others:
@@ -142,30 +162,29 @@ def _is_mmlu(source: Source, split: str, by_subject: Mapping[str, Sequence[Row]]
     return not others
 
 
-def _given_shots(data: Any, settings: ReadOptions, by_subject: Mapping[str, Sequence[Row]]) -> dict[str, list[Row]]:
+def _given_shots(
+    data: Any, settings: ReadOptions, by_subject: Mapping[str, Sequence[Row]]
+) -> tuple[dict[str, list[Row]], list[str]]:
+    """With the rows that were skipped."""
     for_shots = replace(settings, sheet_option="shots_sheet").fixing(data_revision=None)
     with open_source(data, for_shots, "shots_data") as source:
         if "dev" not in source.splits and (source.member or len(source.splits) > 1):
             raise DataError(f"{named('shots_data')}: {source.name} has no dev split to take shots from")
         split = "dev" if "dev" in source.splits else next(iter(source.splits))
-        rows = source.rows(split)
+        rows, _, skipped, _ = source.read("dev" if source.is_single else split)
         named_after = source.splits[split]()[0].subject if source.is_single else None
     if named_after and subject_key(named_after) not in {*map(subject_key, by_subject), *mmlu_subjects()}:
         # The name my_dev.csv states no subject.
-        rows = [replace(row, subject=None) if row.subject == named_after else row for row in rows]
+        rows = [row._replace(subject=None) if row.subject == named_after else row for row in rows]
     shots = _share_out(rows, by_subject)
     if not any(shots.values()):
         raise DataError(
             f"{named('shots_data')}: {source.name} has shots for none of the subjects "
             f"({', '.join(list(by_subject)[:5])}). Give it those subjects, or none, which serves them all"
         )
-    for subject, group in by_subject.items():
-        given_away = {(shot.text, shot.choices) for shot in shots[subject]}
-        leaked = [row for row in group if (row.text, row.choices) in given_away]
-        if leaked and not source.member:
-            warn(f"{leaked[0].place}: this question is also a shot, which gives its answer away")
-            break
-    return shots
+    if not source.member:
+        warn_of_shots(by_subject, shots)
+    return shots, skipped
 
 
 def _share_out(rows: Sequence[Row], subjects: Iterable[str]) -> dict[str, list[Row]]:

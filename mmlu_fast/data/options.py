@@ -21,6 +21,7 @@ class DataOptions(TypedDict, total=False):
     columns: Mapping[str, str | Sequence[str]] | str | None
     header: bool | None
     ragged_rows: bool | None
+    skip_bad_rows: bool | None
     delimiter: str | None
     encoding: str | None
     sheet: str | None
@@ -36,6 +37,7 @@ _APPLIES_TO = {
     "columns": "your own questions, where columns have the names that it gives",
     "header": "your own CSV, TSV and xlsx files",
     "ragged_rows": "your own CSV, TSV and xlsx files without a header",
+    "skip_bad_rows": "your own questions",
     "delimiter": "your own CSV and TSV files",
     "encoding": "your own CSV, TSV and JSON files",
     "sheet": "an xlsx workbook",
@@ -103,7 +105,7 @@ def check_options(options: Mapping[str, Any]) -> ReadOptions:
         given["columns"] = _column_names(given["columns"])
     if given.get("delimiter") in _TAB:
         given["delimiter"] = "\t"
-    for switch in ("sound_only", "ragged_rows"):
+    for switch in ("sound_only", "ragged_rows", "skip_bad_rows"):
         if given.get(switch) is False:
             del given[switch]
     return ReadOptions(given)
@@ -112,10 +114,10 @@ def check_options(options: Mapping[str, Any]) -> ReadOptions:
 def _column_names(value: Any) -> dict[str, tuple[str, ...]]:
     if isinstance(value, str):
         pairs = [part.partition("=") for part in value.split(",")]
-        value = {role.strip(): names.split("+") if role.strip() == "choices" else names for role, _, names in pairs}
+        value = {role.strip(): names.split("+") if role.strip() in _JOINED else names for role, _, names in pairs}
     if isinstance(value, Mapping) and value and value.keys() <= {"question", "choices", "answer", "subject"}:
         names = {
-            role: tuple(name) if role == "choices" and isinstance(name, list | tuple) else (name,)
+            role: tuple(name) if role in _JOINED and isinstance(name, list | tuple) else (name,)
             for role, name in value.items()
         }
         if all(group and all(map(_is_name, group)) for group in names.values()):
@@ -141,10 +143,13 @@ def _is_delimiter(value: Any) -> bool:
     return isinstance(value, str) and (value in _TAB or (len(value) == 1 and value not in '"\r\n'))
 
 
+_JOINED = ("question", "choices")  # may be several columns
 _TAB = ("tab", "\\t")
 _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(("data_revision", "language", "sheet", "shots_sheet"), ("a name", _is_name)),
-    **dict.fromkeys(("sound_only", "header", "ragged_rows"), ("True or False", lambda v: isinstance(v, bool))),
+    **dict.fromkeys(
+        ("sound_only", "header", "ragged_rows", "skip_bad_rows"), ("True or False", lambda v: isinstance(v, bool))
+    ),
     "answer_base": ("0 or 1", lambda value: type(value) is int and value in (0, 1)),
     "answer_format": ("'letter' or 'text'", lambda value: value in ("letter", "text")),
     "delimiter": ("one character or 'tab'", _is_delimiter),

@@ -1,7 +1,7 @@
 """What every reader produces."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -27,3 +27,6 @@ class QuestionSet:
     categories: Mapping[str, str]  # by subject; a subject with none is absent
     subcategories: Mapping[str, str]
     warnings: tuple[str, ...] = ()  # raised while reading, and saved with a result
+    sizes: Mapping[str, int] = field(default_factory=dict)  # by subject, before any limit or subset
+    reading: str = ""  # one line on how it was read
+    skipped_rows: tuple[str, ...] = ()  # with what is wrong with each

@@ -15,6 +15,7 @@ class Record:
     place: str  # for messages: "quiz.csv, line 7"
     fields: Mapping[str, Any]
     hint: str = ""  # ends a message about this row's answer
+    problem: str = ""  # why it has no fields
 
 
 @dataclass(frozen=True)

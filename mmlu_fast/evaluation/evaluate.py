@@ -29,6 +29,8 @@ def evaluate(
     subjects: str | Sequence[str] | None = None,
     shots: int | None = None,
     limit: int | None = None,
+    subset: float | None = None,
+    seed: int = 0,
     protocol: ProtocolSource = "lm-eval",
     system_prompt: str | None = None,
     max_new_tokens: int | None = None,
@@ -62,6 +64,7 @@ def evaluate(
         subjects: names of subjects or categories; by default all.
         shots: how many; by default 5, or 0 where the protocol or the data has none.
         limit: only the first so many questions of each subject.
+        subset: a number or a fraction of the questions, drawn from each subject in proportion by `seed`.
         protocol: "lm-eval", "original", "continuation", "unifiedqa", "cot", or the path of a protocol's file.
         system_prompt: text that comes before the header, in place of the protocol's own.
         max_new_tokens: the most that are generated for an answer.
@@ -99,6 +102,8 @@ def evaluate(
         permute,
         system_prompt,
         max_new_tokens,
+        subset,
+        seed,
         data_options,
     )
     with Ranks(distributed) as ranks:

@@ -12,6 +12,7 @@ from importlib import metadata
 from mmlu_fast import __version__
 from mmlu_fast.errors import recorded_warnings, warn
 from mmlu_fast.evaluation.answers import answer_all
+from mmlu_fast.evaluation.progress import ProgressBar
 from mmlu_fast.evaluation.ranks import Ranks
 from mmlu_fast.evaluation.reference import Reference
 from mmlu_fast.evaluation.shared_run import SharedRun
@@ -19,6 +20,7 @@ from mmlu_fast.evaluation.task import Task
 from mmlu_fast.result import Result
 from mmlu_fast.results.record import Stats
 from mmlu_fast.scorers.scorer import Scorer, Submission
+from mmlu_fast.terminal import printable
 
 
 def run_task(
@@ -32,14 +34,20 @@ def run_task(
     started: float | None = None,
     reference: Reference | None = None,
     name: str | None = None,
+    training: tuple[str, int] | None = None,
 ) -> Result:
-    """`submission` is the task's prompts, if the scorer has already been given them."""
+    """`submission` is the task's prompts, if the scorer has already been given them.
+
+    `training` names the run that the model is a checkpoint of, and its step.
+    """
     started, is_shared = started or time.perf_counter(), output is not None or ranks.size > 1
     with ExitStack() as stack:
         warnings = stack.enter_context(recorded_warnings(task.data.warnings, silent=ranks.rank > 0))
         by_tokens = is_shared or reference is not None
         submission = submission or stack.enter_context(closing(scorer.submit(task.prompts, fingerprint=by_tokens)))
         task.announce()
+        if progress and ranks.rank == 0:
+            ProgressBar().note(printable(f"Read {task.data.reading}"))
         scorer.admit(submission)  # a budget that is too small is refused before any folder is made
         shared = None
         if is_shared:
@@ -54,7 +62,8 @@ def run_task(
         if shared and shared.finished:
             for message in shared.finished.warnings:
                 warn(message)
-            if (finished := replace(shared.finished, model=shared.finished.model.called(name))) != shared.finished:
+            model = shared.finished.model.called(name).at(training)
+            if (finished := replace(shared.finished, model=model)) != shared.finished:
                 shared.finish(finished)
             stats = replace(finished.stats, computed_tokens=0, seconds=time.perf_counter() - started)
             return Result.of(replace(finished, stats=stats))
@@ -78,7 +87,9 @@ def run_task(
             warn(message)
         result = Result(
             questions,
-            replace(scorer.identity(), fingerprint=shared.model.fingerprint if shared else None).called(name),
+            replace(scorer.identity(), fingerprint=shared.model.fingerprint if shared else None)
+            .called(name)
+            .at(training),
             replace(task.data_info, tokens_fingerprint=facts.fingerprint),
             task.settings,
             replace(

@@ -6,6 +6,8 @@ from contextlib import closing
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mmlu_fast.engine import Engine, EngineOptions, ModelHandle, QueryStream
 from mmlu_fast.errors import UsageError, check_count, recorded_warnings, warn
 from mmlu_fast.evaluation.progress import ProgressBar
@@ -25,7 +27,7 @@ class Likelihood(NamedTuple):
 def score(
     model: Any,
     tokenizer: Any,
-    pairs: Iterable[tuple[str, str]],
+    pairs: Iterable[tuple[Any, Any]],
     *,
     max_length: int | None = None,
     max_memory: int | str | None = None,
@@ -35,15 +37,37 @@ def score(
     """The log-probability of each continuation after its context, in order, by lm-eval's rules.
 
     What the pairs have in common is computed once. An empty context stands for the BOS (or else the EOS),
-    and an input longer than `max_length` loses its first tokens.
+    and an input longer than `max_length` loses its first tokens. Pairs of token ids are taken as they are, and need
+    no tokenizer.
     """
     check_count("max_length", max_length)
     pairs = list(pairs)
-    for number, pair in enumerate(pairs):
+    as_ids = bool(pairs) and isinstance(pairs[0], tuple | list) and not any(isinstance(own, str) for own in pairs[0])
+    queries = [_query_of(number, pair) for number, pair in enumerate(pairs)] if as_ids else []
+    for number, pair in enumerate(() if as_ids else pairs):
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)):
             raise UsageError(f"pair {number} must be two strings, a context and a continuation, not {pair!r:.80}")
-    engine = Engine(ModelHandle(model, tokenizer), EngineOptions(max_memory=max_memory, trust_hooks=trust_hooks))
-    return score_pairs(engine, pairs, max_length or engine.handle.context_length(), progress)
+    handle = ModelHandle(model, tokenizer, needs_tokenizer=not as_ids)
+    engine = Engine(handle, EngineOptions(max_memory=max_memory, trust_hooks=trust_hooks))
+    max_length = max_length or handle.context_length()
+    if not as_ids:
+        return score_pairs(engine, pairs, max_length, progress)
+    for query in queries:
+        query.check_lengths(max_length)
+    return [own for (own,) in score_queries(engine, queries, max_length, progress)]
+
+
+def _query_of(number: int, pair: Any) -> Query:
+    parts = [own.tolist() if hasattr(own, "tolist") else own for own in pair] if isinstance(pair, tuple | list) else []
+    arrays = [np.array(own) for own in parts if isinstance(own, list | tuple) and all(map(np.isscalar, own))]
+    if (
+        len(parts) != 2
+        or len(arrays) != 2
+        or not all(x.dtype.kind in "iu" and x.min() >= 0 and x.max() < 2**31 for x in arrays)
+    ):
+        raise UsageError(f"pair {number} must be two lists of token ids with neither empty, not {pair!r:.80}")
+    context = arrays[0].astype(np.int32)
+    return Query(number, f"pair {number}", context[:0], context, (tuple(arrays[1].tolist()),))
 
 
 def score_pairs(engine: Engine, pairs: Sequence[tuple[str, str]], max_length: int, progress: bool) -> list[Likelihood]:

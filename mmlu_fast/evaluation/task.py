@@ -10,7 +10,8 @@ from itertools import groupby
 from typing import Any, Self
 
 from mmlu_fast.data import Question, QuestionSet, load_questions
-from mmlu_fast.errors import ModelError, UsageError, check_count, recorded_warnings
+from mmlu_fast.data.positions import refers_to_positions
+from mmlu_fast.errors import ModelError, UsageError, check_count, recorded_warnings, warn
 from mmlu_fast.prompts.chat import chat_for
 from mmlu_fast.prompts.prompter import Prompter, settle_shots
 from mmlu_fast.prompts.protocols import PromptProtocol, ProtocolSource, find_protocol
@@ -37,6 +38,8 @@ class TaskOptions:
     permute: bool = False
     system_prompt: str | None = None
     max_new_tokens: int | None = None
+    subset: float | None = None
+    seed: int = 0
     data_options: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -65,6 +68,7 @@ class TaskOptions:
         if self.permute and not protocol.reader.permutes:
             raise UsageError(f"permute moves choices among letters, and the {protocol.name} protocol scores none")
         selection: dict[str, Any] = {"split": self.split, "subjects": self.subjects, "limit": self.limit}
+        selection |= {"subset": self.subset, "seed": self.seed}
         with recorded_warnings() as warned:
             data = load_questions(self.data, scheme=protocol.definition.categories, **selection, **self.data_options)
         prompter = Prompter(data, protocol, settle_shots(self.shots, protocol, data), None, self.system_prompt)
@@ -105,6 +109,8 @@ class Task:
             chat_date=chat.date if chat else None,
             logprobs=bool(options.logprobs) and not reader.generates,
             permute=bool(options.permute),
+            subset=len(data.questions) if options.subset else None,
+            seed=int(options.seed) if options.subset else None,
             system_prompt=options.system_prompt,
             # Release fe309a1's runs of unifiedqa record none, and must resume.
             max_new_tokens=None if not new_tokens or (overlaps and not options.max_new_tokens) else new_tokens,
@@ -118,6 +124,9 @@ class Task:
         self.prompts = PromptSet(self._groups, len(self.items), wanted, first_step, stop)
 
     def announce(self) -> None:
+        # They keep their numbers among the items all the same, as in the journals of release fe309a1.
+        if self.settings.permute and (fixed := sum(refers_to_positions(q.choices) for q in self.data.questions)):
+            warn(f'{fixed:,} questions have a choice such as "all of the above", and are left out of the rotations')
         if chat := self.prompter.chat:
             heading = self.protocol.heading(self.data.questions[0].subject, self.settings.system_prompt)
             chat.announce(has_header=bool(heading), reasons=self.protocol.reader.generates)
@@ -148,6 +157,9 @@ class Task:
             is_whole_test=data.is_whole_test,
             categories=dict(data.categories),
             subcategories=dict(data.subcategories),
+            sizes=dict(data.sizes),
+            reading=data.reading or None,
+            skipped_rows=data.skipped_rows or None,
         )
 
     def results(self, answers: Mapping[int, Answer]) -> tuple[QuestionResult, ...]:
@@ -160,7 +172,7 @@ class Task:
                 read[0]["kl"], read[0]["top_agrees"] = turns[0].divergence
                 if math.isnan(read[0]["kl"]):
                     raise ModelError(f"row {question.index} of {question.subject} has NaN logits in one of the models")
-            if self.settings.permute:
+            if self.settings.permute and not refers_to_positions(question.choices):
                 picks = enumerate(own["prediction"] for own in read)
                 read[0]["rotations"] = tuple(None if x is None else (x + turn) % len(read) for turn, x in picks)
             kept = tuple(logprobs) if logprobs and self.settings.logprobs else None

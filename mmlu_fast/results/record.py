@@ -51,6 +51,16 @@ class Score:
 
 
 @dataclass(frozen=True)
+class WholeEstimate:
+    """The accuracy on all the questions that a subset was drawn from."""
+
+    accuracy: float
+    stderr: float
+    interval: tuple[float, float]  # 95%
+    population: int
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     name: str
     parameters: int | None
@@ -61,6 +71,11 @@ class ModelInfo:
     weight_bytes: int | None = None
     given_as: str | None = None  # its hub name or path, where the caller chose its `name`
     server: str | None = None  # the URL that it was served at
+    series: str | None = None  # the training run that it is a checkpoint of
+    step: int | None = None
+
+    def at(self, training: tuple[str, int] | None) -> "ModelInfo":
+        return self if training is None else replace(self, series=training[0], step=training[1])
 
     def called(self, name: str | None) -> "ModelInfo":
         return self if name is None else replace(self, name=name, given_as=self.given_as or self.name)
@@ -95,6 +110,9 @@ class DataInfo:
     categories: dict[str, str]  # by subject; a subject with none is absent
     subcategories: dict[str, str]
     tokens_fingerprint: str | None = None  # of the tokens fed and scored; taken only with output=
+    sizes: dict[str, int] | None = None  # by subject, before any limit or subset
+    reading: str | None = None  # one line on how it was read
+    skipped_rows: tuple[str, ...] | None = None  # what was wrong with each
 
 
 @dataclass(frozen=True)
@@ -108,6 +126,8 @@ class Settings:
     chat_date: str | None = None  # the date given to a template that prints one
     logprobs: bool = True
     permute: bool = False
+    subset: int | None = None  # how many questions were drawn
+    seed: int | None = None
     system_prompt: str | None = None
     max_new_tokens: int | None = None
     definition: dict[str, Any] | None = None  # the protocol's templates and rules; `protocol=` takes it
@@ -191,6 +211,13 @@ class Record:
         )
 
     @property
+    def estimate(self) -> WholeEstimate | None:
+        """None without `subset`."""
+        if self.settings.subset is None or not self.data.sizes:
+            return None
+        return whole_estimate(self.accuracy, self.total.count, sum(self.data.sizes.values()))
+
+    @property
     def cut_off(self) -> int:
         """How many answers were stopped by their limit."""
         return sum(bool(q.cut_off) for q in self.questions)
@@ -223,6 +250,7 @@ class Record:
     @property
     def title(self) -> str:
         limit = f", first {self.settings.limit:,} of each subject" if self.settings.limit else ""
+        limit += f", a subset of {self.settings.subset:,} by seed {self.settings.seed}" if self.settings.subset else ""
         return f"{self.model.name} on {self.data.name}, {self.data.split} split{limit}: {self.setup}"
 
     @property
@@ -293,6 +321,20 @@ def sample_score(correct: int, count: int) -> Score:
     """One subject's accuracy with its sample standard error."""
     accuracy = correct / count
     return Score(accuracy, math.sqrt(accuracy * (1 - accuracy) / (count - 1)) if count > 1 else math.nan, count)
+
+
+def whole_estimate(accuracy: float, count: int, population: int) -> WholeEstimate:
+    """Wilson's interval, corrected for continuity and for the share that was seen. The strata only narrow the truth."""
+    if count >= population:
+        return WholeEstimate(accuracy, 0.0, (accuracy, accuracy), population)
+    worth, z = count * (population - 1) / (population - count), 1.959964  # as many draws with replacement
+
+    def bound(side: int) -> float:
+        share = min(max(accuracy + side / (2 * count), 0), 1)
+        spread = z * math.sqrt(share * (1 - share) / worth + z**2 / (4 * worth**2))
+        return min(max((share + z**2 / (2 * worth) + side * spread) / (1 + z**2 / worth), 0), 1)
+
+    return WholeEstimate(accuracy, math.sqrt(accuracy * (1 - accuracy) / worth), (bound(-1), bound(1)), population)
 
 
 def pooled_score(scores: Iterable[Score]) -> Score:

@@ -16,7 +16,7 @@ from mmlu_fast.results.record import Divergence, QuestionResult, Record, Score
 RESULT_FILE = "result.json"
 JOURNAL_FILE = "journal.jsonl"
 FORMAT = "mmlu-fast result"
-FORMAT_VERSION = 2  # version 1 with room for a null prediction, and written only where there is one
+FORMAT_VERSION = 2  # version 1 with room for nulls among the predictions and rotations; written only for those
 
 _INFINITIES = ("-inf", "inf")  # strict JSON has no numbers for them
 _ROUNDING = 1e-3  # far above float32's error in a softmax, and far below any real mistake
@@ -24,9 +24,10 @@ _LOGIT_ROUNDING = 0.125  # half a bfloat16 step at logits below 64, by which a l
 # Written only where set. A release that does not know them passes over them.
 _ADDED = (
     *("quantisation", "weight_bytes", "given_as", "server", "reference", "kl", "top_agrees", "cut_off", "missing"),
-    *("system_prompt", "max_new_tokens", "definition", "generated_tokens"),
+    *("system_prompt", "max_new_tokens", "definition", "generated_tokens", "series", "step", "subset", "seed"),
+    *("sizes", "reading", "skipped_rows"),
 )
-_OPTIONAL_OUTPUTS = ("probs", "logprobs", "prediction_norm", "rotations", "kl", "top_agrees", "cut_off")
+_OPTIONAL_OUTPUTS = ("probs", "logprobs", "prediction_norm", "kl", "top_agrees", "cut_off")
 
 
 class _Flaw(Exception):
@@ -99,7 +100,8 @@ def record_to_json(result: Record) -> str:
     """The stored form: ASCII, with the headline first and then one question a line."""
     try:
         _check(result)
-        version = 2 if any(None in (q.prediction, *(q.rotations or ())) for q in result.questions) else 1
+        nulls = any(None in (q.prediction, *(q.rotations or ())) for q in result.questions)
+        version = 2 if nulls or len({q.rotations is None for q in result.questions}) > 1 else 1
         head = {"format": FORMAT, "format_version": version, "summary": _summary(result)}
         head |= {name: value for name, value in _members(result).items() if name != "questions"}
         rows = ",\n".join(f"    {_dumps(question_record(question))}" for question in result.questions)
@@ -146,7 +148,10 @@ def _summary(result: Record) -> dict[str, Any]:
     def entry(score: Score) -> dict[str, Any]:
         return _members(score) | {"stderr": None if math.isnan(score.stderr) else score.stderr}
 
-    added = {"divergence": divergence_record(result.divergence)} if result.divergence else {}
+    added: dict[str, Any] = {"divergence": divergence_record(result.divergence)} if result.divergence else {}
+    if estimate := result.estimate:
+        low, high = estimate.interval
+        added["estimate"] = {"accuracy": estimate.accuracy, "stderr": estimate.stderr, "low": low, "high": high}
     return (
         entry(result.total)
         | added

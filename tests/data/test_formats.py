@@ -70,7 +70,7 @@ def test_every_way_of_saving_gives_the_same_questions(save, name):
     [
         (CLEAN.encode("cp1252"), "read as Windows-1252"),
         ("My quiz\n\n" + delimited(ROWS), "line 1: 'My quiz' is taken for a title"),
-        (delimited([[*HEADER, "passage"], *ROWS]), "does not see column 'passage'"),
+        (delimited([[*HEADER, "context"], *([*row, "Mars"] for row in ROWS)]), "does not see column 'context'"),
         (delimited([[*HEADER, "Option E (if any)"], *ROWS]), "is not a choice here"),
     ],
 )
@@ -299,7 +299,8 @@ def test_python_objects(tmp_path):
         assert read(data) == EXPECTED
     assert read(dataset.to_iterable_dataset()) == read(datasets.DatasetDict(train=dataset)) == EXPECTED
     assert read(dataset.select([2, 1])) == [EXPECTED[2], EXPECTED[1]]
-    found = load_questions(datasets.DatasetDict(test=dataset.select([0, 1]), dev=dataset.select([1])))
+    with pytest.warns(MMLUFastWarning, match="also a shot"):
+        found = load_questions(datasets.DatasetDict(test=dataset.select([0, 1]), dev=dataset.select([1])))
     assert [shot.text for shot in found.examples["general_knowledge"]] == [ROWS[1][0]]
     # The one answer is 2, whose base only the label's names can tell.
     labelled = dataset.cast_column("answer", datasets.ClassLabel(names=list("ABCD"))).select([0])

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
 
 from mmlu_fast.data import limits, load_questions
 from mmlu_fast.data.sources import hub as hub_module
@@ -105,6 +105,24 @@ def test_a_cache_filled_by_release_fe309a1_serves_offline(hub, monkeypatch):
     assert read("us/quiz") == EXPECTED
 
 
+def test_files_that_another_client_cached_without_a_listing_serve_offline(hub, monkeypatch):
+    publish(hub, "cais/mmlu", MMLU_FILES)
+    for name in list(MMLU_FILES)[:3]:
+        hf_hub_download("cais/mmlu", name, repo_type="dataset")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(MMLUFastWarning, match="cannot be shown to be whole"):
+        assert read("cais/mmlu") == EXPECTED
+
+
+@pytest.mark.parametrize("repo", ["us/empty", "us/absent"])
+def test_a_failed_load_leaves_a_sound_cache(hub, repo):
+    hub.publish("us/empty", OLD, {})
+    Path(constants.HF_HUB_CACHE).mkdir()
+    with pytest.raises(DataError):
+        load_questions(repo)
+    assert not scan_cache_dir(constants.HF_HUB_CACHE).warnings
+
+
 def test_a_branch_moves_and_a_commit_does_not(hub):
     hub.publish("us/quiz", OLD, {"test.csv": delimited(ROWS)})
     assert load_questions("us/quiz").source == f"us/quiz@{OLD}"
@@ -150,7 +168,7 @@ def test_mmlu_pro(hub):
         }
         return {"question": f"Q{number}", "options": options, "answer": answer, "category": category, **extra}
 
-    test = [row(1, list("qrstuvwxyz"), "J", "philosophy"), row(2, list("xyz"), "B", "computer science")]
+    test = [row(1, list("qrstuvwxyz"), "J", "philosophy"), row(2, ["x", " y", "z"], "B", "computer science")]
     validation = [row(3, ["x", "y", "z", "N/A", "N/A"], "C", "philosophy")]
     files = {"data/test-00000-of-00001.parquet": test, "data/validation-00000-of-00001.parquet": validation}
     repo = publish(hub, "TIGER-Lab/MMLU-Pro", {name: parquet(rows) for name, rows in files.items()})

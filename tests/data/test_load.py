@@ -114,8 +114,8 @@ def test_shots_with_subjects_serve_only_those(save):
 def test_flags_match_the_keywords(save):
     parser = argparse.ArgumentParser()
     add_data_flags(parser)
-    unset = dict.fromkeys([*DataOptions.__annotations__, "subjects", "limit"])
-    assert data_arguments(parser.parse_args([])) == {**unset, "data": "cais/mmlu", "split": "test"}
+    unset = dict.fromkeys([*DataOptions.__annotations__, "subjects", "limit", "subset"])
+    assert data_arguments(parser.parse_args([])) == {**unset, "data": "cais/mmlu", "split": "test", "seed": 0}
     path = save("7\tx\ty\tz\t2\n8\tx\ty\tz\t1\n")
     words = ["--data", str(path), "--no-header", "--answer-base", "0", "--delimiter", "tab", "--limit", "1"]
     found = load_questions(**data_arguments(parser.parse_args(words)))

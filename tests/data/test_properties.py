@@ -4,11 +4,19 @@ import json
 from contextlib import suppress
 from string import ascii_uppercase
 
-from hypothesis import given, settings
+import pytest
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from mmlu_fast.errors import MMLUFastError, MMLUFastWarning
 from tests.data.quiz import DICTS, HEADER, ROWS, delimited, json_lines, parquet, read, workbook
+
+
+@pytest.fixture(autouse=True)
+def marks_are_expected(monkeypatch):
+    """Drawn answers are often all A, or the one choice with a space."""
+    monkeypatch.setattr("mmlu_fast.data.load.warn_of_marks", lambda rows: None)
+
 
 cells = st.one_of(
     st.sampled_from(["None", "NA", "007", "1/2", "1.50", "true", "A", "0", "question", "[1, 2]"]),
@@ -47,6 +55,7 @@ def test_a_table_with_a_header_reads_back_however_it_is_saved(save, quiz, data):
 @settings(max_examples=120)
 @given(quiz=quizzes(widths=(4,)), delimiter=st.sampled_from(",;\t"))
 def test_a_table_without_a_header_reads_back(save, quiz, delimiter):
+    assume(any(choices[-1].strip() != choices[answer].strip() or answer == 3 for _, choices, answer in quiz))
     rows = [[f"Which {text}", *choices, ascii_uppercase[answer]] for text, choices, answer in quiz]
     assert read(save(delimited(rows, delimiter=delimiter))) == [(f"Which {q[0]}", *q[1:]) for q in quiz]
 

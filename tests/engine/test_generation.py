@@ -15,7 +15,7 @@ from tests.tiny import QUICK
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*count as wrong", "error:self-check", "error:.*please report")
 
-COT = QUICK | {"protocol": "cot", "subjects": ["anatomy"], "max_new_tokens": 5}
+COT = QUICK | {"protocol": "cot", "subjects": ["anatomy"], "max_new_tokens": 5, "max_length": 2048}
 QUICKLY = ("Llama, SmolLM2", "GPT-2", "Gemma 3", "Qwen3.5", "Mamba", "GPT-Neo")
 
 

@@ -1,7 +1,10 @@
+import math
+
 import pytest
 import transformers
 
-from mmlu_fast import evaluate
+from mmlu_fast import evaluate, load_result
+from mmlu_fast.cli import main
 from mmlu_fast.errors import MMLUFastError
 from mmlu_fast.integrations.trainer import MMLUCallback
 from mmlu_fast.prompts.prompter import Prompter
@@ -16,8 +19,9 @@ def make_trainer(tokenizer, folder, **arguments):
     rows = [{"input_ids": list(range(n, n + 9)), "labels": list(range(n, n + 9))} for n in range(4, 20)]
     return transformers.Trainer(
         make_model("llama", attention_dropout=0.3),
-        transformers.TrainingArguments(folder, **steps, **quiet, **arguments),
+        transformers.TrainingArguments(folder, **steps | quiet | arguments),
         train_dataset=rows,
+        eval_dataset=rows[:2],
         processing_class=tokenizer,
     )
 
@@ -51,3 +55,36 @@ def test_logs_every_n_steps_and_leaves_training_alone(tokenizer, tmp_path, monke
 def test_a_mistake_shows_before_training(tokenizer, tmp_path, options):
     with pytest.raises(MMLUFastError, match=r"every|anatomy"):
         MMLUCallback(make_trainer(tokenizer, tmp_path), data="sample", **options)
+
+
+def test_the_start_and_the_end_are_scored_and_saved(tokenizer, tmp_path):
+    trainer = make_trainer(tokenizer, tmp_path, eval_on_start=True, max_steps=5)
+    start = evaluate(trainer.model, tokenizer, data="sample", subset=12, shots=1, progress=False)
+    trainer.add_callback(MMLUCallback(trainer, 3, data="sample", subset=12, shots=1, output=tmp_path / "mmlu"))
+    trainer.train()
+    logprobs = logged(trainer, "eval_not_mmlu_logprob")
+    assert list(logprobs) == [0, 3, 5] == [load_result(tmp_path / f"mmlu/step-{n}").model.step for n in logprobs]
+    assert logprobs[0] == pytest.approx(sum(math.log(q.probs[q.answer]) for q in start.questions) / 12, abs=1e-4)
+    assert logged(trainer, "eval_not_mmlu_stderr")[0] == start.estimate.stderr
+    assert main(["report", str(tmp_path / "mmlu"), "-o", str(tmp_path / "r.html"), "--mistakes", "0"]) == 0
+    assert "Accuracy against the step" in (tmp_path / "r.html").read_text()
+
+
+@pytest.mark.parametrize("every", [None, 100])
+def test_it_chooses_the_best_model_and_stops_early(tokenizer, tmp_path, every):
+    best = {"metric_for_best_model": "quiz_logprob", "load_best_model_at_end": True, "max_steps": 30}
+    steps = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    trainer = make_trainer(tokenizer, tmp_path, **best, **steps)
+    trainer.add_callback(transformers.EarlyStoppingCallback(2))  # before ours, as Trainer(callbacks=...) puts it
+    trainer.add_callback(callback := MMLUCallback(trainer, every, name="quiz", **QUESTIONS))
+    trainer.train()
+    logprobs, state = logged(trainer, "eval_quiz_logprob"), trainer.state
+    assert state.best_metric == max(logprobs.values()) == logprobs[state.best_global_step]
+    assert state.global_step == state.best_global_step + 2 < 30 and callback.result.model.step == state.best_global_step
+    assert trainer.evaluate()["eval_quiz_logprob"] == pytest.approx(state.best_metric, abs=1e-5)
+
+
+def test_a_best_metric_that_will_never_come_is_refused_at_once(tokenizer, tmp_path):
+    trainer = make_trainer(tokenizer, tmp_path, metric_for_best_model="mmlu_accuracy")
+    with pytest.raises(MMLUFastError, match="logs eval_not_mmlu_accuracy"):
+        MMLUCallback(trainer, 2, **QUESTIONS)

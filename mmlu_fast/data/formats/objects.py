@@ -26,7 +26,7 @@ def object_records(items: Placed, settings: ReadOptions) -> Iterator[Record]:
             lines = [Line(place, _expect(list | tuple, item, place)) for place, item in everything]
             yield from grid_records(lines, settings)
         else:
-            yield from (Record(place, _fields(item, place)) for place, item in everything)
+            yield from (_record(place, item) for place, item in everything)
 
 
 def unwrap(value: Mapping[Any, Any], name: str, place: str) -> Placed:
@@ -43,9 +43,9 @@ def unwrap(value: Mapping[Any, Any], name: str, place: str) -> Placed:
     if parts and all(isinstance(part, list) and not part for part in parts):
         return []
     lists = [key for key, part in value.items() if _holds_objects(part)]
-    if len(lists) > 1:
+    if len(lists) > 1 and not _is_one_question(value):
         raise DataError(f"{name} has several lists ({', '.join(map(str, lists))}); keep one in each file")
-    if lists and not is_header(list(value), ReadOptions({})):
+    if lists and not is_header(list(value), ReadOptions({})) and not _is_one_question(value):
         subject = {"subject": value["subject"]} if "subject" in value else {}
         return numbered(({**subject, **item} if isinstance(item, Mapping) else item for item in value[lists[0]]), name)
     if parts and all(isinstance(part, Mapping) for part in parts):
@@ -53,15 +53,23 @@ def unwrap(value: Mapping[Any, Any], name: str, place: str) -> Placed:
     return [(place, value)]
 
 
+def _is_one_question(value: Mapping[Any, Any]) -> bool:
+    return isinstance(value.get("question"), str | Mapping)
+
+
 def _holds_objects(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 
-def _fields(item: Any, place: str) -> Mapping[str, Any]:
+def _record(place: str, item: Any) -> Record:
     if isinstance(item, Question):
         answer = f"({chr(ord('A') + item.answer)})"
-        return {"subject": item.subject, "question": item.text, "choices": item.choices, "answer": answer}
-    return {str(key): value for key, value in _expect(Mapping, item, place).items()}
+        return Record(
+            place, {"subject": item.subject, "question": item.text, "choices": item.choices, "answer": answer}
+        )
+    if not isinstance(item, Mapping):
+        return Record(place, {}, problem=f"expected a question with its choices and answer, not {quoted(str(item))}")
+    return Record(place, {str(key): value for key, value in item.items()})
 
 
 def _expect(kind: Any, item: Any, place: str) -> Any:

@@ -27,7 +27,7 @@ FAMILY = (
         "b189ec765aa7ed75c8acfea42df31fdae71f97be",
         shots_split="validation",
         has_mmlu_subjects=False,
-        quirks=Quirks(padding="N/A"),
+        quirks=Quirks(padding="N/A", strips_choices=True),  # a stray space nearly always marks the right one
     ),
     Member("edinburgh-dawg/mmlu-redux-2.0", "MMLU-Redux 2.0", "372ea425445d51e1ba1188c56e5e893f8138621f"),
     Member("CohereLabs/Global-MMLU", "Global-MMLU", "0e619dbeb34206cd48705a1a0ea7fb21cae09993", quirks=_LOST_NONE),

@@ -45,7 +45,9 @@ def hub_files(repo: str, revision: str | None, pinned: str | None, argument: str
         try:
             listing = ask(wanted)
         except _UnreachableError:
-            if (listing := listing or (None if revision else _cached_listing(repo, "main"))) is None:
+            revisions = [wanted] if revision else [wanted, "main"]
+            found = (look(repo, own) for look in (_cached_listing, _cached_files) for own in revisions)
+            if (listing := listing or next(filter(None, found), None)) is None:
                 raise
     commit = listing.commit
     if pinned and not revision and commit != pinned:
@@ -109,6 +111,19 @@ def _cached_listing(repo: str, revision: str) -> _Listing | None:
         earlier = Path(constants.HF_HUB_CACHE, "datasets--" + repo.replace("/", "--"), "mmlu_fast")
         return _Listing(**json.loads((earlier / f"{quote(revision, safe='')}.json").read_bytes()))
     return None
+
+
+def _cached_files(repo: str, revision: str) -> _Listing | None:
+    """Older clients keep the files with no listing."""
+    from huggingface_hub import constants
+
+    root = Path(constants.HF_HUB_CACHE, "datasets--" + repo.replace("/", "--"))
+    commit = (root / "refs" / revision).read_text().strip() if (root / "refs" / revision).is_file() else revision
+    folder = root / "snapshots" / commit
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    if sizes:
+        warn(f"the cache has no listing of {repo}, so its download cannot be shown to be whole. Check the count")
+    return _Listing(commit, sizes) if sizes else None
 
 
 def _first_line(error: Exception) -> str:

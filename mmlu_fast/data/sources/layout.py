@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePath, PurePosixPath
 
 from mmlu_fast.data.formats import SUFFIXES, file_records
 from mmlu_fast.data.options import ReadOptions, named
-from mmlu_fast.data.sources.source import File, Part, split_name
+from mmlu_fast.data.sources.source import File, Part
+from mmlu_fast.data.splits import split_name
 from mmlu_fast.data.subjects import mmlu_subjects
 from mmlu_fast.errors import DataError, UsageError, warn
 
@@ -17,6 +18,8 @@ Splits = dict[str, Callable[[], Sequence[Part]]]
 _SPLIT = "auxiliary_train|test|dev|val|valid|validation|train"
 _SPLIT_ALONE = re.compile(rf"({_SPLIT})(?:-[0-9]+(?:-of-[0-9]+.*)?)?", re.I)
 _SUBJECT_AND_SPLIT = re.compile(r"(.+)_(test|dev|val|validation)", re.I)
+_SHARD = re.compile(r"(?:data|part|shard|chunk)?[-_]?[0-9]+(?:-of-[0-9]+.*)?", re.I)
+_UNREADABLE = (".xls", ".ods", ".numbers", ".docx")  # which may well hold questions
 _LANGUAGE = re.compile(r"(?:mmlu_)?((?:[a-z]{2}|fil)(?:[-_][a-z]{2})?)", re.I)
 _NOT_DATA = re.compile(r"(^|/)(\.[^./]|~\$|__MACOSX/)|(^|/)(dataset_infos?|dataset_dict|state)\.json$")
 
@@ -28,6 +31,7 @@ class _Entry:
     split: str | None
     subject: str | None
     language: str | None
+    own_name: str | None  # of its file, where that says nothing else
 
     @property
     def is_table(self) -> bool:
@@ -50,30 +54,54 @@ def tree_parts(files: Mapping[str, File], place: str, settings: ReadOptions) -> 
     language = _choose_language(sorted({entry.language for entry in tables if entry.language}), place, settings)
     tables = [entry for entry in tables if not language or entry.language == language]
     # cais/mmlu has every question twice: under its subject and under all/.
-    tables = [entry for entry in tables if entry.path.parent.name == "all" and entry.split] or tables
+    if whole := [entry for entry in tables if entry.path.parent.name == "all" and entry.split and not entry.subject]:
+        tables = [entry for entry in tables if entry in whole or entry.subject not in mmlu_subjects()]
     by_split: dict[str, list[_Entry]] = {}
     has_test = any(entry.split == "test" for entry in tables)
     for entry in tables:
         if entry.split or not has_test:
             by_split.setdefault(entry.split or "test", []).append(entry)
-    strays = [entry for entry in entries if not entry.language and bool(entry.split) != entry.is_table]
-    splits: Splits = {split: partial(_parts, group, strays, split, settings) for split, group in by_split.items()}
+    strays = [
+        entry
+        for entry in entries
+        if (not language or entry.language in (None, language)) and _is_stray(entry, has_test)
+    ]
+    subjects = {entry.own_name for group in by_split.values() if _name_subjects(group) for entry in group}
+    splits: Splits = {}
+    for split, group in by_split.items():
+        group = [replace(x, subject=x.subject or (x.own_name if x.own_name in subjects else None)) for x in group]
+        splits[split] = partial(_parts, group, strays, split, settings)
     return splits, language
+
+
+def _is_stray(entry: _Entry, has_test: bool) -> bool:
+    """Whether it may hold questions, and is in no split."""
+    if entry.is_table:
+        return has_test and not entry.split
+    return bool(entry.split) or entry.path.suffix.lower() in _UNREADABLE
+
+
+def _name_subjects(group: Sequence[_Entry]) -> bool:
+    """Whether a split has a file for each subject."""
+    return len({entry.own_name for entry in group} - {None}) > 1
 
 
 def _entry(name: str, file: File) -> _Entry:
     path = PurePosixPath(name.removesuffix(".gz"))
     folders = list(reversed(path.parent.parts))
     if match := _SUBJECT_AND_SPLIT.fullmatch(path.stem):
-        subject, word = match[1], match[2]
+        subject, word, own = match[1], match[2], None
     else:
-        subject = next((part for part in (path.stem, *folders) if part in mmlu_subjects()), None)
+        is_nameless = any(form.fullmatch(path.stem) for form in (_SPLIT_ALONE, _SHARD))
+        own = None if is_nameless else re.sub(r"^[a-z]*mmlu[-_](?=.)", "", path.stem, flags=re.I)
+        subject = next((part for part in (own, *folders) if part in mmlu_subjects()), None)
         word = next((found[1] for part in (path.stem, *folders) if (found := _SPLIT_ALONE.fullmatch(part))), None)
     tagged = [*folders, path.stem] if path.stem.startswith("mmlu_") else folders
     language = next((found[1] for part in tagged if (found := _LANGUAGE.fullmatch(part))), None)
+    own = None if own == language else own
     if subject and language and subject.lower() == language.lower():  # cs/cs_test.csv
         language = None
-    return _Entry(path, file, split_name(word) if word else None, subject, language)
+    return _Entry(path, file, split_name(word) if word else None, subject, language, own)
 
 
 def _choose_language(languages: Sequence[str], place: str, settings: ReadOptions) -> str | None:
@@ -107,14 +135,11 @@ def _parts(entries: Sequence[_Entry], strays: Sequence[_Entry], split: str, sett
                 f"{other.file.name} and {entry.file.name} may be two versions of the same {split} questions; "
                 f"give {named('data')} the one file or folder that you mean"
             )
-    folders = {entry.path.parent for entry in entries}
-    skipped = [
-        stray.file.name
-        for stray in strays
-        if stray not in entries and stray.path.parent in folders and (stray.split or "test") == split
-    ]
-    if skipped:
-        warn(f"not read as part of the {split} split, for its name or type: {', '.join(skipped[:5])}")
+    if all(entry.subject in mmlu_subjects() for entry in entries):  # copies of MMLU have lists of their own nearby
+        strays = [stray for stray in strays if stray.path.parent in {entry.path.parent for entry in entries}]
+    if skipped := [stray.file.name for stray in strays if (stray.split or "test") == split]:
+        more = f" and {len(skipped) - 5} more" if len(skipped) > 5 else ""
+        warn(f"not read as part of the {split} split, for its name or type: {', '.join(skipped[:5])}{more}")
     return [_part(entry.file, entry.subject, settings) for entry in entries]
 
 

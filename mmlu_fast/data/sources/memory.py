@@ -9,10 +9,9 @@ from mmlu_fast.data.formats.columnar import batch_records
 from mmlu_fast.data.formats.objects import numbered, object_records, unwrap
 from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.records import Record
-from mmlu_fast.data.sources.source import Part, Source, split_name
+from mmlu_fast.data.sources.source import Part, Source
+from mmlu_fast.data.splits import SPLITS, split_name
 from mmlu_fast.errors import UsageError
-
-_SPLITS = {"test", "dev", "validation", "train"}
 
 
 def memory_source(data: Any, settings: ReadOptions, argument: str) -> Source:
@@ -27,7 +26,7 @@ def memory_source(data: Any, settings: ReadOptions, argument: str) -> Source:
             )
         return [Part(label, partial(_records, table, label, settings))]
 
-    if isinstance(data, Mapping) and _SPLITS & {split_name(str(key)) for key in data}:
+    if isinstance(data, Mapping) and SPLITS & {split_name(str(key)) for key in data}:
         splits = {split_name(str(key)): partial(parts, data[key], f"{argument}[{key!r}]") for key in data}
         return Source(name, "memory", splits, settings, is_single=len(splits) == 1)
     return Source(name, "memory", {"test": partial(parts, data, argument)}, settings, is_single=True)

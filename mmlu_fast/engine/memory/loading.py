@@ -55,6 +55,9 @@ def load_whole(
         model = _with_transformers(checkpoint, skeleton, quiet)
         if checkpoint.quantisation:
             _convert_what_is_not_quantised(model, skeleton, asked)
+    if checkpoint.adapter_vocabulary:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            model.resize_token_embeddings(checkpoint.adapter_vocabulary)
     model = with_adapter(model, checkpoint) if checkpoint.adapter else model
     checkpoint.require_unchanged()
     return model

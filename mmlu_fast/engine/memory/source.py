@@ -86,6 +86,8 @@ class WeightSource:
                 return "a loaded model streams only from plain float weights on the CPU"
         elif checkpoint.format and checkpoint.needs_its_library:
             return f"its format, {checkpoint.format.name}, is one that only its own library reads"
+        elif checkpoint.adapter_vocabulary:
+            return "its adapter has resized the embeddings; merge it and save the model"
         elif not from_config and not checkpoint.tensors:
             return "its weights are not in safetensors files"
         return None

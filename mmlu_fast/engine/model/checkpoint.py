@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -159,6 +160,19 @@ class Checkpoint:
         """The tensors, with those that make one packed weight taken together."""
         with explained(f"read the weights of {self.name}"):
             return unpacked(self.tensors, self.quantisation)
+
+    @cached_property
+    def adapter_vocabulary(self) -> int | None:
+        """The size of a vocabulary that was resized for an adapter. peft then saves the embeddings whole."""
+        if not self.adapter or (path := self.adapter_files[1]) is None:
+            return None
+        with explained(f"read the adapter {self.adapter[0]}"):
+            tensors = (
+                read_header(path) if path.suffix == ".safetensors" else torch.load(path, "meta", weights_only=True)
+            )
+        whole = r"\.(embed_tokens|wte|embed_in|word_embeddings|shared|lm_head|embed_out)(\.base_layer)?\.weight$"
+        rows = {tensor.shape[0] for name, tensor in tensors.items() if re.search(whole, name)}
+        return max(rows - {self.config.get_text_config(decoder=True).vocab_size}, default=None)
 
     def _cached(self, shard: str) -> bool:
         return isinstance(try_to_load_from_cache(self.name, shard, revision=self.commit), str)

@@ -30,17 +30,19 @@ class ModelHandle:
         revision: str | None = None,
         trust_remote_code: bool = False,
         download: bool = True,
+        needs_tokenizer: bool = True,
     ) -> None:
         self.checkpoint: Checkpoint | None = None
         self.loaded: LanguageModel | None = None
         self._tokenizer_is_a_guess = False
+        self.tokenizer: Any
         if isinstance(model, str | os.PathLike):
             self.name = os.fspath(model)
             checkpoint: Checkpoint
             if self.name.endswith(".gguf") and not os.path.isdir(self.name):
                 checkpoint = GgufCheckpoint(self.name, revision)
                 with _advising_a_tokenizer():
-                    tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
+                    tokenizer = checkpoint.tokenizer() if tokenizer is None and needs_tokenizer else tokenizer
             else:
                 checkpoint = Checkpoint(self.name, revision, trust_remote_code, download)
             self.checkpoint = checkpoint
@@ -50,10 +52,16 @@ class ModelHandle:
         else:
             self.loaded = LanguageModel(model)
             self.config, source = self.loaded.config, self.loaded.config.name_or_path
-            self.name = source or type(self.loaded.base).__name__
+            self.name = source or type(self.loaded.base if self.loaded.bare is None else self.loaded.bare).__name__
             commits = possible_commits(self.loaded) if source and not os.path.isdir(source) else None
             self.revision = revision = revision or (commits[0] if commits and len(commits) == 1 else None)
             self._tokenizer_is_a_guess = tokenizer is None and commits is not None and not revision
+        if not needs_tokenizer:
+            self.tokenizer, self._tokenizer_is_a_guess = (
+                None if isinstance(tokenizer, str | os.PathLike) else tokenizer,
+                False,
+            )
+            return
         if isinstance(tokenizer, str | os.PathLike):
             source, revision, tokenizer = os.fspath(tokenizer), None, None
         self.tokenizer = _load_tokenizer(source, revision, trust_remote_code) if tokenizer is None else tokenizer
@@ -100,7 +108,10 @@ class ModelHandle:
     @property
     def vocabulary_size(self) -> int:
         weight = getattr(self.loaded.embedding, "weight", None) if self.loaded else None
-        return len(weight) if isinstance(weight, torch.Tensor) else self.config.get_text_config(decoder=True).vocab_size
+        stated = (self.checkpoint and self.checkpoint.adapter_vocabulary) or self.config.get_text_config(
+            decoder=True
+        ).vocab_size
+        return len(weight) if isinstance(weight, torch.Tensor) else stated
 
     def vocabulary_difference(self, other: "ModelHandle") -> str | None:
         """Why the two models' logits cannot be compared one for one."""

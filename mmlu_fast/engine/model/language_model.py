@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from mmlu_fast.engine.model.bare_module import BareModel
 from mmlu_fast.engine.model.precision import real_precision
 from mmlu_fast.engine.runtime.devices import dtype_name, without_cudnn_attention
 from mmlu_fast.engine.runtime.failures import Failure, trial
@@ -24,9 +25,7 @@ class LanguageModel:
     def __init__(self, model: Any, device: torch.device | None = None, adapter: dict[str, Any] | None = None) -> None:
         """`adapter` is the config of one that a skeleton will be given once it is loaded."""
         if not isinstance(model, nn.Module):
-            raise ModelError(
-                f"the model must be a transformers model, a hub name or a folder, not {type(model).__name__}"
-            )
+            raise ModelError(f"the model must be a torch module, a hub name or a folder, not {type(model).__name__}")
         if any(_is_sharded(module) for module in model.modules()):
             raise ModelError("the model's weights are sharded across processes; save a checkpoint and evaluate that")
         self.outermost, self._coming_adapters = model, [adapter] if adapter else []
@@ -36,10 +35,12 @@ class LanguageModel:
             _unwrapped(self.module.get_base_model()) if hasattr(self.module, "get_base_model") else self.module
         )
         if not hasattr(self.base, "can_generate") or not self.base.can_generate():
-            raise ModelError(
-                f"{type(self.base).__name__} does not predict the next token. Load the model with "
-                "AutoModelForCausalLM or AutoModelForSeq2SeqLM"
-            )
+            if type(self.base).__module__.startswith("transformers."):
+                raise ModelError(
+                    f"{type(self.base).__name__} does not predict the next token. Load the model with "
+                    "AutoModelForCausalLM or AutoModelForSeq2SeqLM"
+                )
+            self.base = self.module = self._called = BareModel(self._called)
         self.config = self.base.config
         self.text_config = self.config.get_text_config(decoder=True)
         self.embedding = self.base.get_input_embeddings()
@@ -47,6 +48,11 @@ class LanguageModel:
         self.dtype: torch.dtype = next(
             p.dtype for p in (*self.embedding.parameters(), *self.base.parameters()) if p.is_floating_point()
         )
+
+    @property
+    def bare(self) -> nn.Module | None:
+        """The caller's module, if it is not one of transformers' kind."""
+        return self.base.module if isinstance(self.base, BareModel) else None
 
     @property
     def encoder_decoder(self) -> bool:

@@ -17,6 +17,7 @@ from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.engine.runtime.failures import Unsupported, trial
 from mmlu_fast.engine.runtime.tasks import while_running
 from mmlu_fast.engine.waves import ExecutionPath, Job
+from mmlu_fast.errors import ModelError
 from mmlu_fast.kernels.backends import upload
 
 
@@ -98,8 +99,13 @@ class Batch:
         rows = np.repeat(np.arange(len(sequences)), requests.read_counts[sequences])
         # Counted from the right, since a cached prefix is missing on the left, or an adapter adds tokens there.
         columns = reads - (requests.first_read[sequences + 1] + lengths.max() - lengths)[rows]
-        taken = self.path.head.take(self.resume, lambda x: x[upload(rows, x.device), upload(columns, x.device)])
-        return [HeadInput(reads, taken)]
+
+        def select(states: Tensor) -> Tensor:
+            if states.shape[1] < -columns.min():
+                raise ModelError("the model gives logits for its last token only, so it cannot score several tokens")
+            return states[upload(rows, states.device), upload(columns, states.device)]
+
+        return [HeadInput(reads, self.path.head.take(self.resume, select))]
 
     def tensors(self) -> dict[str, Tensor]:
         return tensors_among(self._call.values()) if self._call else {}

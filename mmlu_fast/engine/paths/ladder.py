@@ -52,6 +52,8 @@ class Ladder:
 
     def rule_out(self, longest: int) -> None:
         """Step down as far as can be told without running the model."""
+        if self._structure.bare is not None:
+            self._go_to("own", Unsupported("it is not a transformers model"))
         for code in self._foreign:
             if not self._trusted:
                 self._go_to("own", Unsupported(f"it has {code.description}"))
@@ -69,6 +71,8 @@ class Ladder:
 
     def leave_the_tree(self) -> None:
         """For generating, which goes on from the model's own cache."""
+        if self._structure.bare is not None:
+            raise ModelError("only a transformers model can generate; use a protocol that scores the choices")
         self._go_to("cached", Unsupported("it generates"))
 
     def assume_alike(self, first_alike: Sequence[int]) -> None:
@@ -77,7 +81,7 @@ class Ladder:
 
     def announce(self) -> None:
         announce_slow_delta_rule(self._structure, self._device)
-        if self._foreign and not self._trusted:
+        if self._foreign and not self._trusted and self._structure.bare is None:
             more = f" and {len(self._foreign) - 1} more" if len(self._foreign) > 1 else ""
             warn(
                 f"the model has {self._foreign[0].description}{more}. Such code may depend on a token's row, so "

@@ -1,0 +1,171 @@
+"""Layouts that public question sets have. The rows are model-written."""
+
+import json
+import re
+
+import pytest
+
+from mmlu_fast.data import load_questions
+from mmlu_fast.data.positions import refers_to_positions
+from mmlu_fast.errors import DataError, MMLUFastWarning
+from tests.data.quiz import DICTS, EXPECTED, HEADER, ROWS, content, delimited, json_lines, parquet, read
+
+BEES = [("What do bees make?", ("milk", "honey"), 1)]
+ASKED, TWO = {"question": BEES[0][0]}, ["milk", "honey"]
+LAYOUTS = {
+    "ARC": ASKED | {"id": "x1", "choices": {"text": TWO, "label": ["A", "B"]}, "answerKey": "B"},
+    "ARC, numbered": ASKED | {"choices": {"text": TWO, "label": ["1", "2"]}, "answerKey": "2"},
+    "labels out of order": ASKED | {"choices": {"text": TWO, "label": ["B", "A"]}, "answerKey": "A"},
+    "CommonsenseQA": {
+        "answerKey": "B",
+        "question": {"stem": BEES[0][0], "choices": [{"label": "A", "text": "milk"}, {"label": "B", "text": "honey"}]},
+    },
+    "a list of objects": ASKED | {"choices": [{"text": text} for text in TWO], "answer": "B"},
+    "AGIEval": ASKED | {"passage": None, "options": ["(A)milk", "(B)honey"], "label": "B", "answer": None},
+    "AQuA": ASKED | {"options": ["A)milk", "B)honey"], "correct": "B", "rationale": "Bees are known for it."},
+    "a labelled answer": ASKED | {"options": ["A. milk", "B. honey"], "answer": "B. honey"},
+    "MedMCQA": ASKED | {"opa": "milk", "opb": "honey", "cop": "b", "choice_type": "single", "exp": "They just do so."},
+    "MedQA": ASKED | {"options": {"A": "milk", "B": "honey"}, "answer": "honey", "answer_idx": "B"},
+    "HellaSwag": {"ctx": BEES[0][0], "ctx_a": "What do bees", "endings": TWO, "label": "B", "split": "val"},
+    "TruthfulQA": ASKED | {"mc1_targets": {"choices": TWO, "labels": [0, 1]}},
+    "a label that is no answer": ASKED | {"choices": TWO, "answer": "B", "label": "easy"},
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("write", [json_lines, json.dumps, parquet])
+def test_a_common_layout_needs_no_option(save, name, write):
+    assert read(save(write([LAYOUTS[name]]), "quiz")) == BEES
+
+
+def test_a_letter_settles_a_text_that_fits_two_choices():
+    row = ASKED | {"options": ["wax", "honey", "honey"], "answer": "honey", "answer_idx": "C"}
+    assert read([row])[0][2] == 2
+
+
+def test_initials_in_a_few_rows_are_not_labels():
+    row = {"question": "Who?", "choices": ["A. Lincoln", "B. Franklin"], "answer": 0}
+    assert read([*DICTS, row])[-1][1] == ("A. Lincoln", "B. Franklin")
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (delimited([[*HEADER[:-1], "correct", "label"], *([*r[:-1], i % 2, r[-1]] for i, r in enumerate(ROWS))]), None),
+        (delimited([f"q{i}", "misc", *row] for i, row in enumerate([["Why so?", *ROWS[0][1:]]])), None),
+        (delimited([*row[:-1], "A", row[-1]] for row in [["Why?", "north", "south", "east", "B"]]), None),
+        (delimited([["Why?", "north", "south", "south", "B"], ["How?", "up", "down", "up", "A"]]), None),
+        (json_lines([LAYOUTS["TruthfulQA"] | {"mc2_targets": {"choices": TWO, "labels": [1, 1]}}]), BEES),
+    ],
+    ids=["two answer columns", "ids", "a second letter", "the answer's text", "two lists of choices"],
+)
+def test_two_readings_that_disagree_name_an_option_that_works(save, data, expected):
+    with pytest.raises(DataError, match="line") as refusal:
+        read(save(data))
+    found = read(save(data), columns=re.findall(r"columns='([^']+)'", str(refusal.value))[-1])
+    assert found == expected or found in (
+        EXPECTED,
+        [("Why so?", *EXPECTED[0][1:])],
+        [("Why?", ("north", "south", "east"), 1)],
+        [("Why?", ("north", "south"), 1), ("How?", ("up", "down"), 0)],
+    )
+
+
+def test_text_that_may_belong_to_the_question_is_named_and_can_be_joined():
+    row = ASKED | {"story": {"text": "Bees live in a hive."}, "choices": TWO, "answer": "B"}
+    with pytest.warns(MMLUFastWarning, match=r"does not see column 'story.text'.*question=story.text\+question"):
+        assert read([row]) == BEES
+    for columns in ("question=story.text+question", {"question": ["story.text", "question"]}):
+        assert read([row], columns=columns)[0][0] == "Bees live in a hive.\nWhat do bees make?"
+    with pytest.warns(MMLUFastWarning, match="'passage' is put before the question"):
+        assert read([LAYOUTS["AGIEval"] | {"passage": "Hives."}])[0][0] == "Hives.\nWhat do bees make?"
+    assert read([{"a+b": "Sum?", "choices": TWO, "answer": "B"}], columns="question=a+b")[0][0] == "Sum?"
+
+
+def test_a_column_of_splits_chooses_the_rows(save):
+    splits = ["test", "Test", "train", "dev"]
+    rows = [[*row, split] for row, split in zip(ROWS, splits, strict=True)]
+    path = save(delimited([[*HEADER, "split"], *rows, ["Unanswered?", "x", "y", "", "", "", "train"]]))
+    with pytest.warns(MMLUFastWarning, match="left out are"):
+        found = load_questions(path, shots_data=path)
+        assert read(path, split="dev") == content(found.examples["general_knowledge"]) == EXPECTED[3:]
+    assert content(found.questions) == EXPECTED[:2]
+    with pytest.raises(DataError, match=r"no validation rows.*--split"):
+        read(path, split="val")
+
+
+def test_a_file_names_its_subject_and_shots_never_cross(save, tmp_path):
+    for number, name in enumerate(["anatomy", "beekeeping", "weaving"]):
+        save(delimited(ROWS[:2]), f"set/test/{name}.csv")
+        save(delimited(ROWS[2 + number : 3 + number]), f"set/dev/{name}.csv") if number < 2 else None
+    found = load_questions(tmp_path / "set")
+    expected = {"anatomy": EXPECTED[2:3], "beekeeping": EXPECTED[3:], "weaving": []}
+    assert {subject: content(shots) for subject, shots in found.examples.items()} == expected
+    assert "3 files" in found.reading and "subject by the file's name" in found.reading
+
+
+@pytest.mark.parametrize(
+    ("names", "subjects"),
+    [
+        (["mmlu_anatomy.csv", "TurkishMMLU_Biology.csv"], {"anatomy", "Biology"}),
+        (["part-1.csv", "part-2.csv"], {"general_knowledge"}),
+        (["all/general_test.csv", "law/torts_test.csv"], {"general", "torts"}),
+    ],
+)
+def test_what_file_names_say(save, tmp_path, names, subjects):
+    for name in names:
+        save(delimited(ROWS), f"set/{name}")
+    found = load_questions(tmp_path / "set").questions
+    assert ({q.subject for q in found}, len(found)) == (subjects, 8)
+
+
+@pytest.mark.parametrize("name", ["more/extra.csv", "law.xls"])
+def test_a_file_that_is_left_out_is_named(save, tmp_path, name):
+    save(delimited(ROWS), "set/test.csv"), save(delimited(ROWS), f"set/{name}")
+    with pytest.warns(MMLUFastWarning, match=name):
+        assert read(tmp_path / "set") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [
+        (json_lines([*DICTS[:2], ASKED | {"choices": ["yes"], "answer": 0}, *DICTS[2:]]), 3),
+        (json_lines([ASKED | {"choices": TWO, "answer": "Z"}, *DICTS]), 1),
+        (json_lines([*DICTS, None]), 5),
+        (delimited([HEADER, ["Q", " really?", *"wxyzA"], *ROWS]), 2),
+    ],
+)
+def test_a_bad_row_is_skipped_only_when_asked_and_is_listed(save, data, line):
+    with pytest.raises(DataError, match=f"line {line}: .*--skip-bad-rows"):
+        read(save(data))
+    with pytest.warns(MMLUFastWarning, match="1 row"):
+        found = load_questions(save(data), skip_bad_rows=True)
+    assert content(found.questions) == EXPECTED and [f"line {line}:" in row for row in found.skipped_rows] == [True]
+
+
+def test_what_gives_an_answer_away_is_warned_of():
+    rows = [
+        {"question": f"Q{i}", "choices": [" " * (j == i) + "wxyz"[j] for j in range(4)], "answer": i} for i in range(3)
+    ]
+    with pytest.warns(MMLUFastWarning, match="white space marks the right choice, as in 3 of the 3"):
+        read(rows)
+    assert read([row | {"answer": "D"} for row in rows])  # spaces on wrong choices, and too few to be all D by design
+    gpqa = [{"q": f"Q{i}", "right": "w", "1": "x", "2": "y", "3": "z"} for i in range(4)]
+    with pytest.warns(MMLUFastWarning, match="every answer is A"):
+        read(gpqa, columns="choices=right+1+2+3,answer=right")
+    with pytest.warns(MMLUFastWarning, match="also a shot"):
+        load_questions(
+            {"test": [ASKED | {"choices": TWO, "answer": "B"}], "dev": [ASKED | {"choices": TWO[::-1], "answer": "A"}]}
+        )
+
+
+@pytest.mark.parametrize(
+    ("last", "refers"),
+    [
+        (text, True)
+        for text in ("All of the above.", "none of above", "Both (a) and (b)", "A, B, and C", "neither a nor b")
+    ]
+    + [(text, False) for text in ("all of these", "98% or above", "all values above 5", "A and D", "vitamins A and C")],
+)
+def test_choices_that_refer_to_positions(last, refers):
+    assert refers_to_positions(["x", "y", "z", last]) == refers
