@@ -8,7 +8,7 @@ from typing import Any
 
 from mmlu_fast.results.record import QuestionResult
 
-_TASK_AFFIXES = re.compile(r"^mmlu_(?:pro_|llama_)?|_(?:continuation|generative)$")
+_TASK_AFFIXES = re.compile(r"^mmlu_(?:pro_|(?:cot_)?llama_)?|_(?:continuation|generative)$")
 
 
 class NoChoices(ValueError):

@@ -96,7 +96,7 @@ def _side(
 
     categories: dict[str, str] = {}
     for group, members in summary.get("group_subtasks", {}).items():
-        category = re.sub(r"^mmlu_(llama_)?|_generative$", "", group).replace(" ", "_")
+        category = re.sub(r"^mmlu_((cot_)?llama_)?|_generative$", "", group).replace(" ", "_")
         if category != "pro":  # MMLU-Pro has no groups but the whole
             categories |= {question.subject: category for task in members for question in by_task.get(task, ())}
 

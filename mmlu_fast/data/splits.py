@@ -1,5 +1,6 @@
 """The names of splits, and a table that has a column for them."""
 
+import unicodedata
 from collections import Counter
 
 from mmlu_fast.data.options import named
@@ -10,7 +11,7 @@ SPLITS = {"test", "dev", "validation", "train"}
 
 
 def split_name(word: str) -> str:
-    word = word.strip().lower()
+    word = unicodedata.normalize("NFKC", word).strip().rstrip(".").lower()
     return "validation" if word in ("val", "valid") else word
 
 
