@@ -15,13 +15,18 @@ class NoChoices(ValueError):
     """The task is of another kind, such as perplexity or free answers."""
 
 
-def logged_question(task: str, sample: dict[str, Any]) -> QuestionResult:
+class WrongTarget(ValueError):
+    pass
+
+
+def logged_question(task: str, sample: dict[str, Any], by_text: bool) -> QuestionResult:
+    """`by_text` takes a target such as "2" for a choice's text, and not for its position."""
     doc, responses = {name.lower(): value for name, value in sample["doc"].items()}, sample["filtered_resps"]
     requests = list(sample["arguments"].values())
     if len(responses) == 1 and isinstance(responses[0], str) and isinstance(requests[0]["arg_1"], dict):
         outcome = _generated(sample, _choices(doc))
     elif len(responses) > 1 and all(isinstance(response, list) and len(response) == 2 for response in responses):
-        outcome = _scored(sample, _choices(doc), requests)
+        outcome = _scored(sample, _choices(doc), requests, by_text)
     elif len(responses) == len(requests) == 1:
         raise NoChoices("it has no choices")
     else:
@@ -37,7 +42,9 @@ def logged_question(task: str, sample: dict[str, Any]) -> QuestionResult:
     )
 
 
-def _scored(sample: dict[str, Any], choices: Sequence[str], requests: list[dict[str, str]]) -> dict[str, Any]:
+def _scored(
+    sample: dict[str, Any], choices: Sequence[str], requests: list[dict[str, str]], by_text: bool
+) -> dict[str, Any]:
     responses = sample["filtered_resps"]
     if "acc_mutual_info" in sample:  # which appends each choice's score without the question
         responses = responses[: len(responses) // 2]
@@ -50,15 +57,20 @@ def _scored(sample: dict[str, Any], choices: Sequence[str], requests: list[dict[
     if len(scored) > len(ascii_uppercase) or sample.get("acc", 0) not in (0, 1):
         raise NoChoices("it has over 26 choices, or several right ones")
     prediction, target = logprobs.index(best), str(sample["target"]).strip()
-    meant = [int(target)] if target.isdigit() and int(target) < len(scored) else []
-    meant += [position for position, text in enumerate(scored) if text == target]
+    if target not in scored and re.fullmatch(r"\[\d+(, *\d+)*\]", target) and not (target := target[1:-1]).isdigit():
+        raise NoChoices("it has several right answers")
+    is_position = target.isdigit() and not by_text
+    meant = [int(target)] if is_position and int(target) < len(scored) else []
+    meant += [position for position, text in enumerate(scored) if text == target and not is_position]
     if len({request["arg_0"] for request in requests[: len(scored)]}) > 1:  # as in WinoGrande, the contexts differ
         scored = [request["arg_0"].rpartition("\n\n")[2] for request in requests[: len(scored)]]
-    agreeing = [answer for answer in meant if sample.get("acc", prediction == answer) == (prediction == answer)]
-    if not agreeing:
-        raise ValueError(f"its target {target!r} does not agree with its scores and its logged accuracy")
-    weights = [math.exp(logprob - best) for logprob in logprobs]
     by_length = [logprob / len(text) if text else -math.inf for logprob, text in zip(logprobs, scored, strict=True)]
+    is_doubtful = "acc" not in sample and target.isdigit() and target in scored
+    judged, metric = (by_length.index(max(by_length)), "acc_norm") if is_doubtful else (prediction, "acc")
+    agreeing = [answer for answer in meant if sample.get(metric, judged == answer) == (judged == answer)]
+    if not agreeing:
+        raise WrongTarget(f"its target {target!r} does not agree with its scores and its logged accuracy")
+    weights = [math.exp(logprob - best) for logprob in logprobs]
     is_lettered = scored == list(ascii_uppercase[: len(scored)])
     return {
         "choices": tuple(choices if len(choices) == len(scored) else scored),

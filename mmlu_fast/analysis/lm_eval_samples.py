@@ -4,11 +4,12 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmlu_fast.analysis.lm_eval_rows import NoChoices, logged_question
+from mmlu_fast.analysis.lm_eval_rows import NoChoices, WrongTarget, logged_question
 from mmlu_fast.analysis.pairing import Side
 from mmlu_fast.data.identity import genuine_subjects
 from mmlu_fast.data.subjects import mmlu_subjects
@@ -151,7 +152,7 @@ def _data_info(by_task: dict[str, list[QuestionResult]], categories: dict[str, s
     )
 
 
-def _read_questions(task: str, file: Path) -> list[QuestionResult]:
+def _read_questions(task: str, file: Path, by_text: bool = False) -> list[QuestionResult]:
     questions, filters = [], list[str | None]()
     with file.open("rb") as lines:
         for number, line in enumerate(lines, 1):
@@ -161,10 +162,13 @@ def _read_questions(task: str, file: Path) -> list[QuestionResult]:
                 sample = json.loads(line)
                 filters += [] if sample.get("filter") in filters else [sample.get("filter")]
                 if sample.get("filter") == filters[0]:
-                    questions.append(logged_question(task, sample))
+                    questions.append(logged_question(task, sample, by_text))
             except _MALFORMED as error:
-                if isinstance(error, NoChoices) and not questions:
+                if isinstance(error, NoChoices):
                     raise
+                if isinstance(error, WrongTarget) and not by_text:
+                    with suppress(ResultError):
+                        return _read_questions(task, file, by_text=True)
                 reason = f"it has no {error}" if isinstance(error, KeyError) else error
                 raise ResultError(f"cannot read {file}, line {number}: {reason}") from error
     if not questions:

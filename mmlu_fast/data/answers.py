@@ -64,6 +64,8 @@ _STYLES: dict[tuple[str, object], _Style] = {
 
 def answer_text(value: Any, labels: Any, count: int, place: str) -> str:
     """A cell as text. One that marks the right choice in a list, or is among the row's `labels`, becomes a letter."""
+    if isinstance(value, list | tuple) and len(value) == 1:
+        (value,) = value
     if isinstance(value, list | tuple):
         marks = [str(mark).lower() in ("1", "1.0", "true") for mark in value]
         if len(marks) == count and {str(mark).lower() for mark in value} <= {"0", "1", "0.0", "1.0", "true", "false"}:

@@ -7,12 +7,24 @@ from dataclasses import dataclass
 from string import ascii_lowercase
 
 from mmlu_fast.data.options import ReadOptions, named
-from mmlu_fast.data.records import quoted
+from mmlu_fast.data.records import joined_lines, quoted
 from mmlu_fast.errors import DataError, warn
 
 # In order of preference, as `column_key` writes them.
 _NAMES = {
-    "question": ("question", "questiontext", "questions", "prompt", "stem", "query", "input", "problem", "q", "ctx"),
+    "question": (
+        "question",
+        "questiontext",
+        "questions",
+        "prompt",
+        "stem",
+        "query",
+        "input",
+        "problem",
+        "q",
+        "ctx",
+        "questionstem",
+    ),
     "choices": ("choices", "options", "answerchoices", "answeroptions", "alternatives", "endings"),
     "answer": (
         *("answer", "correctanswer", "answerkey", "answerletter", "correctoption", "correctchoice", "rightanswer"),
@@ -24,7 +36,9 @@ _CHOICE = re.compile(r"(option|choice|answer|opt?|)([a-z]|[0-9]{1,2})")
 _NEARLY_A_CHOICE = re.compile(r"(option|choice)[\W_]*([a-z]|[0-9]+)(?![a-z])", re.I)
 _PASSAGES = ("context", "passage", "article")
 # Text that follows from the answer, or says where a row is from.
-_NOT_FOR_THE_MODEL = re.compile(r"^exp$|^cot|expla|rational|solution|reason|note|comment|source|topic|domain|label")
+_NOT_FOR_THE_MODEL = re.compile(
+    r"^(exp|cot\w*|notes?|comments?|source)$|expla|rational|solution|reason|topic|domain|label"
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,7 @@ class Columns:
     question: tuple[str, ...]  # joined by line ends
     adds_passage: bool  # the first of those, though it was not asked for
     choices: tuple[str, ...]  # a column for each choice, or one column of lists
+    other_choices: tuple[str, ...]  # columns that may hold them too
     labels: str | None  # the choices' own, beside their texts
     answers: tuple[str, ...]  # all that may hold it
     subject: str | None
@@ -83,14 +98,18 @@ def find_columns(names: Sequence[str], place: str, settings: ReadOptions) -> Col
             if key not in by_key:
                 raise missing(quoted(name))
     free, chosen = [key for key in by_key if not any(key in keys for keys in roles.values())], set(roles)
+    other_choices: list[str] = []
     for role, aliases in _NAMES.items():
         candidates = [key for alias in aliases for key in free if _meaning(by_key[key][0], role) == alias]
-        if role == "choices" and role not in roles and len(candidates) > 1:
-            first, second = (column(key) for key in candidates[:2])
-            raise DataError(
-                f"{place}: both {first!r} and {second!r} may hold the choices; choose with "
-                + named("columns", f"choices={first}")
-            )
+        # What lies within some other field counts only where nothing else serves.
+        own = [
+            key
+            for key in candidates
+            if column_key(by_key[key][0].partition(".")[0]) in (key, *_NAMES["question"], *aliases)
+        ]
+        candidates = own or candidates
+        if role == "choices" and role not in roles:
+            other_choices = candidates[1:]
         if candidates and role not in roles:
             # MMLU-Redux's correct_answer is a free-form remark.
             roles[role] = candidates if role == "answer" and "errortype" not in by_key else candidates[:1]
@@ -116,6 +135,7 @@ def find_columns(names: Sequence[str], place: str, settings: ReadOptions) -> Col
         question=tuple(map(column, roles["question"])),
         adds_passage=adds_passage,
         choices=tuple(map(column, roles["choices"])),
+        other_choices=tuple(map(column, other_choices)),
         labels=labels and column(labels),
         answers=tuple(map(column, roles["answer"])),
         subject=column(roles["subject"][0]) if "subject" in roles else None,
@@ -126,9 +146,10 @@ def find_columns(names: Sequence[str], place: str, settings: ReadOptions) -> Col
 
 def may_belong_to_question(name: str, value: object, shown: Sequence[str]) -> bool:
     """Whether a cell of an unread column is prose that the model is not shown. Some scripts have no spaces."""
+    value = None if _meaning(name, "choices") in _NAMES["choices"] else joined_lines(value)
     if not isinstance(value, str) or not (text := value.strip()) or _NOT_FOR_THE_MODEL.search(key := column_key(name)):
         return False
-    is_prose = text.count(" ") >= 2 or (len(text) >= 12 and not text.isascii())
+    is_prose = text.count(" ") >= 2 or "\n" in text or (len(text) >= 12 and not text.isascii())
     return (is_prose or key in _PASSAGES) and not any(text in own for own in shown)
 
 

@@ -88,6 +88,8 @@ def load_questions(
         warn(f"{named('sound_only')} leaves no question of {', '.join(emptied)}")
     questions = draw(questions, subset, seed) if subset else questions
     kept = dict.fromkeys(question.subject for question in questions)
+    others = "" if source.is_single else ", ".join(sorted(source.splits.keys() - {split}))
+    others = others and f" (it also has {others})"
     whole = sum(subject.test_questions for subject in mmlu_subjects().values())
     return QuestionSet(
         name=f"{name} (sound questions)" if sound_only else name,
@@ -100,7 +102,7 @@ def load_questions(
         categories={subject: categories[subject] for subject in kept if subject in categories},
         subcategories={subject: subcategories[subject] for subject in kept if subject in subcategories},
         sizes={subject: len(own) for subject, own in everything.items() if own},
-        reading=f"{len(table.rows):,} {split} rows of {source.origin}: {table.reading}",
+        reading=f"{len(table.rows):,} {split} rows of {source.origin}{others}: {table.reading}",
         skipped_rows=tuple(skipped),
     )
 
@@ -166,7 +168,9 @@ def _given_shots(
     data: Any, settings: ReadOptions, by_subject: Mapping[str, Sequence[Row]]
 ) -> tuple[dict[str, list[Row]], list[str]]:
     """With the rows that were skipped."""
-    for_shots = replace(settings, sheet_option="shots_sheet").fixing(data_revision=None)
+    for_shots = replace(settings, sheet_option="shots_sheet").fixing(
+        data_revision=None, asked_subjects=sorted(map(subject_key, by_subject))
+    )
     with open_source(data, for_shots, "shots_data") as source:
         if "dev" not in source.splits and (source.member or len(source.splits) > 1):
             raise DataError(f"{named('shots_data')}: {source.name} has no dev split to take shots from")

@@ -8,6 +8,7 @@ _PLACES = re.compile(
     r"(?! +(?:the|an?|its|their|\d)\b| +\d)",  # as in "all values above 5"
     re.I,
 )
+_NUMBERS = re.compile(r"(?:both |only )?(?:options|choices|answers) [1-9](?:, ?[1-9])*,? (?:and|or|&) [1-9]\b", re.I)
 _LETTER = r"(?:\([a-j]\)|\b[a-j]\b[.)]?)"
 _LETTERS = re.compile(
     rf"(?:(?:both|either|neither|only|all of|options?|choices?|answers?|statements?) +)*(?P<letters>(?:{_LETTER},? +)*"
@@ -22,6 +23,10 @@ def refers_to_positions(choices: Sequence[str]) -> bool:
     for position, choice in enumerate(choices):
         found = _LETTERS.fullmatch(choice.strip())
         named = {ord(x) - ord("a") for x in re.findall(r"\b[a-j]\b", found["letters"].lower())} if found else {position}
-        if _PLACES.search(choice) or (position not in named and max(named) < len(choices)):
+        if (
+            _PLACES.search(choice)
+            or _NUMBERS.match(choice.strip())
+            or (position not in named and max(named) < len(choices))
+        ):
             return True
     return False

@@ -31,6 +31,11 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and value != value)  # NaN is pandas' empty cell
 
 
+def joined_lines(value: Any) -> Any:
+    """A passage may be given as a list of its lines."""
+    return "\n".join(value) if isinstance(value, list | tuple) and all(isinstance(x, str) for x in value) else value
+
+
 def cell_text(value: Any, place: str, what: str) -> str:
     """A cell as text; an empty cell is the empty string."""
     if isinstance(value, str):

@@ -11,7 +11,7 @@ from mmlu_fast.data.choices import read_choices, unpack_choices, without_labels
 from mmlu_fast.data.columns import Columns, find_columns, may_belong_to_question
 from mmlu_fast.data.nesting import flattened
 from mmlu_fast.data.options import ReadOptions, named
-from mmlu_fast.data.records import Record, cell_text, is_blank, quoted
+from mmlu_fast.data.records import Record, cell_text, is_blank, joined_lines, quoted
 from mmlu_fast.data.splits import rows_of_split
 from mmlu_fast.data.subjects import without_file_suffix
 from mmlu_fast.errors import DataError, warn
@@ -102,12 +102,20 @@ class _RowReader:
         if (names := tuple(fields)) not in self._layouts:
             self._layouts[names] = find_columns(names, place, self._settings)
         columns = self._layouts[names]
-        parts = [cell_text(fields[name], place, "the question") for name in columns.question]
+        parts = [cell_text(joined_lines(fields[name]), place, "the question") for name in columns.question]
         if not parts[-1].strip() and (columns.adds_passage or not "".join(parts).strip()):
             raise DataError(f"{place}: the question is empty")
         if columns.adds_passage and parts[0].strip():
             self._notes.setdefault("passage", []).append(place)
         choices = self._choices([fields[name] for name in columns.choices], place)
+        for name in columns.other_choices:
+            if (
+                isinstance(other := fields[name], list | tuple)
+                and len(other) > 1
+                and other != fields[columns.choices[0]]
+            ):
+                options = named("columns", f"choices={name}", f"choices={columns.choices[0]}")
+                raise DataError(f"{place}: two columns may hold the choices, and they differ. Choose with {options}")
         answers = self._answers(fields, columns, choices, record)
         own = cell_text(fields[columns.subject], place, "the subject") if columns.subject else ""
         verdict = cell_text(fields[columns.error_type], place, "error_type") if columns.error_type else None

@@ -11,7 +11,7 @@ import torch
 from transformers import TrainerCallback
 
 from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
-from mmlu_fast.errors import UsageError, check_count
+from mmlu_fast.errors import ResultError, UsageError, check_count
 from mmlu_fast.evaluation.ranks import Ranks, launched_ranks
 from mmlu_fast.evaluation.run import run_task
 from mmlu_fast.evaluation.task import Task, TaskOptions
@@ -64,6 +64,11 @@ class MMLUCallback(TrainerCallback):
         self._first_step: int | None = None  # while training lasts
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        saved = {path.name for path in self._output.glob("step-*")} if self._output else set()
+        if state.global_step == 0 and saved - {f"step-{self._scored}" if self._scored == 0 else ""}:
+            raise ResultError(
+                f"{self._output} holds another training's steps. It is left as it is; choose another output"
+            )
         self._first_step, self._scored = state.global_step, None
         # Callbacks that read an evaluation's metrics, as early stopping does, must come after this one.
         handler = self._trainer.callback_handler

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mmlu_fast.data.questions import Question
 from mmlu_fast.errors import UsageError
 from mmlu_fast.prompts.definition import Place, checked, place_in_mapping, read_file
-from mmlu_fast.prompts.readers import READERS
+from mmlu_fast.prompts.readers import READERS, Form
 from mmlu_fast.prompts.templates import Template
 from mmlu_fast.queries import Answer
 
@@ -80,7 +80,9 @@ class PromptProtocol:
         return self.heading(question.subject) + "".join(turn.text for turn in turns) + self.item(question)
 
     def read(self, question: Question, answer: Answer) -> dict[str, Any]:
-        return self.reader.read(question, answer, self.labels(question), self.definition.pattern)
+        start = self.start(question.subject)
+        start += "" if (answer.generation or "")[:1].isspace() else self.delimiter(start)  # a server may strip it
+        return self.reader.read(question, answer, Form(self.labels(question), self.definition.pattern, start))
 
     def _render(self, key: str, question: Question, **values: str) -> str:
         choices, labels = question.choices, self._labels(len(question.choices))

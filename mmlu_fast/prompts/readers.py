@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmlu_fast.data.questions import Question
 from mmlu_fast.errors import warn
@@ -14,12 +14,20 @@ from mmlu_fast.results.record import QuestionResult
 _LITTLE_MASS = 0.02
 
 
+class Form(NamedTuple):
+    """What an answer looks like."""
+
+    labels: Sequence[str]
+    pattern: str | None
+    start: str  # given to the model, with its delimiter
+
+
 class Reader:
     generates = False
     permutes = False  # whether moving the choices changes what is scored
     scores_choices = False  # their whole texts, which takes log-probabilities
 
-    def read(self, question: Question, answer: Answer, labels: Sequence[str], pattern: str | None) -> dict[str, Any]:
+    def read(self, question: Question, answer: Answer, form: Form) -> dict[str, Any]:
         """The fields of a QuestionResult that say what the model picked."""
         assert answer.probs
         return {"prediction": _best(answer.probs)}
@@ -37,9 +45,11 @@ class Reader:
 class LikeliestLabel(Reader):
     permutes = True
 
-    def read(self, question: Question, answer: Answer, labels: Sequence[str], pattern: str | None) -> dict[str, Any]:
+    def read(self, question: Question, answer: Answer, form: Form) -> dict[str, Any]:
         missing = tuple(answer.missing) if answer.missing else None
-        picked = {"prediction": None} if len(missing or ()) == len(labels) else super().read(question, answer, (), None)
+        picked = (
+            {"prediction": None} if len(missing or ()) == len(form.labels) else super().read(question, answer, form)
+        )
         return picked | {"missing": missing}
 
     def review(self, results: Sequence[QuestionResult]) -> None:
@@ -62,17 +72,17 @@ class LikeliestLabel(Reader):
 class LikeliestChoice(Reader):
     scores_choices = True
 
-    def read(self, question: Question, answer: Answer, labels: Sequence[str], pattern: str | None) -> dict[str, Any]:
+    def read(self, question: Question, answer: Answer, form: Form) -> dict[str, Any]:
         pairs = zip(answer.logprobs or (), question.choices, strict=True)
         by_length = [logprob / len(choice) if choice else -math.inf for logprob, choice in pairs]
-        return super().read(question, answer, labels, pattern) | {"prediction_norm": _best(by_length)}
+        return super().read(question, answer, form) | {"prediction_norm": _best(by_length)}
 
 
 class NamedLabel(Reader):
     generates = True
 
-    def read(self, question: Question, answer: Answer, labels: Sequence[str], pattern: str | None) -> dict[str, Any]:
-        prediction = None if answer.cut_off else named_label(answer.generation or "", labels, pattern)
+    def read(self, question: Question, answer: Answer, form: Form) -> dict[str, Any]:
+        prediction = None if answer.cut_off else named_label(answer.generation or "", *form)
         return {"prediction": prediction, "generation": answer.generation, "cut_off": answer.cut_off}
 
     def review(self, results: Sequence[QuestionResult]) -> None:
@@ -85,7 +95,7 @@ class NamedLabel(Reader):
 class NearestChoice(Reader):
     generates = True
 
-    def read(self, question: Question, answer: Answer, labels: Sequence[str], pattern: str | None) -> dict[str, Any]:
+    def read(self, question: Question, answer: Answer, form: Form) -> dict[str, Any]:
         prediction = nearest_choice(answer.generation or "", question.choices)
         return {"prediction": prediction, "generation": answer.generation}
 

@@ -88,3 +88,18 @@ def test_a_task_with_no_choices_is_named(tmp_path):
     log(tmp_path, "bees", [scored(ARC, "1", [("Q", " milk"), ("Q", " honey")], [-2, -1])])
     with pytest.warns(UserWarning, match="samples_sums.* is left out"):
         assert list(load_run(tmp_path).subjects) == ["bees"]
+
+
+@pytest.mark.parametrize("metric", ["acc", "acc_norm"])
+def test_a_target_that_is_a_numeric_choices_text(tmp_path, metric):
+    pairs = [("Q", f" {text}") for text in "3210"]
+    rows = [scored({}, target, pairs, [-1, -2, -3, -4], **{metric: float(target == "3")}) for target in "13"]
+    assert [q.answer for q in load_run(log(tmp_path, "sums", rows)).questions] == [2, 0]
+
+
+def test_targets_in_lists(tmp_path):
+    pairs = [("Q", " milk"), ("Q", " honey")]
+    log(tmp_path, "one", [scored(ARC, "[1]", pairs, [-2, -1], acc=1.0)])
+    log(tmp_path, "many", [scored(ARC, target, pairs, [-2, -1], acc=1.0) for target in ("[1]", "[0, 1]")])
+    with pytest.warns(UserWarning, match="several right answers"):
+        assert list(load_run(tmp_path).subjects) == ["one"]

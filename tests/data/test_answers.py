@@ -45,7 +45,7 @@ def test_numbers(answers, options, expected):
         ([True], {}, "names none"),
         (["A, C"], {}, "names none"),
         (["B. north"], {}, "names none"),
-        ([[0]], {}, "must be text"),
+        ([[0, 2]], {}, "must be text"),
     ],
 )
 def test_unclear_answers_are_refused(answers, options, message):

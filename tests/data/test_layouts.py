@@ -28,6 +28,15 @@ LAYOUTS = {
     "MedQA": ASKED | {"options": {"A": "milk", "B": "honey"}, "answer": "honey", "answer_idx": "B"},
     "HellaSwag": {"ctx": BEES[0][0], "ctx_a": "What do bees", "endings": TWO, "label": "B", "split": "val"},
     "TruthfulQA": ASKED | {"mc1_targets": {"choices": TWO, "labels": [0, 1]}},
+    "OpenBookQA": {"question_stem": BEES[0][0], "choices": {"text": TWO, "label": ["A", "B"]}, "answerKey": "B"},
+    "an answer in a list": ASKED | {"options": TWO, "label": ["B"]},
+    "nested namesakes": {
+        "prompt": BEES[0][0],
+        "choices": TWO,
+        "answer": "B",
+        "meta": {"question": "x", "options": ["y", "z"]},
+    },
+    "the choices twice": ASKED | {"choices": TWO, "options": TWO, "answer": "B"},
     "a label that is no answer": ASKED | {"choices": TWO, "answer": "B", "label": "easy"},
 }
 
@@ -55,7 +64,7 @@ def test_initials_in_a_few_rows_are_not_labels():
         (delimited([f"q{i}", "misc", *row] for i, row in enumerate([["Why so?", *ROWS[0][1:]]])), None),
         (delimited([*row[:-1], "A", row[-1]] for row in [["Why?", "north", "south", "east", "B"]]), None),
         (delimited([["Why?", "north", "south", "south", "B"], ["How?", "up", "down", "up", "A"]]), None),
-        (json_lines([LAYOUTS["TruthfulQA"] | {"mc2_targets": {"choices": TWO, "labels": [1, 1]}}]), BEES),
+        (json_lines([LAYOUTS["TruthfulQA"] | {"mc2_targets": {"choices": TWO[::-1], "labels": [1, 1]}}]), BEES),
     ],
     ids=["two answer columns", "ids", "a second letter", "the answer's text", "two lists of choices"],
 )
@@ -79,6 +88,9 @@ def test_text_that_may_belong_to_the_question_is_named_and_can_be_joined():
         assert read([row], columns=columns)[0][0] == "Bees live in a hive.\nWhat do bees make?"
     with pytest.warns(MMLUFastWarning, match="'passage' is put before the question"):
         assert read([LAYOUTS["AGIEval"] | {"passage": "Hives."}])[0][0] == "Hives.\nWhat do bees make?"
+    with pytest.warns(MMLUFastWarning, match="does not see column 'clinical_note'"):
+        read([row := ASKED | {"clinical_note": ["One.", "Two."], "choices": TWO, "answer": "B"}])
+    assert read([row], columns="question=clinical_note+question")[0][0] == "One.\nTwo.\nWhat do bees make?"
     assert read([{"a+b": "Sum?", "choices": TWO, "answer": "B"}], columns="question=a+b")[0][0] == "Sum?"
 
 
@@ -163,9 +175,42 @@ def test_what_gives_an_answer_away_is_warned_of():
     ("last", "refers"),
     [
         (text, True)
-        for text in ("All of the above.", "none of above", "Both (a) and (b)", "A, B, and C", "neither a nor b")
+        for text in (
+            "All of the above.",
+            "none of above",
+            "Both (a) and (b)",
+            "A, B, and C",
+            "neither a nor b",
+            "Options 1 and 2",
+        )
     ]
     + [(text, False) for text in ("all of these", "98% or above", "all values above 5", "A and D", "vitamins A and C")],
 )
 def test_choices_that_refer_to_positions(last, refers):
     assert refers_to_positions(["x", "y", "z", last]) == refers
+
+
+def test_an_id_is_not_taken_for_a_question_in_any_script(save):
+    with pytest.raises(DataError, match="--columns question=2"):
+        read(save("q0,下列属于哺乳动物的是,鲸,鲨,鳄,蛙,A\n"))
+
+
+@pytest.mark.parametrize("form", ["law_{}", "Law-Easy-{}", "{}_law"])
+def test_a_split_in_a_files_name_is_not_a_subject(save, tmp_path, form):
+    for split, row in zip(["Test", "train", "dev"], ROWS, strict=False):
+        save(delimited([row]), f"set/{form.format(split)}.csv")
+    found = load_questions(tmp_path / "set")
+    assert (content(found.questions), [content(own) for own in found.examples.values()]) == (
+        EXPECTED[:1],
+        [EXPECTED[2:3]],
+    )
+    assert "it also has dev, train" in found.reading
+
+
+def test_a_lone_file_of_shots_serves_only_its_subject(save, tmp_path):
+    for name in ("law", "art", "dev_ops"):
+        save(delimited(ROWS[:2]), f"set/test/{name}.csv"), save(delimited(ROWS[:2]), f"flat/{name}.csv")
+    shots = save(delimited(ROWS[2:]), "set/dev/art.csv")
+    for data, shots_data in (("set", None), ("flat", shots), ("flat", shots.parent)):
+        found = load_questions(tmp_path / data, shots_data=shots_data).examples
+        assert {subject: len(own) for subject, own in found.items()} == {"art": 2, "dev_ops": 0, "law": 0}

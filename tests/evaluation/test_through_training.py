@@ -15,7 +15,7 @@ from mmlu_fast import compare, evaluate, load_result, score
 from mmlu_fast.cli import main
 from mmlu_fast.errors import ModelError, ResultError, UsageError
 from mmlu_fast.evaluation.checkpoints import entries_of
-from tests.tiny import QUICK, assert_scores, make_model, own_logprob, own_logprobs, saved
+from tests.tiny import QUICK, assert_scores, logprobs_of, make_model, own_logprob, own_logprobs, saved
 
 SAMPLE = {"data": "sample", "shots": np.int64(1), "progress": False}
 
@@ -100,6 +100,16 @@ def test_any_module_from_ids_to_logits_is_scored(llama, tokenizer, tmp_path, for
     assert (result.model.name, result.model.parameters) == ("Homemade", llama.num_parameters())
     assert model.dropout.training and not llama.training
     assert evaluate(model, tokenizer, output=tmp_path, **QUICK).stats.computed_tokens == 0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_torchscript_module_is_scored_too(tokenizer, tmp_path):
+    model = nn.Sequential(nn.Embedding(700, 8), nn.Linear(8, 700))
+    expected = logprobs_of(evaluate(model, tokenizer, **QUICK))
+    for number, compiled in enumerate(
+        [torch.jit.script(model), torch.jit.trace(model, torch.ones((1, 3), dtype=torch.int64))]
+    ):
+        assert_scores(evaluate(compiled, tokenizer, output=tmp_path / str(number), **QUICK), expected)
 
 
 def test_a_module_that_cannot_serve_is_told_why(llama, tokenizer):

@@ -68,6 +68,8 @@ def test_the_start_and_the_end_are_scored_and_saved(tokenizer, tmp_path):
     assert logged(trainer, "eval_not_mmlu_stderr")[0] == start.estimate.stderr
     assert main(["report", str(tmp_path / "mmlu"), "-o", str(tmp_path / "r.html"), "--mistakes", "0"]) == 0
     assert "Accuracy against the step" in (tmp_path / "r.html").read_text()
+    with pytest.raises(MMLUFastError, match="another training's steps"):
+        trainer.train()
 
 
 @pytest.mark.parametrize("every", [None, 100])

@@ -10,6 +10,7 @@ from mmlu_fast.data import Question, load_questions
 from mmlu_fast.errors import ResultError, UsageError
 from mmlu_fast.prompts.named_label import named_label
 from mmlu_fast.prompts.protocols import find_protocol
+from mmlu_fast.queries import Answer
 from tests.tiny import QUICK, assert_scores, logprobs_of, own_logprobs
 
 SHOT = Question("fine_arts", 0, "One?", ("a", "b"), 1)
@@ -109,6 +110,8 @@ def test_there_may_be_as_many_shots_as_the_data_has(tmp_path, capsys):
         (r"Answer: \(\boxed{J}\)", "J"),
         ("Answer: <B>", "B"),
         ("Answer: B, A being wrong", "B"),
+        ("The answer is A given that it is.", "A"),
+        *((text, None) for text in ["Answer: A Roman emperor", "A. red is wrong; B is right", "Answer: B (or C)"]),
         (" B", "B"),
         ("(C) milk", "C"),
         ("A. honey", "A"),
@@ -131,3 +134,17 @@ def test_a_pattern_reads_other_languages():
         named_label(text, ["1", "2"], r"Lösung: (\d)") for text in ("Lösung: 1, nein, Lösung: 2", "Lösung: 3", "1")
     ]
     assert found == [1, None, None]
+
+
+@pytest.mark.parametrize(
+    ("start", "text", "expected"),
+    [
+        ("Answer:", " B, since it is.", 1),
+        ("The answer is", "B\nIt is.", 1),
+        ("I pick", " C", 2),
+        ("<think>", "Answer: B", None),
+    ],
+)
+def test_a_text_is_read_with_the_start_that_it_was_given(start, text, expected):
+    protocol = find_protocol({"question": "{{ question }}", "answer": "generated", "assistant_start": start})
+    assert protocol.read(ASKED, Answer(0, None, None, text))["prediction"] == expected

@@ -185,6 +185,8 @@ class Operations(TorchDispatchMode):
         waits = self._waits(name, args, named, given, written)
         if name == "mm" and "out_dtype" in named:  # only CUDA has it
             result = args[0].to(named["out_dtype"]) @ args[1].to(named["out_dtype"])
+        elif name == "histc":  # only CUDA's takes integers
+            result = operation(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
         else:
             result = operation(*args, **kwargs)
         made = [tensor for tensor in tensors_in(result) if not any(tensor is other for other in given)]

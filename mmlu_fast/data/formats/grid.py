@@ -1,5 +1,6 @@
 """Rows of cells, from a text file or a sheet: finding the header, or doing without one."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -124,7 +125,7 @@ def _by_position(lines: Sequence[Line], header: bool | None, settings: ReadOptio
 def _refuse_other_readings(rows: Sequence[Sequence[Any]], place: str) -> None:
     """An id before the question would pass for the question, and a second answer for one more choice."""
     texts = [[str(cell).strip() for cell in row] for row in rows]
-    numbered = all(row[0].rstrip(".)").isdigit() for row in texts)
+    numbered = all(re.fullmatch(r"[A-Za-z_#-]*[0-9][\w-]*[.)]?", row[0], re.A) for row in texts)
     labelled = sum(any(_is_more_of_a_question(cell, row[0]) for cell in row[1:-3]) for row in texts)
     width = len(texts[0])
     if numbered or 2 * labelled > len(texts):

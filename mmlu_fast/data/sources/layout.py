@@ -1,6 +1,7 @@
 """What file names say: each file's split, subject and language."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +11,7 @@ from mmlu_fast.data.formats import SUFFIXES, file_records
 from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.sources.source import File, Part
 from mmlu_fast.data.splits import split_name
-from mmlu_fast.data.subjects import mmlu_subjects
+from mmlu_fast.data.subjects import mmlu_subjects, subject_key
 from mmlu_fast.errors import DataError, UsageError, warn
 
 Splits = dict[str, Callable[[], Sequence[Part]]]
@@ -18,6 +19,8 @@ Splits = dict[str, Callable[[], Sequence[Part]]]
 _SPLIT = "auxiliary_train|test|dev|val|valid|validation|train"
 _SPLIT_ALONE = re.compile(rf"({_SPLIT})(?:-[0-9]+(?:-of-[0-9]+.*)?)?", re.I)
 _SUBJECT_AND_SPLIT = re.compile(r"(.+)_(test|dev|val|validation)", re.I)
+_WITH_A_SPLIT = re.compile(rf"(?P<before>.+?)[-_. ](?P<last>{_SPLIT})|(?P<first>{_SPLIT})[-_. ](?P<after>.+)", re.I)
+_GENERAL_NAMES = {"shots", "examples", "fewshot", "few_shot", "questions", "data"}
 _SHARD = re.compile(r"(?:data|part|shard|chunk)?[-_]?[0-9]+(?:-of-[0-9]+.*)?", re.I)
 _UNREADABLE = (".xls", ".ods", ".numbers", ".docx")  # which may well hold questions
 _LANGUAGE = re.compile(r"(?:mmlu_)?((?:[a-z]{2}|fil)(?:[-_][a-z]{2})?)", re.I)
@@ -40,14 +43,15 @@ class _Entry:
 
 def file_parts(name: str, read: Callable[[], bytes], settings: ReadOptions) -> Splits:
     """A file given by itself. Only the authors' SUBJECT_SPLIT naming says anything about it."""
-    match = _SUBJECT_AND_SPLIT.fullmatch(PurePath(name.removesuffix(".gz")).stem)
-    part = _part(File(name, read), match[1] if match else None, settings)
+    match = _SUBJECT_AND_SPLIT.fullmatch(stem := PurePath(name.removesuffix(".gz")).stem)
+    part = _part(File(name, read), match[1] if match else stem if _is_asked(stem, settings) else None, settings)
     return {split_name(match[2]) if match else "test": lambda: [part]}
 
 
 def tree_parts(files: Mapping[str, File], place: str, settings: ReadOptions) -> tuple[Splits, str | None]:
     """The splits of a folder, an archive or a repository, and the language chosen."""
     entries = [_entry(name, file) for name, file in files.items() if not _NOT_DATA.search(name)]
+    entries = _with_named_splits(entries)
     tables = [entry for entry in entries if entry.is_table]
     if not tables:
         raise DataError(f"{place} holds no files of questions ({', '.join(SUFFIXES)})")
@@ -66,7 +70,9 @@ def tree_parts(files: Mapping[str, File], place: str, settings: ReadOptions) -> 
         for entry in entries
         if (not language or entry.language in (None, language)) and _is_stray(entry, has_test)
     ]
-    subjects = {entry.own_name for group in by_split.values() if _name_subjects(group) for entry in group}
+    by_file = any(len({entry.own_name for entry in group} - {None}) > 1 for group in by_split.values())
+    names = {entry.own_name for entry in tables if entry.own_name}
+    subjects = {x for x in names if (by_file and subject_key(x) not in _GENERAL_NAMES) or _is_asked(x, settings)}
     splits: Splits = {}
     for split, group in by_split.items():
         group = [replace(x, subject=x.subject or (x.own_name if x.own_name in subjects else None)) for x in group]
@@ -81,9 +87,25 @@ def _is_stray(entry: _Entry, has_test: bool) -> bool:
     return bool(entry.split) or entry.path.suffix.lower() in _UNREADABLE
 
 
-def _name_subjects(group: Sequence[_Entry]) -> bool:
-    """Whether a split has a file for each subject."""
-    return len({entry.own_name for entry in group} - {None}) > 1
+def _is_asked(name: str, settings: ReadOptions) -> bool:
+    """Whether a file of shots has the name of a subject of the questions."""
+    return subject_key(name) in (settings.peek("asked_subjects") or ())
+
+
+def _with_named_splits(entries: list[_Entry]) -> list[_Entry]:
+    """`law-dev` and `train_law` name a split where another file is of `law` too. A lone `dev_ops` does not."""
+    found = [None if x.split else _WITH_A_SPLIT.fullmatch(x.own_name or "") for x in entries]
+    names = [
+        (own["before"] or own["after"]) if own else x.subject or x.own_name
+        for x, own in zip(entries, found, strict=True)
+    ]
+    counts = Counter(name for name, entry in zip(names, entries, strict=True) if entry.is_table)
+    return [
+        replace(entry, split=split_name(own["last"] or own["first"]), subject=name, own_name=None)
+        if own and counts[name] > 1
+        else entry
+        for entry, own, name in zip(entries, found, names, strict=True)
+    ]
 
 
 def _entry(name: str, file: File) -> _Entry:

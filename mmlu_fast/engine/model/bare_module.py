@@ -34,7 +34,7 @@ class BareModel(PreTrainedModel):
         self.config.max_position_embeddings = next((n for n in stated if type(n) is int and n > 0), None)
         self.config.num_hidden_layers, self.config.hidden_size, self.config.num_attention_heads = 0, 1, 1
         like = next((x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()), torch.zeros(()))
-        takes = inspect.signature(module.forward).parameters
+        takes: Any = {} if isinstance(module, torch.jit.ScriptModule) else inspect.signature(module.forward).parameters
         self._keyword = "input_ids" in takes and takes["input_ids"].kind != inspect.Parameter.POSITIONAL_ONLY
         self.config.vocab_size = self._vocabulary_size(like.device)
         stand_in = torch.zeros((self.config.vocab_size, 1), dtype=like.dtype, device=like.device)

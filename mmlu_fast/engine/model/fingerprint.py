@@ -15,7 +15,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from mmlu_fast.engine.model.foreign_code import ForeignCode, is_foreign
+from mmlu_fast.engine.model.foreign_code import ForeignCode, forward_of, is_foreign
 from mmlu_fast.engine.model.handle import ModelHandle
 from mmlu_fast.engine.storage.stored import LocalFile
 
@@ -36,8 +36,8 @@ def model_fingerprint(handle: ModelHandle, foreign: Sequence[ForeignCode], *, po
         return fingerprint
     modules = list(handle.loaded.outermost.modules()) if handle.loaded else []
     seen = {id(module): module for module in modules}
-    own_classes = [module for module in modules if is_foreign(type(module).forward)]
-    code = [(found.description, found.code) for found in foreign] + [type(module).forward for module in own_classes]
+    own_classes = [module for module in modules if is_foreign(forward_of(type(module)))]
+    code = [(found.description, found.code) for found in foreign] + [forward_of(type(module)) for module in own_classes]
     # Such code may keep its settings on any module: a steering vector as a plain attribute, say.
     attributes = [_attributes(module) for module in (modules if foreign else own_classes)]
     parts = chain(*map(_settings, modules), _state(code, seen), _state(attributes, seen))
@@ -59,7 +59,7 @@ def _settings(module: nn.Module) -> Iterator[bytes]:
     """What can be changed on a module without touching a weight: its class, its numbers, its computed tables."""
     numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float) and name[0] != "_"}
     numbers.pop("max_seq_len_cached", None)
-    tables = [module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)]
+    tables = [dict(module._buffers.items()).get(name) for name in sorted(module._non_persistent_buffers_set)]
     sums = [f"{table.cpu().double().sum():.4g}" for table in tables if table is not None and not table.is_meta]
     if numbers or sums:  # so that a wrapper makes no difference
         yield repr((type(module).__name__, sorted(numbers.items()), sums)).encode()

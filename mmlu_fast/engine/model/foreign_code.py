@@ -53,7 +53,12 @@ def foreign_code(model: LanguageModel) -> list[ForeignCode]:
 def has_classes_of_its_own(model: LanguageModel) -> bool:
     """Such classes are the model's definition, so they are checked and not feared; but a short probe will not do."""
     kinds = {type(module) for module in model.base.modules()}
-    return any(is_foreign(kind.forward) or _package(kind.__module__) == "transformers_modules" for kind in kinds)
+    return any(is_foreign(forward_of(kind)) or _package(kind.__module__) == "transformers_modules" for kind in kinds)
+
+
+def forward_of(kind: type) -> Any:
+    """Asked for in the usual way, a TorchScript class's raises."""
+    return inspect.getattr_static(kind, "forward")
 
 
 def is_foreign(code: Any, own: Any = None) -> bool:
@@ -80,7 +85,7 @@ def _on_module(place: str, module: nn.Module) -> Iterator[ForeignCode]:
     ]
     for hook in filter(is_foreign, hooks):
         yield ForeignCode(f"the hook {_name(hook)} on {place}", hook, module)
-    own = type(module).forward
+    own = forward_of(type(module))
     called = () if is_foreign(own) else _names_in(own)
     for name, value in vars(module).items():
         if (name == "forward" or name in called) and callable(value) and is_foreign(value, own):
