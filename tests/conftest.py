@@ -21,6 +21,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """The libraries' millions of objects would make each of the many `gc.collect()` calls take most of a second."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder with the real questions (mmlu/) and the peers' answers (reference/)."""

@@ -22,7 +22,9 @@ FILES = [
 ]
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("0shot" not in name)) for name in FILES]
+)
 def test_matches_the_peer(shared, pretrained, name):
     reference = json.loads((shared / "reference" / f"{name}.json").read_text())
     model = pretrained(reference["model"])

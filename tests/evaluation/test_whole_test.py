@@ -7,6 +7,8 @@ from mmlu_fast import evaluate
 from mmlu_fast.benchmark.peers import tokenised_task
 from tests.tiny import make_model
 
+pytestmark = pytest.mark.slow
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {"vocab_size": 49152, "max_position_embeddings": 8192, "num_hidden_layers": 1, "hidden_size": 8}
 ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 8}
@@ -14,7 +16,7 @@ ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_si
 
 @pytest.mark.parametrize(
     ("name", "every"),
-    [pytest.param(SMOLLM2, 1, marks=pytest.mark.slow), ("openai-community/gpt2", 10), ("google/flan-t5-small", 10)],
+    [(SMOLLM2, 1), ("openai-community/gpt2", 10), ("google/flan-t5-small", 10)],
 )
 def test_tokens_are_those_of_whole_prompts(shared, pretrained, name, every):
     _, asked, requests = tokenised_task({"data": shared / "mmlu"}, pretrained(name))

@@ -72,7 +72,9 @@ def batch_dependence(model: nn.Module) -> str | None:
 def _cause(module: Any) -> str | None:
     if type(module).__name__ == "Linear8bitLt" and module.state.threshold > 0:
         return "LLM.int8"
-    torchao = getattr(getattr(dict(module._parameters.items()).get("weight"), "act_quant_kwargs", None), "granularity", None)
+    torchao = getattr(
+        getattr(dict(module._parameters.items()).get("weight"), "act_quant_kwargs", None), "granularity", None
+    )
     compressed = getattr(vars(module).get("quantization_scheme"), "input_activations", None)
     per_tensor = (
         type(torchao).__name__ == "PerTensor"
