@@ -64,7 +64,7 @@ def test_fastlm_generating(benchmark, once, choose, tokenizer):
         backend.generate_until(requests[:2], disable_tqdm=True)
         return measure(lambda: backend.generate_until(requests, disable_tqdm=True), DEVICE)
 
-    sizes = (16, 64) if ON_GPU else (1, 8)
+    sizes = (16, 64) if ON_GPU else (1,)  # on a CPU a batch of 8 takes twice as long
     backends = [FastLM(model, tokenizer), *(HFLM(model, tokenizer=tokenizer, batch_size=n) for n in sizes)]
     ours, *theirs = once(lambda: list(map(timed, backends)))
     same = sum(a == b for a, b in zip(ours.value, theirs[0].value, strict=True)) / len(requests)

@@ -25,7 +25,7 @@ def test_server(benchmark, once, choose, tokenizer, tmp_path):
     if TINY:
         pytest.skip("tests/server runs it at a toy size")
     model, data = model_of("SmolLM2"), choose(SUBJECTS) | {"limit": 60}
-    prompts = sorted(tokenised_task(data, model, tokenizer)[1], key=lambda prompt: prompt.number)
+    prompts = tokenised_task(data, model, tokenizer)[1]
     requests = [Instance("generate_until", {}, (p.text, {"max_gen_toks": 1, "until": []}), 0) for p in prompts]
 
     def ours(url, concurrency):

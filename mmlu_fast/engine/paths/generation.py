@@ -90,11 +90,17 @@ class Writer:
         try:
             with trial("generating"):
                 prefix = self._prefix(probe[: half * shares])
-                if shares and pads and {type(layer) for layer in prefix.cache.layers} != {DynamicLayer}:
-                    return False  # a window or a recurrent state would count the padding
-                # No gap in a run is wider than this, so a window that the cache does not tell of shows here.
-                gap = max(0, self._longest - len(probe) - 2) * pads
-                found = self._two_steps(prefix, gap if shares else min(gap, 16))
+                gap = 4 * pads
+                if shares and pads:
+                    if {type(layer) for layer in prefix.cache.layers} != {DynamicLayer}:
+                        return False  # a window or a recurrent state would count the padding
+                    # No gap in a run is wider, so a window that the cache does not tell of shows here. Most of
+                    # it is put straight into the cache, which costs nothing.
+                    unfed = max(0, self._longest - len(probe) - gap - 2)
+                    for layer in prefix.cache.layers:
+                        layer.update(*(x[:, :, -1:].expand(-1, -1, unfed, -1) for x in (layer.keys, layer.values)))
+                    gap += unfed
+                found = self._two_steps(prefix, gap)
                 return agrees(found, self._alone, -self._alone, self._model.precision, routed=self._model.routed)
         except Failure:
             return False
