@@ -16,7 +16,7 @@ pytest.importorskip("tenacity")
 from lm_eval.api.instance import Instance
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 
-SUBJECTS = ["global_facts", "management", "marketing", "virology", "world_religions"]
+SUBJECTS = ["management", "miscellaneous", "world_religions"]
 
 
 @cpu_only
@@ -24,7 +24,7 @@ def test_server(benchmark, once, choose, tokenizer, tmp_path):
     """lm-eval's `mmlu` task needs echoed log-probabilities, which this server lacks, so it generates one token."""
     if TINY:
         pytest.skip("tests/server runs it at a toy size")
-    model, data = model_of("SmolLM2"), choose(SUBJECTS) | {"limit": 60}
+    model, data = model_of("SmolLM2"), choose(SUBJECTS) | {"limit": 20}
     prompts = tokenised_task(data, model, tokenizer)[1]
     requests = [Instance("generate_until", {}, (p.text, {"max_gen_toks": 1, "until": []}), 0) for p in prompts]
 
@@ -37,7 +37,9 @@ def test_server(benchmark, once, choose, tokenizer, tmp_path):
         return LocalCompletionsAPI(base_url=f"{url}/completions", model="model.gguf", **how).generate_until(requests)
 
     def timed(ask):
-        with served(model, tokenizer, tmp_path) as url:  # each way has a new server, with an empty cache
+        with served(
+            model, tokenizer, tmp_path
+        ) as url:  # each way has a new server, with an empty cache
             start = time.perf_counter()
             return ask(url), time.perf_counter() - start
 

@@ -49,6 +49,12 @@ def test_a_subjects_questions_go_together_within_the_concurrency(mock):
     assert len(list(groupby(body["prompt"][:75] for body in mock.bodies))) <= 4  # where two subjects meet they may mix
 
 
+def test_llama_cpp_gets_one_question_of_each_subject_at_a_time(mock):
+    mock.owner, mock.rule = "llamacpp", lambda *_: time.sleep(0.05)
+    result = evaluate(mock.url, **QUICK | {"shots": 5})
+    assert mock.most_open == 2 and [q.logprobs for q in result.questions] == expected_logprobs(shots=5)
+
+
 def test_chat_sends_messages(mock):
     protocol = {"header": "On {{ subject }}.", "question": "{{ question }}", "assistant_start": "It is"}
     mock.top = lambda *_: {" A": -3.0, " B": -1.0, " C": -2.0, "ĠD": -4.0, "A": -0.5}

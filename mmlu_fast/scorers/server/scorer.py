@@ -15,6 +15,7 @@ from mmlu_fast.scorers.server.address import Server
 from mmlu_fast.scorers.server.asking import Asker
 from mmlu_fast.scorers.server.connection import Connection, Refusal, connected
 
+_SHORT_BEGINNING = 300  # characters: a header, with no shots
 _PATIENCE = 32  # first answers with no letter, after which the run is given up
 
 
@@ -98,26 +99,33 @@ class ServerScorer:
         return Stats(0, self._asker.computed_tokens, 0.0, 0, "server")
 
     def _exchange(self, connection: Connection, prompts: Sequence[Prompt]) -> Iterator[list[Answer]]:
-        """Prompts that begin alike go together, once the first of them has filled the server's cache."""
-        groups = deque(grouped(prompts, lambda prompt: prompt.beginning).values())
-        waiting: deque[Prompt] = deque()
+        """Prompts that begin alike go together, once the first of them has filled the server's cache.
+
+        Each of llama.cpp's slots has a cache of its own, and would compute that beginning again. So where reading the
+        prompts is all the work, they go to it one after another, beside those of other subjects.
+        """
+        in_turn = self._entry.get("owned_by") == "llamacpp" and not self._submission.asked.wanted.new_tokens
+        groups = deque(map(_in_order, grouped(prompts, lambda prompt: prompt.beginning).values()))
+        waiting: deque[list[Prompt]] = deque()  # of each, only the first may be sent
         running: dict[Future[Answer], list[Prompt]] = {}  # with the prompts that wait for each
         most = 1  # until the first answer has shown what the server accepts
         while groups or waiting or running:
-            while len(running) < most and (waiting or (groups and not any(running.values()))):
-                first, *others = [waiting.popleft()] if waiting else sorted(groups.popleft(), key=_longest_first)
-                running[connection.start(self._asker.ask, first)] = sorted(others, key=lambda prompt: prompt.ending)
+            while len(running) < most and (waiting or (groups and (in_turn or not any(running.values())))):
+                first, *others = (waiting or groups).popleft()
+                running[connection.start(self._asker.ask, first)] = others
             finished = wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done
             yield [future.result() for future in finished if not future.exception()]
             for future in finished:
                 future.result()  # an error is raised once the answers that came with it are saved
-                waiting += running.pop(future)
-                most = self._server.concurrency
+                others, most = running.pop(future), self._server.concurrency
+                in_one_lane = in_turn and others and len(others[0].beginning) > _SHORT_BEGINNING
+                waiting += [others] if in_one_lane else [[prompt] for prompt in others]
 
 
-def _longest_first(prompt: Prompt) -> int:
-    """So that a prompt that is too long shows early."""
-    return -len(prompt.ending)
+def _in_order(prompts: list[Prompt]) -> list[Prompt]:
+    """The longest first, so that one that is too long shows early; then those that go on alike together."""
+    longest = max(prompts, key=lambda prompt: len(prompt.ending))
+    return sorted(prompts, key=lambda prompt: (prompt is not longest, prompt.ending))
 
 
 def _has_a_letter(answer: Answer) -> bool:
