@@ -140,7 +140,13 @@ def _with_library(
 
     def product(*operands: Any) -> Tensor:
         x, w, b = (x.float() if wide and x is not None else x for x in (states, *operands))
-        return F.linear(x, w, b) if backend == "torch" else torch.ops.mkldnn._linear_pointwise(x, w, b, "none", [], "")
+        if backend == "torch":
+            return F.linear(x, w, b)
+        # oneDNN compiles and keeps code for each number of rows, and an expert's is new every time.
+        spare = -len(x) % 32 if len(x) > 32 else 0
+        return torch.ops.mkldnn._linear_pointwise(F.pad(x, (0, 0, 0, spare)) if spare else x, w, b, "none", [], "")[
+            : len(x)
+        ]
 
     output = product(weight, bias)
     if gate:
