@@ -37,9 +37,7 @@ def test_server(benchmark, once, choose, tokenizer, tmp_path):
         return LocalCompletionsAPI(base_url=f"{url}/completions", model="model.gguf", **how).generate_until(requests)
 
     def timed(ask):
-        with served(
-            model, tokenizer, tmp_path
-        ) as url:  # each way has a new server, with an empty cache
+        with served(model, tokenizer, tmp_path) as url:  # each way has a new server, with an empty cache
             start = time.perf_counter()
             return ask(url), time.perf_counter() - start
 
