@@ -75,7 +75,7 @@ mmlu_fast.evaluate({str(llama_folder)!r}, **{settings!r})
     assert_scores(resumed, own_logprobs(llama, tokenizer))
 
 
-@pytest.mark.parametrize("room", [1850, 3150])  # the journal fills the disk, or the result does
+@pytest.mark.parametrize("room", [2400, 3400])  # the journal fills the disk, or the result does
 def test_a_full_disk_loses_nothing(llama, tokenizer, tmp_path, room):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
