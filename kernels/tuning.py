@@ -49,7 +49,7 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
     },
     "ampere": _ANY_CARD
     | {
-        "vocabulary": Tile(128, 256, 8, 3, block_k=32),
+        "vocabulary": Tile(128, 128, 8, 3, block_k=32),
         "vocabulary, two heads": Tile(128, 64, 8, 3, block_k=32),
         "attention, 64": Tile(128, 64, 4, 3),
         "attention, 128": Tile(128, 64, 8, 3),
@@ -68,7 +68,7 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
         "choice_softmax": Tile(block_k=64),
         "vocabulary": Tile(64, 64, 4, 2, block_k=32),
         "vocabulary, few rows": Tile(64, 64, 4, 2, block_k=32),
-        "vocabulary, two heads": Tile(64, 64, 4, 2, block_k=32),
+        "vocabulary, two heads": Tile(64, 32, 4, 2, block_k=32),
         "attention, 64": Tile(32, 32, 4, 1),
         "attention, 128": Tile(32, 16, 4, 1),
         "attention, 256": Tile(16, 16, 4, 1),
@@ -102,7 +102,7 @@ def vocabulary_tile(*operands: Tensor) -> Tile:
     """For the states and weight of one head, or of two."""
     hidden = operands[0]
     if any(x.shape[1] % 16 or x.dtype != hidden.dtype for x in operands):  # either spills a large tile's registers
-        return DEFAULTS["least"]["vocabulary"]
+        return DEFAULTS["least"]["vocabulary, two heads" if len(operands) > 2 else "vocabulary"]
     if len(operands) > 2:
         return tile("vocabulary, two heads", hidden)
     return tile("vocabulary, few rows" if len(hidden) <= FEW_ROWS else "vocabulary", hidden)
