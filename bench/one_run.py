@@ -1,7 +1,7 @@
 """One evaluation of a checkpoint in a process of its own, so that its peak memory is its own.
 
 python -m bench.one_run resident|streamed|offloaded|AirLLM FOLDER CAP, with `evaluate`'s data arguments as JSON on
-standard input. Loading is timed only for `streamed`.
+standard input, which it reads once it has printed a first line. Loading is timed only for `streamed`.
 """
 
 import json
@@ -52,9 +52,14 @@ def airllm(folder, _, spill):
     return score
 
 
-def on_a_few(peer, folder, cap, data):
+def awaited_data():
+    print(flush=True)
+    return json.load(sys.stdin)
+
+
+def on_a_few(peer, folder, cap):
     """Its time is scaled by tokens."""
-    _, prompts, requests = tokenised_task(data, folder)
+    _, prompts, requests = tokenised_task(awaited_data(), folder)
     lengths, tokenizer = requests.lengths, transformers.AutoTokenizer.from_pretrained(folder)
     chosen = list(range(len(prompts)))[:: max(1, len(prompts) // OFFLOADED_QUESTIONS)][:OFFLOADED_QUESTIONS]
     with tempfile.TemporaryDirectory() as spill:
@@ -62,7 +67,7 @@ def on_a_few(peer, folder, cap, data):
     return {"seconds": seconds * lengths.sum() / lengths[chosen].sum(), "rows": chosen, "logprobs": table.tolist()}
 
 
-def evaluated(way, folder, cap, data):
+def evaluated(way, folder, cap):
     model, settings = folder, {"max_memory": cap, "device": DEVICE, "dtype": DTYPE}
     if way == "resident":
         model, settings = (
@@ -73,7 +78,7 @@ def evaluated(way, folder, cap, data):
         )
     if ON_GPU:  # compiles the kernels
         evaluate(model, data="sample", limit=1, shots=0, progress=False, **settings)
-    result = evaluate(model, progress=False, **settings, **data)
+    result = evaluate(model, progress=False, **settings, **awaited_data())
     stats = result.stats
     logprobs = [question.logprobs for question in result.questions]
     return {
@@ -86,8 +91,7 @@ def evaluated(way, folder, cap, data):
 
 if __name__ == "__main__":
     way, folder, cap = sys.argv[1:]
-    data = json.load(sys.stdin)
     peer = {"offloaded": offloaded, "AirLLM": airllm}.get(way)
-    facts = on_a_few(peer, folder, cap, data) if peer else evaluated(way, folder, cap, data)
+    facts = on_a_few(peer, folder, cap) if peer else evaluated(way, folder, cap)
     resident_set = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     print(json.dumps(facts | {"peak": torch.cuda.max_memory_reserved() if ON_GPU else resident_set}))

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from bench.setting import DEVICE, DTYPE, ON_GPU, RUN_MODULE, TINY, cpu_only, gpu_only, model_of
+from bench.turns import in_turns
 from mmlu_fast import evaluate
 from mmlu_fast.benchmark.comparison import require_agreement
 from mmlu_fast.benchmark.shapes import SHAPES
@@ -49,9 +50,23 @@ def drop_from_file_cache(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def command(way, folder, cap):
+    return [*RUN_MODULE, "bench.one_run", way, folder, cap]
+
+
 def run(way, folder, cap, data):
-    command = [*RUN_MODULE, "bench.one_run", way, folder, cap]
-    return json.loads(subprocess.check_output(command, input=json.dumps(data).encode()).splitlines()[-1])
+    output = subprocess.check_output(command(way, folder, cap), input=json.dumps(data).encode())
+    return json.loads(output.splitlines()[-1])
+
+
+def resident_and_streamed(folder, cap, data):
+    """A GPU goes on working for a stopped process, so there they cannot take turns."""
+    if not ON_GPU:
+        commands = {way: command(way, folder, cap) for way in ("resident", "streamed")}
+        return in_turns(commands, data, lambda: drop_from_file_cache(folder))
+    resident = run("resident", folder, cap, data)
+    drop_from_file_cache(folder)
+    return {"resident": resident, "streamed": run("streamed", folder, cap, data)}
 
 
 @pytest.mark.parametrize(
@@ -76,10 +91,9 @@ def test_streaming(benchmark, once, choose, tokenizer, tmp_path, shape, layers, 
         cap = str(refusal.value).split()[-1]  # the least that works
     size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     try:
-        resident = run("resident", folder, cap, data)
-        drop_from_file_cache(folder)
-        streamed = once(lambda: run("streamed", folder, cap, data))
-        ways = {"resident": resident, "streamed": streamed, "offloaded": run("offloaded", folder, cap, data)}
+        ways = once(lambda: resident_and_streamed(folder, cap, data))
+        resident, streamed = ways.values()
+        ways["offloaded"] = run("offloaded", folder, cap, data)
         if find_spec("airllm"):
             try:
                 ways["AirLLM"] = run("AirLLM", folder, cap, data)
