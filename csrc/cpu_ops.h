@@ -73,6 +73,9 @@ struct Product {
     bool gelu, adds;
     void* output;  // contiguous [tokens, outputs]
     int64_t tokens, width, outputs;
+    // By token, and each may be null: its row of the states, its row of the output (no two alike), and its factor.
+    const int64_t *from_rows, *to_rows;
+    const float* scales;
 };
 
 // All contiguous.

@@ -106,9 +106,11 @@ void bind_cpu_ops(nb::module_& m) {
           Unlocked());
     m.def("linear",
           [](int dtype, int output_dtype, uintptr_t states, int64_t stride, ProjectionArgument projection, ProjectionArgument gate,
-             bool gelu, bool adds, uintptr_t output, int64_t tokens, int64_t width, int64_t outputs, int threads) {
+             bool gelu, bool adds, uintptr_t output, int64_t tokens, int64_t width, int64_t outputs, uintptr_t from_rows,
+             uintptr_t to_rows, uintptr_t scales, int threads) {
               linear({Dtype(dtype), Dtype(output_dtype), at<void>(states), stride, to_projection(projection), to_projection(gate),
-                      gelu, adds, at<void>(output), tokens, width, outputs},
+                      gelu, adds, at<void>(output), tokens, width, outputs, at<int64_t>(from_rows), at<int64_t>(to_rows),
+                      at<float>(scales)},
                      threads);
           },
           Unlocked());

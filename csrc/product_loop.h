@@ -16,12 +16,15 @@ inline int64_t product_words(const Product& p) { return in_pairs(p) ? p.width / 
 // The last panel has only as many vectors as its tokens need.
 inline int vectors_from(const Product& p, int64_t token) { return least(ceil_div(p.tokens - token, LANES), panel_vectors); }
 
+inline int64_t row_of(const int64_t* rows, int64_t token) { return rows ? rows[token] : token; }
+
 inline void make_panels(const Product& p, int64_t first, float* panels) {
     with_type(p.dtype, [&](auto stored) {
         using T = decltype(stored);
         for (int64_t token = first; token < least(first + product_tokens, p.tokens); token += LANES) {
             const T* rows[LANES];
-            for (int i = 0; i < LANES; ++i) rows[i] = static_cast<const T*>(p.states) + least(token + i, p.tokens - 1) * p.states_stride;
+            for (int i = 0; i < LANES; ++i)
+                rows[i] = static_cast<const T*>(p.states) + row_of(p.from_rows, least(token + i, p.tokens - 1)) * p.states_stride;
             const int64_t start = token / panel_tokens * panel_tokens;
             Floats* panel = reinterpret_cast<Floats*>(panels + (start - first) * product_words(p)) + (token - start) / LANES;
             in_pairs(p) ? to_panel<has_pair_products && sizeof(T) == 2>(rows, p.width, panel, vectors_from(p, start))
@@ -98,6 +101,12 @@ inline void multiply_block(const Product& p, int64_t token, int64_t output, cons
     Floats *sums = reinterpret_cast<Floats*>(scratch), *gates = sums + block_sums;
     float* widened = scratch + 2 * block_sums * LANES;
     const int64_t tokens = least(product_tokens, p.tokens - token), outputs = least(product_outputs, p.outputs - output);
+    if (p.to_rows)  // scattered, so the processor cannot foresee them
+        with_type(p.output_dtype, [&](auto stored) {
+            for (int64_t i = token; i < token + tokens; ++i)
+                for (int64_t c = output; c < output + outputs; c += 64 / sizeof stored)
+                    prefetch(static_cast<decltype(stored)*>(p.output) + p.to_rows[i] * p.outputs + c);
+        });
     with_type(p.dtype, [&](auto stored) {
         project<decltype(stored)>(p, p.projection, token, output, panels, sums, widened);
         if (p.gate.weight) project<decltype(stored)>(p, p.gate, token, output, panels, gates, widened);
@@ -105,15 +114,18 @@ inline void multiply_block(const Product& p, int64_t token, int64_t output, cons
     if (p.gate.weight)
         for (int64_t i = 0; i < ceil_div(tokens, panel_tokens) * panel_sums; ++i) sums[i] *= activated(gates[i], p.gelu);
     with_type(p.output_dtype, [&](auto stored) {
-        const int64_t stride = p.outputs;
         const bool adds = p.adds;
         for (int64_t first = 0; first < tokens; first += LANES) {
             const Floats* columns = sums + first / panel_tokens * panel_sums + first % panel_tokens / LANES;
-            auto* corner = static_cast<decltype(stored)*>(p.output) + (token + first) * stride + output;
+            decltype(stored)* rows[LANES];
+            Floats scales = splat(1);
+            for (int i = 0; i < least(LANES, tokens - first); ++i)
+                rows[i] = static_cast<decltype(stored)*>(p.output) + row_of(p.to_rows, token + first + i) * p.outputs + output;
+            if (p.scales) scales = load(p.scales + token + first, least(LANES, tokens - first));
             from_panel(
-                tokens - first, outputs, [=](int64_t c) { return columns[c * panel_vectors]; },
-                [=](int row, int64_t c, int64_t count, Floats x) {
-                    auto* to = corner + row * stride + c;
+                tokens - first, outputs, [=](int64_t c) { return columns[c * panel_vectors] * scales; },
+                [&](int row, int64_t c, int64_t count, Floats x) {
+                    auto* to = rows[row] + c;
                     store(to, adds ? x + load(to, count) : x, count);
                 });
         }

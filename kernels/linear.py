@@ -82,15 +82,17 @@ def _linear(
 
 
 def _order(backend: str, states: Tensor, weight: Tensor, gate: Gate | None, wide: bool) -> list[str]:
-    fitting = _libraries(states, weight, gate, wide)
     if backend == "auto":
-        work = (states.dtype, *weight.shape, weight.stride(1) == 1, gate is not None, wide)
-        sample = partial(_sample, states, weight, gate, wide)
-        library = product_library.fastest(fitting, states.shape[0], weight.numel(), work, sample)
-        return list(dict.fromkeys([library, "torch"]))
-    if backend not in fitting:
+        return list(dict.fromkeys([fastest_library(states, weight, gate, wide), "torch"]))
+    if backend not in (fitting := _libraries(states, weight, gate, wide)):
         raise ValueError(f"backend {backend!r} does not take these tensors; {' and '.join(fitting)} would")
     return [backend]
+
+
+def fastest_library(states: Tensor, weight: Tensor, gate: Gate | None, wide: bool = False) -> str:
+    work = (states.dtype, *weight.shape, weight.stride(1) == 1, gate is not None, wide)
+    fitting, sample = _libraries(states, weight, gate, wide), partial(_sample, states, weight, gate, wide)
+    return product_library.fastest(fitting, states.shape[0], weight.numel(), work, sample)
 
 
 def _libraries(states: Tensor, weight: Tensor, gate: Gate | None, wide: bool) -> list[str]:
@@ -104,7 +106,7 @@ def _libraries(states: Tensor, weight: Tensor, gate: Gate | None, wide: bool) ->
 
 def _sample(states: Tensor, weight: Tensor, gate: Gate | None, wide: bool, library: str) -> Callable[[], Tensor]:
     """Enough of the product to time it."""
-    states = states[:_SAMPLE_ROWS]
+    states = states[:_SAMPLE_ROWS].contiguous()
     outputs = max(192, int(_SAMPLE_OPERATIONS * torch.get_num_threads() / (2 * states.numel())) // 192 * 192)
     gate = gate and Gate(gate.weight[:outputs], None, gate.activation)
     return partial(_run, library, states, weight[:outputs], None, gate, None, wide)
@@ -117,17 +119,26 @@ def _run(
     if backend == "native":
         dtype = torch.float32 if wide else states.dtype
         output = states.new_empty((states.shape[0], weight.shape[0]), dtype=dtype) if add_into is None else add_into
-        states = states if states.stride(1) == 1 else states.contiguous()
-        bias, gate_bias = (x if x is None else x.contiguous() for x in (bias, gate and gate.bias))
-        native.linear(
-            native_dtype(states), native_dtype(output), states.data_ptr(), states.stride(0),
-            (weight.data_ptr(), weight.stride(0), address(bias)),
-            (gate.weight.data_ptr(), gate.weight.stride(0), address(gate_bias)) if gate else (0, 0, 0),
-            gate is not None and gate.activation == "gelu_tanh", add_into is not None, output.data_ptr(),
-            *states.shape, weight.shape[0], torch.get_num_threads(),
-        )  # fmt: skip
-        return output
+        return native_product(states, weight, output, bias=bias, gate=gate, adds=add_into is not None)
     return _with_library(backend, states, weight, bias, gate, add_into, wide)
+
+
+def native_product(
+    states: Tensor, weight: Tensor, output: Tensor, *, bias: Tensor | None = None, gate: Gate | None = None,
+    adds: bool = False, from_rows: Tensor | None = None, to_rows: Tensor | None = None, scales: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """`Product` of csrc/cpu_ops.h, on operands that the caller has checked."""
+    states = states if states.stride(1) == 1 else states.contiguous()
+    bias, gate_bias = (x if x is None else x.contiguous() for x in (bias, gate and gate.bias))
+    native.linear(
+        native_dtype(states), native_dtype(output), states.data_ptr(), states.stride(0),
+        (weight.data_ptr(), weight.stride(0), address(bias)),
+        (gate.weight.data_ptr(), gate.weight.stride(0), address(gate_bias)) if gate else (0, 0, 0),
+        gate is not None and gate.activation == "gelu_tanh", adds, output.data_ptr(),
+        len(states if from_rows is None else from_rows), states.shape[1], weight.shape[0],
+        address(from_rows), address(to_rows), address(scales), torch.get_num_threads(),
+    )  # fmt: skip
+    return output
 
 
 @torch.no_grad()
@@ -140,18 +151,19 @@ def _with_library(
 
     def product(*operands: Any) -> Tensor:
         x, w, b = (x.float() if wide and x is not None else x for x in (states, *operands))
-        if backend == "torch":
-            return F.linear(x, w, b)
-        # oneDNN compiles and keeps code for each number of rows, and an expert's is new every time.
-        spare = -len(x) % 32 if len(x) > 32 else 0
-        return torch.ops.mkldnn._linear_pointwise(F.pad(x, (0, 0, 0, spare)) if spare else x, w, b, "none", [], "")[
-            : len(x)
-        ]
+        return (F.linear if backend == "torch" else _with_onednn)(x, w, b)
 
     output = product(weight, bias)
     if gate:
         output = gated_activation_(product(gate.weight, gate.bias), output, gate.activation)
     return output if add_into is None else add_into.add_(output)
+
+
+def _with_onednn(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """It compiles and keeps code for each number of rows, and an expert's is new every time, so that is rounded up."""
+    rows = len(states)
+    padded = F.pad(states, (0, 0, 0, -rows % 32)) if rows > 32 and rows % 32 else states
+    return torch.ops.mkldnn._linear_pointwise(padded, weight, bias, "none", [], "")[:rows]
 
 
 def _examples(noise: Noise, wide: bool) -> Iterator[tuple[Any, ...]]:

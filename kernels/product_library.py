@@ -23,7 +23,6 @@ from mmlu_fast.kernels.tuning import cache_folder
 
 LIBRARIES = ("native", "onednn", "torch")
 LEAST_WEIGHTS = 2**16  # a smaller product is over before the choice could matter
-_LEAST_ROWS = 16  # with fewer, any library waits for the weights
 _TIMED_ROWS = 128  # with fewer, a timing says little
 _ROUNDS = 5
 _LEAST_GAIN = 1.15  # over the preferred library; below this, a lead may be noise
@@ -38,7 +37,7 @@ def fastest(
     """`work` is whatever else the product's speed depends on, and `sample` makes a library's timed call."""
     if asked := pinned():
         return asked if asked in libraries else "torch"
-    if len(libraries) == 1 or rows < _LEAST_ROWS or weights < LEAST_WEIGHTS:
+    if len(libraries) == 1 or weights < LEAST_WEIGHTS:
         return "torch"
     if rows < _TIMED_ROWS:
         return libraries[0]

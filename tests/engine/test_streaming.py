@@ -129,7 +129,7 @@ def test_waves_read_ahead_and_host_offload(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(StreamedWeights, "layers", lambda self, *a, **k: plans.append(self.plan) or own(self, *a, **k))
     model = make_model("llama", num_hidden_layers=24)
     folder = saved(model, tokenizer, tmp_path)
-    result = evaluate(folder, max_memory="900KiB", max_host_memory=250 * 64 * 4, pack_tokens=50, **CPU)
+    result = evaluate(folder, max_memory="900KiB", max_host_memory=250 * 48 * 4, pack_tokens=50, **CPU)
     assert len(plans) > 1 and plans[0].reads_ahead and plans[0].wave_tokens == 250
     assert_scores(result, own_logprobs(model, tokenizer), 1e-3)  # 24 layers deep
 

@@ -90,5 +90,5 @@ def test_portable_loops_without_triton():
 @pytest.mark.parametrize("lesser", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(native.instruction_set())])
 def test_each_lesser_instruction_set(lesser):
     files = [HERE / f"test_{name}.py" for name in ("linear", "gated_delta_rule", "layer_kernels", "tree_attention")]
-    files += [HERE / "test_whole_vocabulary.py"]
+    files += [HERE / "test_whole_vocabulary.py", HERE / "test_add_expert.py"]
     assert " passed" in python("-m", "pytest", "-q", *files, "-k", "native", MMLU_FAST_CPU_ISA=lesser)

@@ -95,3 +95,15 @@ def test_a_rows_result_depends_on_neither_its_neighbours_nor_the_threads(dtype, 
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_onednn_is_given_few_numbers_of_rows():
+    """It keeps compiled code for each, which would outgrow a small memory budget."""
+    if not product_library.has_onednn(torch.float32):
+        pytest.skip("no oneDNN here")
+    states, weight, _ = operands(128, 8, 8, torch.float32)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        for rows in range(33, 129):
+            assert len(linear(states[:rows], weight, backend="onednn")) == rows
+    calls = [event for event in profile.events() if event.name == "mkldnn::_linear_pointwise"]
+    assert {event.input_shapes[0][0] for event in calls if event.input_shapes[1] == [8, 8]} == {64, 96, 128}

@@ -6,6 +6,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from mmlu_fast import choice_softmax, kl_divergence, label_logprobs, token_entropy, token_logprobs
+from mmlu_fast.kernels.add_expert import add_expert_
 from mmlu_fast.kernels.gated_activation import gated_activation_
 from mmlu_fast.kernels.gated_delta_rule import StateSlots, gated_delta_rule, state_size
 from mmlu_fast.kernels.linear import Gate, linear
@@ -46,6 +47,7 @@ CALLS = ON_ANY_DEVICE | {
     "a list of ids": lambda x, weight, ids: choice_softmax(x, weight, [3, 1, 4]),
     "linear": lambda x, weight, ids: linear(x[0], weight, gate=Gate(weight, None, "silu")),
     "gated_delta_rule": delta_rule,
+    "add_expert": lambda x, w, ids: add_expert_(x[1] + 1, x[0], ids[0, 1:], x[0, 1:, 0], w, w, w.T, "silu"),
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from mmlu_fast.engine.layers.own_products import fastest_products
 from mmlu_fast.engine.model.language_model import LanguageModel, first_tensor, replaced_forward
 from mmlu_fast.engine.runtime.tasks import while_running
+from mmlu_fast.kernels.add_expert import add_expert_
 from mmlu_fast.kernels.gated_activation import Activation
-from mmlu_fast.kernels.linear import Gate, linear
 
 
 class FusedExperts(NamedTuple):
@@ -26,15 +26,13 @@ class FusedExperts(NamedTuple):
         tokens, shares = (order // top_k_index.shape[1]).split(counts), top_k_weights.flatten()[order].split(counts)
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
         for expert, (rows, share) in enumerate(zip(tokens, shares, strict=True)):
-            if len(rows):
-                total.index_add_(0, rows, self.weighted(expert, hidden_states.index_select(0, rows), share))
+            self.add(total, expert, hidden_states, rows, share)
         return total.to(hidden_states.dtype)
 
-    def weighted(self, expert: int, states: Tensor, shares: Tensor) -> Tensor:
-        """One expert's part of the sum, in float32."""
+    def add(self, total: Tensor, expert: int, states: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
+        """One expert's part of the float32 sum, for those rows of the states."""
         gate, up = self.module.gate_up_proj[expert].chunk(2)
-        opened = linear(states, up, gate=Gate(gate, None, self.activation))
-        return linear(opened, self.module.down_proj[expert]).float().mul_(shares[:, None])
+        return add_expert_(total, states, rows, shares, gate, up, self.module.down_proj[expert], self.activation)
 
 
 class RoutedMlp(NamedTuple):

@@ -88,8 +88,7 @@ class StreamedExperts:
         with closing(self._supply.loads.in_turn([partial(self._load, group) for group in groups])) as loaded:
             for group, own in zip(groups, loaded, strict=True):
                 for at, e in enumerate(group):
-                    for rows, share in zip(*(x[e].split(plan.pack_tokens) for x in (tokens, weights)), strict=True):
-                        total.index_add_(0, rows, self._one(own[at], states.index_select(0, rows), share))
+                    self._add(total, own[at], states, tokens[e], weights[e])
         return total.split([len(request.states) for request in requests])
 
     def _forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -98,7 +97,10 @@ class StreamedExperts:
         # Only checks run outside a task. They ask how tokens meet, so one expert can stand for all.
         if self._turn and not self._first:
             self._first = self._load([0])[0]
-        return self._one(self._first or self._blanks, hidden_states, top_k_weights.sum(1)).to(hidden_states.dtype)
+        total = torch.zeros_like(hidden_states, dtype=torch.float32)
+        rows = torch.arange(len(total), device=total.device)
+        self._add(total, self._first or self._blanks, hidden_states, rows, top_k_weights.sum(1))
+        return total.to(hidden_states.dtype)
 
     def _llama4(self, mixture: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         states = hidden_states.reshape(-1, hidden_states.shape[-1])
@@ -106,21 +108,28 @@ class StreamedExperts:
         chosen = logits.topk(mixture.top_k).indices
         return self._forward(states, chosen, scores.gather(1, chosen)).add_(mixture.shared_expert(states)), logits
 
-    def _one(self, expert: Tensors, states: Tensor, shares: Tensor) -> Tensor:
-        module = self._module
+    def _add(self, total: Tensor, expert: Tensors, states: Tensor, rows: Tensor, shares: Tensor) -> None:
         try:
             self._supply.loader.install(expert)
-            if self._fused:
-                return self._fused.weighted(0, states, shares)
+            for own, share in zip(*(x.split(self._supply.plan.pack_tokens) for x in (rows, shares)), strict=True):
+                if self._fused:
+                    self._fused.add(total, 0, states, own, share)
+                else:
+                    total.index_add_(0, own, self._by_its_module(states.index_select(0, own), share).float())
+        finally:
+            self._supply.loader.install(self._blanks)
+
+    def _by_its_module(self, states: Tensor, shares: Tensor) -> Tensor:
+        module = self._module
+        try:
             module.num_experts = 1
             with fastest_products(self._supply.model):
                 if self._weights_inputs:
-                    return type(module).forward(module, states * shares[:, None]).float()
+                    return type(module).forward(module, states * shares[:, None])
                 chosen = torch.zeros_like(shares, dtype=torch.int64)
-                return type(module).forward(module, states, chosen[:, None], shares[:, None]).float()
+                return type(module).forward(module, states, chosen[:, None], shares[:, None])
         finally:
             module.num_experts = self._count
-            self._supply.loader.install(self._blanks)
 
     def _load(self, experts: Sequence[int]) -> list[Tensors]:
         loader, reader = self._supply.loader, self._supply.reader

@@ -56,6 +56,7 @@ class Footprint:
     # For a token:
     working: int  # of the pack being computed
     streamed_working: int
+    chunked_rule: int  # the part of those that transformers' delta rule takes, and our kernel does not
     state: int
     carried: int  # between layers: its states, and what the layers are given beside them
     routed: int  # beyond that, while it waits within a layer for the experts
@@ -82,14 +83,14 @@ class Footprint:
         chosen = _largest(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
         stacked = [p for p in matrices if p.ndim > 2 and p.shape[1] > 1]  # not a convolution's filters
         delta = list(delta_modules(model).values())
-        wide_copies = 12 * width + max((40 * m.num_v_heads * m.head_v_dim for m in delta), default=0)
+        chunked_rule = max((40 * m.num_v_heads * m.head_v_dim for m in delta), default=0)
 
         def total(names: Iterable[str]) -> int:
             return sum(p.numel() * p.element_size() for p in {parameters[name] for name in names})
 
         def working(experts_at_once: int) -> int:
             sides = (max(p.shape[-2:]) * (experts_at_once if p.ndim > 2 else 1) for p in matrices if p.shape[-1] > 1)
-            return size * (4 * max(sides, default=4 * width) + 8 * width) + wide_copies
+            return size * (4 * max(sides, default=4 * width) + 8 * width) + 12 * width + chunked_rule
 
         def stacking(candidates: Iterable[Any]) -> int:
             return 2 * max((p.numel() * size for p in candidates if p.ndim > 2), default=0)
@@ -97,7 +98,8 @@ class Footprint:
         mixtures = [(module.num_experts, total(names)) for layer in parts.experts for module, names in layer.items()]
         experts, copies = max((count for count, _ in mixtures), default=0), _largest(config, "altup_num_inputs") or 1
         shares_keys = bool(_largest(config, "num_kv_shared_layers"))
-        tables = 4 * head_size * size * len(set(getattr(config, "layer_types", None) or [0]))
+        kinds = set(getattr(config, "layer_types", None) or [0]) - {"linear_attention"}
+        tables = 8 * head_size * len(kinds)  # each kind of attention's cosines and sines, in float32 at most
         own_inputs = len(layers) * (_largest(config, "hidden_size_per_layer_input") or 0) * size
         biased = model.encoder_decoder or getattr(config, "alibi", False)
         linear = {id(p): p.numel() * chosen // len(p) for p in stacked}
@@ -114,6 +116,7 @@ class Footprint:
             experts=experts,
             working=working(chosen),
             streamed_working=working(1 if mixtures else chosen),
+            chunked_rule=chunked_rule,
             state=width * size,
             carried=copies * width * size + tables + own_inputs + 2 * keys * ("num_kv_shared_layers" in vars(config)),
             routed=3 * width * size + 4 * width + 16 * experts + 48 * chosen,

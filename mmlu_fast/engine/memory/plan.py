@@ -123,7 +123,8 @@ def plan_streamed(
 def _streamed(
     size: Footprint, stored: StoredSize, budget: Budget, allowed: int, longest: int, path: str, remote: bool, kept: int
 ) -> MemoryPlan:
-    on_host, on_tree, size = budget.kind == "cpu", path in TREE_PATHS, replace(size, working=size.streamed_working)
+    on_host, on_tree = budget.kind == "cpu", path in TREE_PATHS
+    size = replace(size, working=size.streamed_working - size.chunked_rule * (on_host and on_tree))
     chunk = min(size.layer // 4, (4 if on_host else 32) * MIB)
     widening = widening_bytes(size, budget) * bool(stored.largest)
     fetched = remote and on_host  # what comes from the hub waits whole in host memory
@@ -157,7 +158,9 @@ def _streamed(
     left -= size.layer * ahead
     host = budget.max_host_memory or (allowed if on_host else free_memory(torch.device("cpu")) // 2)
     held = stored.experts * (1 if on_host else 2)
-    keeps_experts = not kept and 0 < 2 * held <= (min(host, left) if on_host else host)
+    # On a CPU that room would come out of the blocks, and the file cache keeps local experts anyway.
+    spare = min(host, left if remote else left // 2) if on_host else host
+    keeps_experts = not kept and 0 < 2 * held <= spare
     host, left = host - held * keeps_experts, left - held * keeps_experts * on_host
 
     room = left + least_work

@@ -4,8 +4,10 @@ import ctypes
 import math
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -49,6 +51,16 @@ def free_memory(device: torch.device) -> int:
         if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
             free = min(free, int(limit) - psutil.Process().memory_info().rss)
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def empty_weight(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """For one that is made anew at each layer. NumPy asks for huge pages, which spares most of the page faults."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < 4 * MIB:
+        return torch.empty(shape, dtype=dtype, device=device)
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64  # as torch aligns: a library's last bits may depend on it
+    return torch.from_numpy(raw[start : start + size]).view(dtype).view(tuple(shape))
 
 
 def return_freed_memory() -> None:
