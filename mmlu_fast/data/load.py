@@ -52,7 +52,7 @@ def load_questions(
         raise UsageError(f"scheme must be {' or '.join(map(repr, SCHEMES))}, not {scheme!r}")
     shots_data = settings.use("shots_data")
 
-    with open_source(data, settings, "data") as source:
+    with open_source(data, settings.fixing(wanted_subjects=wanted), "data") as source:
         split, table = _read_split(source, split)
         by_subject, skipped = _by_subject(table.rows), list(table.skipped)
         is_grouped = source.member is None or source.member.has_mmlu_subjects

@@ -83,6 +83,21 @@ def test_no_file_is_passed_over_or_read_twice_silently(folder, save):
         read(folder)
 
 
+def test_folders_are_subjects_once_they_are_named_as_such(save, tmp_path):
+    for subject, at in (("law", 0), ("art", 1), ("music", 0)):
+        save(delimited(ROWS[at : at + 1]), f"exam/{subject}/test-00000-of-00001.csv")
+        save(delimited(ROWS[at + 2 : at + 3]), f"exam/{subject}/dev/0000.csv")
+    with pytest.raises(DataError, match=r"two versions.*list them in subjects \(--subjects\)"):
+        read(tmp_path / "exam")
+    found = load_questions(tmp_path / "exam", subjects="Law,art")
+    assert [question.subject for question in found.questions] == ["art", "law"]
+    assert content(found.questions) == [EXPECTED[1], EXPECTED[0]]
+    assert {name: content(shots) for name, shots in found.examples.items()} == {
+        "law": EXPECTED[2:3],
+        "art": EXPECTED[3:4],
+    }
+
+
 def test_a_broken_row_names_its_file_and_line(folder, save):
     save(delimited([*ROWS, ["Q", "w", "x", "y", "A"]]), "data/test/virology_test.csv")
     with pytest.raises(DataError, match=r"virology_test.csv, line 6"):

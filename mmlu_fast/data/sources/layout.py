@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePath, PurePosixPath
 
-from mmlu_fast.data.formats import SUFFIXES, file_records
+from mmlu_fast.data.formats import SUFFIXES
 from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.sources.source import File, Part
 from mmlu_fast.data.splits import split_name
@@ -44,7 +44,7 @@ class _Entry:
 def file_parts(name: str, read: Callable[[], bytes], settings: ReadOptions) -> Splits:
     """A file given by itself. Only the authors' SUBJECT_SPLIT naming says anything about it."""
     match = _SUBJECT_AND_SPLIT.fullmatch(stem := PurePath(name.removesuffix(".gz")).stem)
-    part = _part(File(name, read), match[1] if match else stem if _is_asked(stem, settings) else None, settings)
+    part = Part(name, read, match[1] if match else stem if _is_asked(stem, settings) else None)
     return {split_name(match[2]) if match else "test": lambda: [part]}
 
 
@@ -60,6 +60,7 @@ def tree_parts(files: Mapping[str, File], place: str, settings: ReadOptions) -> 
     # cais/mmlu has every question twice: under its subject and under all/.
     if whole := [entry for entry in tables if entry.path.parent.name == "all" and entry.split and not entry.subject]:
         tables = [entry for entry in tables if entry in whole or entry.subject not in mmlu_subjects()]
+    tables = _with_folders_as_subjects(tables, settings.peek("wanted_subjects") or ())
     by_split: dict[str, list[_Entry]] = {}
     has_test = any(entry.split == "test" for entry in tables)
     for entry in tables:
@@ -76,8 +77,20 @@ def tree_parts(files: Mapping[str, File], place: str, settings: ReadOptions) -> 
     splits: Splits = {}
     for split, group in by_split.items():
         group = [replace(x, subject=x.subject or (x.own_name if x.own_name in subjects else None)) for x in group]
-        splits[split] = partial(_parts, group, strays, split, settings)
+        splits[split] = partial(_parts, group, strays, split)
     return splits, language
+
+
+def _with_folders_as_subjects(tables: list[_Entry], wanted: Sequence[str]) -> list[_Entry]:
+    """`law/test.csv` and `art/test.csv` could as well be versions, so it takes `subjects` to say that they are not."""
+    folders = [
+        None if x.subject else next((own for own in x.path.parent.parts[::-1] if not _SPLIT_ALONE.fullmatch(own)), None)
+        for x in tables
+    ]
+    tested = {subject_key(own) for x, own in zip(tables, folders, strict=True) if own and x.split in ("test", None)}
+    if len(tested) < 2 or tested.isdisjoint(map(subject_key, wanted)):
+        return tables
+    return [replace(x, subject=x.subject or own) for x, own in zip(tables, folders, strict=True)]
 
 
 def _is_stray(entry: _Entry, has_test: bool) -> bool:
@@ -147,7 +160,7 @@ def _choose_language(languages: Sequence[str], place: str, settings: ReadOptions
     return matches[0]
 
 
-def _parts(entries: Sequence[_Entry], strays: Sequence[_Entry], split: str, settings: ReadOptions) -> list[Part]:
+def _parts(entries: Sequence[_Entry], strays: Sequence[_Entry], split: str) -> list[Part]:
     first: dict[str | None, _Entry] = {}
     for entry in entries:
         other = first.setdefault(entry.subject, entry)
@@ -156,14 +169,11 @@ def _parts(entries: Sequence[_Entry], strays: Sequence[_Entry], split: str, sett
             raise DataError(
                 f"{other.file.name} and {entry.file.name} may be two versions of the same {split} questions; "
                 f"give {named('data')} the one file or folder that you mean"
+                + ("" if entry.subject else f". If each folder is a subject, list them in {named('subjects')}")
             )
     if all(entry.subject in mmlu_subjects() for entry in entries):  # copies of MMLU have lists of their own nearby
         strays = [stray for stray in strays if stray.path.parent in {entry.path.parent for entry in entries}]
     if skipped := [stray.file.name for stray in strays if (stray.split or "test") == split]:
         more = f" and {len(skipped) - 5} more" if len(skipped) > 5 else ""
         warn(f"not read as part of the {split} split, for its name or type: {', '.join(skipped[:5])}{more}")
-    return [_part(entry.file, entry.subject, settings) for entry in entries]
-
-
-def _part(file: File, subject: str | None, settings: ReadOptions) -> Part:
-    return Part(file.name, lambda: file_records(file.read(), file.name, settings), subject, file.read)
+    return [Part(entry.file.name, entry.file.read, entry.subject) for entry in entries]

@@ -23,9 +23,8 @@ class Part:
     """One table of a split."""
 
     name: str
-    records: Callable[[], Iterable[Record]]
-    subject: str | None = None  # from the file's name
-    content: Callable[[], bytes] | None = None  # where the records come from a file
+    read: Callable[[], bytes | Iterable[Record]]
+    subject: str | None = None  # from the file's path
 
 
 _KEPT_BYTES = 2**25  # several times MMLU
@@ -60,9 +59,9 @@ class Source:
 
     def _read(self, part: Part, quirks: Quirks, split: str) -> Table:
         """Checking every cell is slow beside a fast evaluation, so an unchanged file is checked once."""
-        if part.content is None or self.settings.given:
-            return read_rows(part.records(), part.name, self.settings, part.subject, quirks, split)
-        content = part.content()
+        if not isinstance(content := part.read(), bytes) or self.settings.given:
+            records = file_records(content, part.name, self.settings) if isinstance(content, bytes) else content
+            return read_rows(records, part.name, self.settings, part.subject, quirks, split)
         key = hashlib.sha256(content).digest(), part.name, part.subject, quirks, split, repr(self.settings.fixed)
         if key in _kept:
             return _kept[key][0]
