@@ -69,7 +69,7 @@ def test_a_row_that_ends_is_not_cut_off(llama, tokenizer):
 
 def test_a_window_that_the_cache_does_not_show_is_noticed(tokenizer, monkeypatch):
     tried, own = {}, Writer._tried
-    monkeypatch.setattr(Writer, "_tried", lambda self, *way: tried.setdefault(way, own(self, *way)))
+    monkeypatch.setattr(Writer, "_tried", lambda self, **how: tried.setdefault(tuple(how.values()), own(self, **how)))
     evaluate(next(family for family in FAMILIES if family.name == "GPT-Neo").model(), tokenizer, **COT)
     assert tried[True, True] is False and tried[True, False]
 

@@ -23,6 +23,14 @@ from mmlu_fast.engine.runtime.tasks import while_running
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
+def named_cache(output: Any) -> tuple[str, Any]:
+    """The cache in a model's output, and the name by which it is given back. That differs by model and release."""
+    for name in _CACHE_NAMES:
+        if name in output and output[name] is not None:
+            return name, output[name]
+    raise Unsupported("it returns no cache")
+
+
 class Prefix(Batch):
     """It holds its cache, by the name that the model's forward gives it."""
 
@@ -53,11 +61,8 @@ class Prefix(Batch):
         head, vocabulary = model.base.get_output_embeddings(), model.text_config.vocab_size
         with replaced_forward(head, lambda x: x.new_zeros((1, 1, vocabulary))):
             output = self.resume()
-        for name in _CACHE_NAMES:
-            if name in output and output[name] is not None:
-                self.name, self.cache = name, output[name]
-                return ()
-        raise Unsupported("it returns no cache")
+        self.name, self.cache = named_cache(output)
+        return ()
 
 
 class Endings(Batch):

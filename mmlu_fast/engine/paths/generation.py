@@ -16,6 +16,7 @@ from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.model.traits import why_unshared
 from mmlu_fast.engine.paths.batches import by_length, padded
 from mmlu_fast.engine.paths.cached import prefix_groups
+from mmlu_fast.engine.paths.forks import named_cache
 from mmlu_fast.engine.runtime.failures import Failure, trial
 from mmlu_fast.engine.runtime.tolerances import agrees
 from mmlu_fast.engine.waves import Job
@@ -32,6 +33,7 @@ _GREEDY |= {"min_length": 0, "no_repeat_ngram_size": 0}
 
 class _Prefix(NamedTuple):
     tokens: np.ndarray = _NOTHING
+    name: str = ""  # of the cache
     cache: Any = None
 
 
@@ -66,12 +68,12 @@ class Writer:
 
     def _groups(self, job: Job) -> Iterator[tuple[int, list[np.ndarray]]]:
         """The length of each prefix, and the batches that go on from it."""
-        requests, model, new = job.requests, self._model, job.requests.wanted.new_tokens
+        requests, model, new, works = job.requests, self._model, job.requests.wanted.new_tokens, self._works
         alone = self._rung == "own" or (not model.encoder_decoder and bool(why_unshared(model, self._longest)))
         order, groups = job.sequences, [(0, np.arange(len(job.sequences)))]
         if self._rung == "cached" and (
-            self._works(True, True)
-            or (self._works(True, False) and not (new > _SHORT_ANSWER and self._works(False, True)))
+            works(shares=True, pads=True)
+            or (works(shares=True, pads=False) and not (new > _SHORT_ANSWER and works(shares=False, pads=True)))
         ):
             order, shared = requests.sorted(job.sequences)
             unread = requests.lengths[order] - 2  # given one token, some models take it for a step of decoding
@@ -80,11 +82,11 @@ class Writer:
         for length, members in groups:
             lengths = requests.input_lengths[order[members]]
             rows = 1 if alone else int(np.clip(4 * job.pack_tokens // (lengths.max() + new), 1, 64))
-            pads = rows == 1 or len(members) == 1 or model.encoder_decoder or self._works(length > 0, True)
+            pads = rows == 1 or len(members) == 1 or model.encoder_decoder or works(shares=length > 0, pads=True)
             batches = by_length(lengths - length, job.pack_tokens, most_rows=rows, exact_past=None if pads else 0)
             yield length, [order[members[batch]] for batch in batches]
 
-    def _tried(self, shares: bool, pads: bool) -> bool:
+    def _tried(self, *, shares: bool, pads: bool) -> bool:
         """Whether two steps taken in that way give the logits of a lone prompt."""
         probe, half = self._probe, len(self._probe) // 2
         try:
@@ -126,7 +128,7 @@ class Writer:
         model, ids = self._model, upload(tokens[None].astype(np.int64), self._model.device)
         last_only = {"logits_to_keep": 1} if "logits_to_keep" in model.arguments else {}
         with fastest_products(model):
-            return _Prefix(tokens, model.forward(input_ids=ids, use_cache=True, **last_only).past_key_values)
+            return _Prefix(tokens, *named_cache(model.forward(input_ids=ids, use_cache=True, **last_only)))
 
     def _generate(
         self, prefix: _Prefix, endings: Sequence[np.ndarray], new: int,
@@ -145,8 +147,8 @@ class Writer:
             after = np.arange(start) - len(prefix.tokens)
             mask = np.stack([(after < 0) | (after >= width - len(row)) for row in endings]).astype(np.int64)
         if prefix.cache is not None:
-            own |= {"past_key_values": copy.deepcopy(prefix.cache), "cache_implementation": None}
-            own["past_key_values"].reorder_cache(torch.zeros(len(endings), dtype=torch.int64, device=model.device))
+            own |= {prefix.name: copy.deepcopy(prefix.cache), "cache_implementation": None}
+            own[prefix.name].reorder_cache(torch.zeros(len(endings), dtype=torch.int64, device=model.device))
         if not self._stopping.own_penalties:
             own["repetition_penalty"] = 1.0
         if lengths is not None:
