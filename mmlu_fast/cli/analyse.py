@@ -75,11 +75,11 @@ def _show(args: argparse.Namespace) -> None:
 
     result, *others = results = load_runs(args.run)
     if args.json:
-        runs = [
+        runs = (
             {"model": r.model.name, "step": r.model.step, "shots": r.settings.shots} | findings_record(r)
             for r in results
-        ]
-        print(json.dumps(runs if others else findings_record(result), indent=2, allow_nan=False))
+        )
+        print(json.dumps(list(runs) if others else findings_record(result), indent=2, allow_nan=False))
         return
     if others:
         print(sweep_table(results))
