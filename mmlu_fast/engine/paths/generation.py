@@ -17,7 +17,7 @@ from mmlu_fast.engine.model.traits import why_unshared
 from mmlu_fast.engine.paths.batches import by_length, padded
 from mmlu_fast.engine.paths.cached import prefix_groups
 from mmlu_fast.engine.paths.forks import named_cache
-from mmlu_fast.engine.runtime.failures import Failure, trial
+from mmlu_fast.engine.runtime.failures import Unsupported, trial
 from mmlu_fast.engine.runtime.tolerances import agrees
 from mmlu_fast.engine.waves import Job
 from mmlu_fast.errors import ModelError
@@ -104,7 +104,7 @@ class Writer:
                     gap += unfed
                 found = self._two_steps(prefix, gap)
                 return agrees(found, self._alone, -self._alone, self._model.precision, routed=self._model.routed)
-        except Failure:
+        except Unsupported:
             return False
 
     @cached_property
