@@ -13,6 +13,7 @@ from mmlu_fast import evaluate, score
 from mmlu_fast.engine.layers.fused import FusedLayer
 from mmlu_fast.engine.memory.activations import HostOffload
 from mmlu_fast.engine.memory.experts import StreamedExperts
+from mmlu_fast.engine.memory.read_ahead import ReadAhead
 from mmlu_fast.engine.memory.streaming import StreamedWeights
 from mmlu_fast.engine.runtime.sizes import parse_size
 from mmlu_fast.engine.storage.stored import LocalFile, read_header
@@ -125,12 +126,14 @@ def test_waves_read_ahead_and_host_offload(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(
         StreamedWeights, "activation_store", lambda self: HostOffload(torch.device("cpu"), self.model.base)
     )
+    monkeypatch.setattr("mmlu_fast.engine.memory.streaming.ReadAhead", lambda device, _: ReadAhead(device, True))
     plans, own = [], StreamedWeights.layers
     monkeypatch.setattr(StreamedWeights, "layers", lambda self, *a, **k: plans.append(self.plan) or own(self, *a, **k))
     model = make_model("llama", num_hidden_layers=24)
     folder = saved(model, tokenizer, tmp_path)
     result = evaluate(folder, max_memory="900KiB", max_host_memory=250 * 48 * 4, pack_tokens=50, **CPU)
-    assert len(plans) > 1 and plans[0].reads_ahead and plans[0].wave_tokens == 250
+    assert len(plans) > 1 and plans[0].wave_tokens == 250
+    assert not plans[0].reads_ahead  # left to itself, a CPU leaves that to the file cache
     assert_scores(result, own_logprobs(model, tokenizer), 1e-3)  # 24 layers deep
 
 

@@ -21,6 +21,7 @@ from mmlu_fast.engine.memory.skeleton import SkeletonLoader, Tensors
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.runtime.failures import Unsupported
+from mmlu_fast.engine.runtime.sizes import large_empty
 from mmlu_fast.engine.runtime.tasks import current_task
 
 
@@ -78,11 +79,14 @@ class StreamedExperts:
 
     def answer(self, requests: Sequence[Routed]) -> Sequence[Tensor]:
         """Each request's float32 sum over its experts."""
-        states, chosen, shares = map(torch.cat, zip(*(request[1:] for request in requests), strict=True))
+        chosen, shares = map(torch.cat, zip(*(request[2:] for request in requests), strict=True))
+        first, plan = requests[0].states, self._supply.plan
+        room = partial(large_empty, (len(chosen), first.shape[1]), device=first.device)
+        states = torch.cat([request.states for request in requests], out=room(first.dtype))
         experts, order = chosen.flatten().sort(stable=True)
         counts = experts.bincount(minlength=self._count).tolist()
         tokens, weights = (order // chosen.shape[1]).split(counts), shares.flatten()[order].split(counts)
-        total, plan = torch.zeros_like(states, dtype=torch.float32), self._supply.plan
+        total = room(torch.float32).zero_()
         used, self._first = [e for e in range(self._count) if counts[e]], {}
         groups = [used[i : i + plan.expert_group] for i in range(0, len(used), plan.expert_group)]
         with closing(self._supply.loads.in_turn([partial(self._load, group) for group in groups])) as loaded:
@@ -109,9 +113,12 @@ class StreamedExperts:
         return self._forward(states, chosen, scores.gather(1, chosen)).add_(mixture.shared_expert(states)), logits
 
     def _add(self, total: Tensor, expert: Tensors, states: Tensor, rows: Tensor, shares: Tensor) -> None:
+        # The pack's work space is idle now, and a row of a fused expert takes less than half of a token's.
+        most = self._supply.plan.pack_tokens * (2 if self._fused and states.is_cpu else 1)
+        parts = max(1, -(-len(rows) // most))
         try:
             self._supply.loader.install(expert)
-            for own, share in zip(*(x.split(self._supply.plan.pack_tokens) for x in (rows, shares)), strict=True):
+            for own, share in zip(rows.tensor_split(parts), shares.tensor_split(parts), strict=True):
                 if self._fused:
                     self._fused.add(total, 0, states, own, share)
                 else:

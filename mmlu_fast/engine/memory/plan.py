@@ -153,8 +153,10 @@ def _streamed(
     next_group = group * size.expert + widening
     experts_ahead = bool(size.expert) and (remote or not on_host) and left > 2 * next_group
     left -= next_group * experts_ahead
-    # On a CPU the system's file cache does the reading ahead, unless there is plenty of room.
+    # On a CPU the system's file cache reads local files ahead. A thread of ours would start a second OpenMP team, and
+    # with more threads than cores both teams sleep at every barrier.
     ahead = left >= (3 * size.layer if on_host else size.layer + max(0, 1024 * working + 8192 * routed - least_work))
+    ahead &= remote or not on_host
     left -= size.layer * ahead
     host = budget.max_host_memory or (allowed if on_host else free_memory(torch.device("cpu")) // 2)
     held = stored.experts * (1 if on_host else 2)

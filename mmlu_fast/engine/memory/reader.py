@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmlu_fast.engine.runtime.sizes import empty_weight
+from mmlu_fast.engine.runtime.sizes import large_empty
 from mmlu_fast.engine.runtime.transfers import mark
 from mmlu_fast.engine.storage.hub import HubFile
 from mmlu_fast.engine.storage.packed import WIDENING_BYTES, Packed, Weight
@@ -74,7 +74,7 @@ class Reader:
         held = self._on_host.get(stored) if isinstance(stored, FileTensor) else None
         if held is not None and not self._pinned:
             return held.to(self.device, dtype)
-        tensor, start, size = empty_weight(stored.shape, dtype, self.device), 0, stored.dtype.itemsize
+        tensor, start, size = large_empty(stored.shape, dtype, self.device), 0, stored.dtype.itemsize
         if tensor.is_cpu and dtype == stored.dtype:
             stored.read_into([(0, tensor.view(-1).view(torch.uint8))])
             return tensor

@@ -53,8 +53,8 @@ def free_memory(device: torch.device) -> int:
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def empty_weight(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """For one that is made anew at each layer. NumPy asks for huge pages, which spares most of the page faults."""
+def large_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """For a tensor made anew at each layer. NumPy asks for huge pages, which spares most of the page faults."""
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < 4 * MIB:
         return torch.empty(shape, dtype=dtype, device=device)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from mmlu_fast.engine.runtime.sizes import empty_weight
+from mmlu_fast.engine.runtime.sizes import large_empty
 from mmlu_fast.engine.storage.stored import Stored
 
 WIDENING_BYTES = 24  # held at most, for each value that is being widened
@@ -55,7 +55,7 @@ class Packed:
 
     def widened(self, parts: Sequence[Tensor], rows: int, dtype: torch.dtype, most_values: int) -> Tensor:
         """From its parts on the device, about `most_values` at a time."""
-        weight = empty_weight((rows, *self.shape[1:]), dtype, parts[0].device)
+        weight = large_empty((rows, *self.shape[1:]), dtype, parts[0].device)
         step = max(1, most_values // (math.prod(self.shape[1:]) * self.step)) * self.step
         for start in range(0, rows, step):
             stop = min(start + step, rows)
