@@ -91,5 +91,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise MissingExtraError(
             f"this needs {module.partition('.')[0]} ({error}). "
-            f'In your clone of mmlu_fast, run: pip install ".[{extra}]"'
+            f'In your clone of mmlu_fast, run: pip install -e ".[{extra}]"'
         ) from error

@@ -145,7 +145,9 @@ def compare_speed(
     if find_spec("lm_eval"):
         timings.append(peer("lm-eval", with_lm_eval, lm_eval_every, (4, 8, 16, 32) if on_gpu else (1, 4)))
     else:
-        warn('lm-eval is not installed, so it is left out. In your clone of mmlu_fast, run: pip install ".[lm-eval]"')
+        warn(
+            'lm-eval is not installed, so it is left out. In your clone of mmlu_fast, run: pip install -e ".[lm-eval]"'
+        )
 
     layer_operations, attention_operations = operations(parts, requests)
     return SpeedComparison(

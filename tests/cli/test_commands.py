@@ -117,4 +117,4 @@ def test_help_imports_nothing_heavy():
 def test_a_missing_extra_names_its_install_command(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     monkeypatch.delitem(sys.modules, "mmlu_fast.integrations.lm_eval", raising=False)
-    assert 'pip install ".[lm-eval]"' in command("lm-eval", "--tasks", "x", status=2).err
+    assert 'pip install -e ".[lm-eval]"' in command("lm-eval", "--tasks", "x", status=2).err

@@ -80,4 +80,4 @@ for needs_extra in (result.to_dataframe, result.plot, lambda: mmlu_fast.compare(
 """
     run = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert run.stdout.count('pip install ".[analysis]"') == 3
+    assert run.stdout.count('pip install -e ".[analysis]"') == 3
