@@ -11,6 +11,7 @@ from torch import Tensor
 from mmlu_fast.benchmark.shapes import Shape
 from mmlu_fast.engine.packing.packs import Tree
 from mmlu_fast.engine.packing.requests import Requests
+from mmlu_fast.engine.runtime.sizes import require_free
 from mmlu_fast.kernels.choice_softmax import choice_softmax
 from mmlu_fast.kernels.divergence import kl_divergence
 from mmlu_fast.kernels.gated_activation import gated_activation_
@@ -41,6 +42,10 @@ def typical_layout(tokens: int, device: torch.device) -> TreeLayout:
 
 def kernel_cases(shape: Shape, device: torch.device, dtype: torch.dtype) -> Iterator[KernelCase]:
     tokens, own_size = min(2 * shape.width, 8192), shape.width // shape.heads
+    vocabulary = min(shape.vocabulary, _MOST_VOCABULARY, 64 * shape.width)
+    # The last case's two inputs, and the plain pass over three times as much that it is held against.
+    least = (vocabulary * shape.width + 5 * tokens * shape.inner) * dtype.itemsize
+    require_free(least, device, "timing the kernels at this shape", "Take a smaller --shape")
 
     def noise(*sizes: int) -> Tensor:
         return torch.randn(sizes, device=device, dtype=dtype)
@@ -51,7 +56,7 @@ def kernel_cases(shape: Shape, device: torch.device, dtype: torch.dtype) -> Iter
         query, key = noise(tokens, shape.heads, size), noise(len(layout.positions), shape.kv_heads, size)
         work = partial(tree_attention, query, key, noise(*key.shape), layout)
         yield KernelCase(f"attention, {size}", work, operations=4 * pairs * shape.heads * size)
-    weight = noise(min(shape.vocabulary, _MOST_VOCABULARY, 64 * shape.width), shape.width) * shape.width**-0.5
+    weight = noise(vocabulary, shape.width) * shape.width**-0.5
     states, ids = noise(tokens, shape.width), torch.tensor([330, 389, 340, 422], device=device)
     many, few = states[: max(tokens // 8, 128)], states[:16]
     yield KernelCase("vocabulary", partial(token_logprobs, many, weight, ids), 2 * len(many) * weight.numel())

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from mmlu_fast.benchmark.shapes import SHAPES, random_model
+from mmlu_fast.benchmark.shapes import SHAPES
 from mmlu_fast.cli.data_flags import add_data_flags, data_arguments
 from mmlu_fast.cli.flags import ENGINE, MODEL, PROMPTS, add_flags, values
 from mmlu_fast.errors import UsageError, check_count
@@ -43,8 +43,8 @@ def _bench(args: argparse.Namespace) -> None:
     from transformers import LlamaConfig
 
     from mmlu_fast.benchmark.comparison import compare_speed
+    from mmlu_fast.benchmark.models import shaped_model, whole_model
     from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
-    from mmlu_fast.engine.memory.loading import load_whole
     from mmlu_fast.engine.model.handle import ModelHandle
     from mmlu_fast.engine.runtime.devices import best_device, parse_device, parse_dtype, usual_dtype
     from mmlu_fast.evaluation.task import TaskOptions
@@ -55,14 +55,12 @@ def _bench(args: argparse.Namespace) -> None:
     device, dtype = parse_device(args.device) or best_device(), parse_dtype(args.dtype)
     if args.shape:
         dtype = dtype or usual_dtype(LlamaConfig(dtype="bfloat16"), device)
-        model = random_model(SHAPES[args.shape], device, dtype, args.layers)
+        model = shaped_model(args.shape, device, dtype, args.layers)
         handle = ModelHandle(model, args.tokenizer or trained_tokenizer(questions))
     else:
         handle = ModelHandle(args.model, **values(args, MODEL))
         assert handle.checkpoint
-        model = load_whole(
-            handle.checkpoint, device, dtype or usual_dtype(handle.config, device), asked=bool(dtype), quiet=True
-        )
+        model = whole_model(handle.checkpoint, device, dtype or usual_dtype(handle.config, device), asked=bool(dtype))
     comparison = compare_speed(
         model,
         handle.tokenizer,

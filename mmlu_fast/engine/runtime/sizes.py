@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import torch
 
-from mmlu_fast.errors import UsageError
+from mmlu_fast.errors import BudgetError, UsageError
 
 MIB = 2**20
 
@@ -51,6 +51,14 @@ def free_memory(device: torch.device) -> int:
         if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
             free = min(free, int(limit) - psutil.Process().memory_info().rss)
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def require_free(size: int, device: torch.device, what: str, remedy: str) -> None:
+    """Linux grants more than it has, and then kills the process with no message."""
+    if size > (free := free_memory(device)):
+        raise BudgetError(
+            f"{what} needs at least {format_size(size)}, and {device} has {format_size(free)} free. {remedy}"
+        )
 
 
 def large_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
