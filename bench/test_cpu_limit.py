@@ -10,9 +10,10 @@ import transformers
 
 from bench.setting import CPU_DTYPES, DEVICE, TINY, cpu_only, model_of
 from mmlu_fast import evaluate
-from mmlu_fast.benchmark.comparison import operations, require_agreement
+from mmlu_fast.benchmark.comparison import require_agreement
 from mmlu_fast.benchmark.limits import product_rates
 from mmlu_fast.benchmark.measure import measure
+from mmlu_fast.benchmark.operations import operations
 from mmlu_fast.benchmark.peers import tokenised_task
 from mmlu_fast.engine.model.language_model import LanguageModel
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from mmlu_fast.benchmark.limits import product_limit
 from mmlu_fast.benchmark.measure import Measured, hardware, measure
+from mmlu_fast.benchmark.operations import operations
 from mmlu_fast.benchmark.peers import PeerPrompt, tokenised_task, with_lm_eval, with_prefix_cache
 from mmlu_fast.engine.model.language_model import LanguageModel
-from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.runtime.devices import dtype_name
 from mmlu_fast.engine.runtime.failures import is_out_of_memory
 from mmlu_fast.engine.runtime.sizes import format_size
@@ -164,20 +164,6 @@ def compare_speed(
         timings=timings,
         hardware=hardware(device),
     )
-
-
-def operations(model: LanguageModel, requests: Requests) -> tuple[float, float]:
-    """Those of the layers' products over the tree, and those of attention."""
-    assert model.layers is not None
-    config = model.text_config
-    order, shared = requests.sorted()
-    lengths = requests.lengths[order]
-    pairs = (lengths * (lengths + 1) - shared * (shared + 1)).sum() / 2  # each tree token, and those that it sees
-    heads = getattr(config, "num_attention_heads", 0)
-    head_width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    experts = getattr(config, "num_experts_per_tok", None) or 1
-    weights = sum(p.numel() if p.ndim == 2 else p[0].numel() * experts for p in model.layers.parameters() if p.ndim > 1)
-    return 2.0 * weights * requests.tree_tokens(), float(4 * pairs * head_width * len(model.layers))
 
 
 def _fastest(
