@@ -99,8 +99,10 @@ def _libraries(states: Tensor, weight: Tensor, gate: Gate | None, wide: bool) ->
     """Those that take the operands as they lie, in order of preference."""
     if not (states.is_cpu and states.dtype in NATIVE_DTYPES and states.numel() and weight.numel()):
         return ["torch"]
-    by_rows = weight.stride(1) == 1 and (gate is None or gate.weight.stride(1) == 1)
-    onednn = product_library.has_onednn(torch.float32 if wide else states.dtype)
+    weights = [weight, gate.weight] if gate else [weight]
+    by_rows = all(w.stride(1) == 1 for w in weights)
+    gapless = all(w.is_contiguous() or w.T.is_contiguous() for w in weights)  # or oneDNN is a thousand times slower
+    onednn = gapless and product_library.has_onednn(torch.float32 if wide else states.dtype)
     return ["native"] * by_rows + ["torch"] + ["onednn"] * onednn
 
 
@@ -108,8 +110,13 @@ def _sample(states: Tensor, weight: Tensor, gate: Gate | None, wide: bool, libra
     """Enough of the product to time it."""
     states = states[:_SAMPLE_ROWS].contiguous()
     outputs = max(192, int(_SAMPLE_OPERATIONS * torch.get_num_threads() / (2 * states.numel())) // 192 * 192)
-    gate = gate and Gate(gate.weight[:outputs], None, gate.activation)
-    return partial(_run, library, states, weight[:outputs], None, gate, None, wide)
+
+    def part(whole: Tensor) -> Tensor:
+        """A slice of a weight that lies by columns has gaps, which its copy has not."""
+        return whole[:outputs] if whole.stride(1) == 1 else whole[:outputs].clone()
+
+    gate = gate and Gate(part(gate.weight), None, gate.activation)
+    return partial(_run, library, states, part(weight), None, gate, None, wide)
 
 
 def _run(
@@ -163,6 +170,7 @@ def _with_onednn(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """It compiles and keeps code for each number of rows, and an expert's is new every time, so that is rounded up."""
     rows = len(states)
     padded = F.pad(states, (0, 0, 0, -rows % 32)) if rows > 32 and rows % 32 else states
+    bias = bias if bias is None else bias.contiguous()  # it ignores a bias's stride
     return torch.ops.mkldnn._linear_pointwise(padded, weight, bias, "none", [], "")[:rows]
 
 

@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 
 import pytest
@@ -56,13 +57,43 @@ def test_a_gate_and_a_residual(backend, dtype, activation):
     assert_rounded(residual, exact, 3)
 
 
-def test_strides(backend, dtype):
-    states, weight, bias = operands(40, 30, 50, dtype)
-    expected = linear(states, weight, bias, backend=backend).double()
-    spread = states.T.contiguous().T, F.pad(weight, (3, 4))[:, 3:-4], bias.repeat_interleave(2)[::2]
-    assert_rounded(linear(*spread, backend=backend), expected, 2)
-    assert_rounded(linear(states, weight.T.contiguous().T, bias), expected, 2)
-    assert linear(states[:0], weight).shape == (0, 30)
+LAYOUTS = {
+    "dense": lambda x: x,
+    "by columns": lambda x: x.T.contiguous().T if x.ndim == 2 else x,
+    "padded": lambda x: F.pad(x, (3, 4))[..., 3:-4],
+    "interleaved": lambda x: torch.stack([x, -x], 1).flatten(0, 1)[::2],
+}
+
+
+def test_strides(backend, dtype, monkeypatch):
+    """Each mixture of layouts, since one operand's can send a library down another path."""
+    monkeypatch.setenv("MMLU_FAST_CPU_PRODUCTS", backend)
+    states, weight, bias = operands(256, 256, 256, dtype)
+    exact = F.linear(states.double(), weight.double(), bias.double())
+    gated = F.silu(exact) * exact
+    for layouts in itertools.product(LAYOUTS.values(), repeat=3):
+        x, *own = (lay(tensor) for lay, tensor in zip(layouts, (states, weight, bias), strict=True))
+        assert_rounded(linear(x, *own), exact, 2)
+        assert_rounded(linear(x, *own, gate=Gate(*own, "silu")), gated, 4)
+    assert linear(states[:0], weight).shape == (0, 256)
+
+
+@pytest.mark.parametrize(("layout", "timed"), [(name, name in ("dense", "by columns")) for name in LAYOUTS])
+def test_onednn_is_given_no_weight_with_gaps(layout, timed, monkeypatch, tmp_path):
+    """It would take a thousand times as long. Part of a weight that lies by columns, as GPT-2's do, has gaps."""
+    if not product_library.has_onednn(torch.float32):
+        pytest.skip("no oneDNN here")
+    given = []
+    monkeypatch.delenv("MMLU_FAST_CPU_PRODUCTS", raising=False)
+    monkeypatch.setattr(product_library, "_chosen", {})
+    monkeypatch.setattr(product_library, "choices_folder", lambda: tmp_path)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, w, *_: given.append(w) or F.linear(x, w))
+    states, weight, _ = operands(512, 1024, 768, torch.float32)
+    weight = LAYOUTS[layout](weight)
+    linear(states, weight, gate=Gate(weight, None, "silu"))
+    assert any(len(part) < len(weight) for part in given) == timed
+    assert all((part if layout == "dense" else part.T).is_contiguous() for part in given)
 
 
 def test_offsets_past_32_bits():
