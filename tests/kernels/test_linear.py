@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from mmlu_fast.kernels import product_library
 from mmlu_fast.kernels.backends import NATIVE_DTYPES
-from mmlu_fast.kernels.linear import Gate, linear
+from mmlu_fast.kernels.linear import Gate, fastest_library, linear
 from tests.kernels.cases import far_apart, noise
 
 ACTIVATIONS = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
@@ -57,6 +57,16 @@ def test_a_gate_and_a_residual(backend, dtype, activation):
     assert_rounded(residual, exact, 3)
 
 
+def test_strides(backend, dtype):
+    states, weight, bias = operands(40, 30, 50, dtype)
+    expected = linear(states, weight, bias, backend=backend).double()
+    padded = weight if backend == "onednn" else F.pad(weight, (3, 4))[:, 3:-4]  # oneDNN takes no gaps
+    spread = states.T.contiguous().T, padded, bias.repeat_interleave(2)[::2]
+    assert_rounded(linear(*spread, backend=backend), expected, 2)
+    assert_rounded(linear(states, weight.T.contiguous().T, bias), expected, 2)
+    assert linear(states[:0], weight).shape == (0, 30)
+
+
 LAYOUTS = {
     "dense": lambda x: x,
     "by columns": lambda x: x.T.contiguous().T if x.ndim == 2 else x,
@@ -65,8 +75,8 @@ LAYOUTS = {
 }
 
 
-def test_strides(backend, dtype, monkeypatch):
-    """Each mixture of layouts, since one operand's can send a library down another path."""
+def test_every_mixture_of_layouts(backend, dtype, monkeypatch):
+    """One operand's layout can send a library down another path."""
     monkeypatch.setenv("MMLU_FAST_CPU_PRODUCTS", backend)
     states, weight, bias = operands(256, 256, 256, dtype)
     exact = F.linear(states.double(), weight.double(), bias.double())
@@ -91,7 +101,7 @@ def test_onednn_is_given_no_weight_with_gaps(layout, timed, monkeypatch, tmp_pat
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, w, *_: given.append(w) or F.linear(x, w))
     states, weight, _ = operands(512, 1024, 768, torch.float32)
     weight = LAYOUTS[layout](weight)
-    linear(states, weight, gate=Gate(weight, None, "silu"))
+    fastest_library(states, weight, Gate(weight, None, "silu"))
     assert any(len(part) < len(weight) for part in given) == timed
     assert all((part if layout == "dense" else part.T).is_contiguous() for part in given)
 
@@ -120,6 +130,7 @@ def test_a_rows_result_depends_on_neither_its_neighbours_nor_the_threads(dtype, 
         (lambda: linear(noise(2, 4), noise(3, 4), gate=Gate(noise(4, 4), None, "silu")), "gate's weight must"),
         (lambda: linear(noise(2, 4), noise(3, 4), gate=Gate(noise(3, 4), None, "relu")), "activation must be"),
         (lambda: linear(noise(2, 4), noise(3, 4), add_into=noise(3, 2).T), "contiguous"),
+        (lambda: linear(noise(2, 4), noise(6, 4)[::2], backend="onednn"), "does not take"),
         (lambda: linear(noise(2, 4).half(), noise(3, 4).half(), backend="native"), "does not take"),
     ],
 )
