@@ -104,7 +104,8 @@ def test_opcheck(call):
                 checked.append(torch.library.opcheck(target, args, kwargs))
             return super().call_function(target, args, kwargs)
 
-    Checking(make_fx(call)(*inputs())).run(*inputs())
+    # With no table, torch 2.14's make_fx turns each detach into an alias.
+    Checking(make_fx(call, decomposition_table={})(*inputs())).run(*inputs())
     assert checked and all(set(found.values()) == {"SUCCESS"} for found in checked)
 
 
