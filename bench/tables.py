@@ -30,7 +30,10 @@ def mib(size):
 
 
 def comparisons():
-    return [(f"{device}, {case['param']}", facts) for device, case, facts in cases("whole_test", "whole_subjects")]
+    return [
+        (f"{facts['hardware']['cpu'] if device == 'CPU' else device}, {case['param']}", facts)
+        for device, case, facts in cases("whole_test", "whole_subjects")
+    ]
 
 
 def evaluation():
@@ -226,7 +229,7 @@ def plot():
         names, seconds = zip(*((t["name"], t["seconds"]) for t in facts["timings"]), strict=True)
         bars = axes.barh(names, seconds, color=["#1f6fb2", *["#aab2ba"] * (len(names) - 1)])
         axes.bar_label(bars, fmt="{:,.0f} s", padding=4)
-        axes.set_title(f"{facts['model']}: {name}, {facts['questions']:,} questions", loc="left", fontsize=10)
+        axes.set_title(f"{facts['model']}, {facts['questions']:,} questions\n{name}", loc="left", fontsize=10)
         axes.set(xticks=[], xlim=(0, 1.12 * max(seconds)))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.invert_yaxis()
