@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from bench.setting import DEVICE, DTYPE, SHAPE, SIMULATED, SMOLLM2, TINY
-from mmlu_fast.benchmark.limits import bandwidth_limit, product_limit
+from mmlu_fast.benchmark.limits import bandwidth_limit, matmul_limit
 from mmlu_fast.benchmark.measure import finish, hardware, measure, seconds_a_call
 from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
 from mmlu_fast.data import load_questions
@@ -44,7 +44,7 @@ def tokenizer(data):
 
 @pytest.fixture(scope="session")
 def peak_rate():
-    return product_limit(SHAPE.width, DEVICE, DTYPE)
+    return matmul_limit(SHAPE.width, DEVICE, DTYPE)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import transformers
 from bench.setting import CPU_DTYPES, DEVICE, TINY, cpu_only, model_of
 from mmlu_fast import evaluate
 from mmlu_fast.benchmark.comparison import require_agreement
-from mmlu_fast.benchmark.limits import product_rates
+from mmlu_fast.benchmark.limits import matmul_rates
 from mmlu_fast.benchmark.measure import measure
 from mmlu_fast.benchmark.operations import operations
 from mmlu_fast.benchmark.peers import tokenised_task
@@ -49,7 +49,7 @@ def test_beside_llama_cpp(benchmark, once, choose, tokenizer, tmp_path, subject)
         for name, way in [*ways.items()] * ROUNDS:
             runs.setdefault(name, []).append(measure(way, DEVICE))
             if name in DTYPES:
-                found = product_rates(models[name].config.hidden_size, DEVICE, DTYPES[name])
+                found = matmul_rates(models[name].config.hidden_size, DEVICE, DTYPES[name])
                 rates[name] = {library: max(rate, rates[name].get(library, 0)) for library, rate in found.items()}
 
     with ExitStack() as stack:

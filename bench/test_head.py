@@ -42,7 +42,7 @@ def loss_of(way):
     return lambda hidden, weight, labels: loss(weight, hidden, labels)
 
 
-def bare_products(*heads):
+def bare_matmuls(*heads):
     """On a CPU, by the fastest library and in tiles that stay in the cache, which beats one large product."""
     for hidden, weight in heads:
         for rows in hidden.split(len(hidden) if ON_GPU else 1024):
@@ -61,7 +61,7 @@ def time_scan(time_kernel, name, way, heads, ours, full_logits, **peers):
     rows, weights = len(heads[0][0]), [weight for _, weight in heads]
     work = {"operations": 2 * rows * sum(w.numel() for w in weights), "moved": sum(w.nbytes for w in weights)}
     time_kernel(
-        f"{name}, {rows} rows", ways[way], floor=partial(bare_products, *heads) if way == "ours" else None, **work
+        f"{name}, {rows} rows", ways[way], floor=partial(bare_matmuls, *heads) if way == "ours" else None, **work
     )
 
 

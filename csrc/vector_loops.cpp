@@ -4,7 +4,7 @@
 #include "delta_rule_loop.h"
 #include "layer_loops.h"
 #include "logit_loop.h"
-#include "product_loop.h"
+#include "matmul_loop.h"
 
 extern const VectorLoops LOOPS_NAME;
 const VectorLoops LOOPS_NAME = {

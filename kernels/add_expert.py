@@ -10,7 +10,7 @@ from torch import Tensor
 from mmlu_fast.kernels.backends import check_tensor
 from mmlu_fast.kernels.dispatch import Kernel, Noise
 from mmlu_fast.kernels.gated_activation import ACTIVATIONS, Activation
-from mmlu_fast.kernels.linear import Gate, fastest_library, linear, native_product
+from mmlu_fast.kernels.linear import Gate, fastest_library, linear, native_matmul
 from mmlu_fast.kernels.operators import Operator
 
 
@@ -60,8 +60,8 @@ def _run(
     if backend == "torch":
         made = linear(linear(states.index_select(0, rows), up, gate=gate), down)
         return total.index_add_(0, rows, made.float().mul_(shares[:, None]))
-    opened = native_product(states, up, states.new_empty((len(rows), len(up))), gate=gate, from_rows=rows)
-    return native_product(opened, down, total, adds=True, to_rows=rows, scales=shares.float())
+    opened = native_matmul(states, up, states.new_empty((len(rows), len(up))), gate=gate, from_rows=rows)
+    return native_matmul(opened, down, total, adds=True, to_rows=rows, scales=shares.float())
 
 
 def _examples(noise: Noise) -> Iterator[tuple[Any, ...]]:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmlu_fast.kernels import product_library
+from mmlu_fast.kernels import matmul_library
 from mmlu_fast.kernels.backends import NATIVE_DTYPES, address, check_tensor, native, native_dtype
 from mmlu_fast.kernels.dispatch import Kernel, Noise
 from mmlu_fast.kernels.gated_activation import ACTIVATIONS, Activation, gated_activation_
@@ -92,7 +92,7 @@ def _order(backend: str, states: Tensor, weight: Tensor, gate: Gate | None, wide
 def fastest_library(states: Tensor, weight: Tensor, gate: Gate | None, wide: bool = False) -> str:
     work = (states.dtype, *weight.shape, weight.stride(1) == 1, gate is not None, wide)
     fitting, sample = _libraries(states, weight, gate, wide), partial(_sample, states, weight, gate, wide)
-    return product_library.fastest(fitting, states.shape[0], weight.numel(), work, sample)
+    return matmul_library.fastest(fitting, states.shape[0], weight.numel(), work, sample)
 
 
 def _libraries(states: Tensor, weight: Tensor, gate: Gate | None, wide: bool) -> list[str]:
@@ -102,7 +102,7 @@ def _libraries(states: Tensor, weight: Tensor, gate: Gate | None, wide: bool) ->
     weights = [weight, gate.weight] if gate else [weight]
     by_rows = all(w.stride(1) == 1 for w in weights)
     gapless = all(w.is_contiguous() or w.T.is_contiguous() for w in weights)  # or oneDNN is a thousand times slower
-    onednn = gapless and product_library.has_onednn(torch.float32 if wide else states.dtype)
+    onednn = gapless and matmul_library.has_onednn(torch.float32 if wide else states.dtype)
     return ["native"] * by_rows + ["torch"] + ["onednn"] * onednn
 
 
@@ -126,11 +126,11 @@ def _run(
     if backend == "native":
         dtype = torch.float32 if wide else states.dtype
         output = states.new_empty((states.shape[0], weight.shape[0]), dtype=dtype) if add_into is None else add_into
-        return native_product(states, weight, output, bias=bias, gate=gate, adds=add_into is not None)
+        return native_matmul(states, weight, output, bias=bias, gate=gate, adds=add_into is not None)
     return _with_library(backend, states, weight, bias, gate, add_into, wide)
 
 
-def native_product(
+def native_matmul(
     states: Tensor, weight: Tensor, output: Tensor, *, bias: Tensor | None = None, gate: Gate | None = None,
     adds: bool = False, from_rows: Tensor | None = None, to_rows: Tensor | None = None, scales: Tensor | None = None,
 ) -> Tensor:  # fmt: skip

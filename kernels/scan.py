@@ -84,7 +84,7 @@ def tile_for(heads: Sequence[Head]) -> tuning.Tile:
     return tuning.vocabulary_tile(*(operand for head in heads for operand in head[:2]))
 
 
-def tile_products(backend: str, hidden: Tensor, weight: Tensor) -> Tensor:
+def tile_matmuls(backend: str, hidden: Tensor, weight: Tensor) -> Tensor:
     """In float32. Where the dtypes differ, neither side is rounded."""
     if backend == "cublas":
         return torch.mm(hidden, weight.T, out_dtype=torch.float32)
@@ -105,7 +105,7 @@ def scan_tiles(backend: str, heads: Sequence[Head], argmax: bool, moment: bool, 
     sums = Sums.empty(heads, ceil_div(vocabulary, columns), argmax, moment)
     for part, first in enumerate(range(0, vocabulary, columns)):
         tiles = [head.tokens(slice(first, first + columns)) for head in heads]
-        products = [tile_products(backend, tile.hidden, tile.weight) for tile in tiles]
+        products = [tile_matmuls(backend, tile.hidden, tile.weight) for tile in tiles]
         if backend == "native" and rows:
             _sum_natively(tiles, products, first, sums, part)
         else:

@@ -32,7 +32,7 @@ from mmlu_fast.kernels.scan import MOST_SPLITS, TILE_ROWS, scan_backends, scan_t
 
 class VocabularyScan(NamedTuple):
     logprobs: Tensor  # float32 [..., choices]
-    normaliser: Tensor  # float32 [...]: the log-sum-exp of all logits
+    lse: Tensor  # float32 [...]: the log-sum-exp of all logits
     top_logit: Tensor  # float32 [...]
     top_id: Tensor | None  # int64 [...]: the first token with the top logit, if asked for
 
@@ -123,7 +123,7 @@ def logprobs_by_tiles(backend: str, head: Head, ids: Tensor, argmax: bool, split
         chosen = chosen_logits_reference(head.rows(rows), ids if ids.ndim == 1 else ids[rows])
         row_max, log_sum = sums.row_max[0], sums.sum_exp[0].log()
         scan.logprobs[rows] = (chosen - row_max - log_sum).clamp(max=0)
-        scan.normaliser[rows], scan.top_logit[rows] = (row_max + log_sum)[:, 0], row_max[:, 0]
+        scan.lse[rows], scan.top_logit[rows] = (row_max + log_sum)[:, 0], row_max[:, 0]
         if scan.top_id is not None and sums.top_id is not None:
             scan.top_id[rows] = sums.top_id[0, :, 0]
     return scan

@@ -188,10 +188,10 @@ def tree_attention_reference(
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
         scores = scores.masked_fill(~layout.visible(block, window, seen), -math.inf)
-        normaliser = scores.logsumexp(-1, keepdim=True)
+        lse = scores.logsumexp(-1, keepdim=True)
         if sinks is not None:
-            normaliser = torch.logaddexp(normaliser, sinks.view(key.shape[1], -1, 1, 1))
-        output[block] = torch.einsum("hgqk,khd->qhgd", (scores - normaliser).exp(), value[seen].float()).flatten(1, 2)
+            lse = torch.logaddexp(lse, sinks.view(key.shape[1], -1, 1, 1))
+        output[block] = torch.einsum("hgqk,khd->qhgd", (scores - lse).exp(), value[seen].float()).flatten(1, 2)
     return output
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmlu_fast.benchmark.limits import product_limit
+from mmlu_fast.benchmark.limits import matmul_limit
 from mmlu_fast.benchmark.measure import Measured, hardware, measure
 from mmlu_fast.benchmark.operations import operations
 from mmlu_fast.benchmark.peers import PeerPrompt, tokenised_task, with_lm_eval, with_prefix_cache
@@ -121,7 +121,7 @@ def compare_speed(
     run = partial(evaluate, model, tokenizer, progress=False, distributed=False)
     # Compiles, and chooses libraries. A CPU's run may be long, so its checks are left to the timed one.
     run(**data) if device.type == "cuda" else run(data="sample", limit=2)
-    rate = partial(product_limit, parts.embedding.weight.shape[1], device, parts.dtype)
+    rate = partial(matmul_limit, parts.embedding.weight.shape[1], device, parts.dtype)
     rates = [rate()]
     result, seconds, memory = measure(partial(run, **data), device)
     rates.append(rate())

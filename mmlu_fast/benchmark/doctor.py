@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from mmlu_fast.benchmark.kernel_cases import KernelCase, kernel_cases
-from mmlu_fast.benchmark.limits import bandwidth_limit, product_rates
+from mmlu_fast.benchmark.limits import bandwidth_limit, matmul_rates
 from mmlu_fast.benchmark.measure import hardware, seconds_a_call
-from mmlu_fast.benchmark.rates import keep_product_rate
+from mmlu_fast.benchmark.rates import keep_matmul_rate
 from mmlu_fast.benchmark.shapes import Shape
 from mmlu_fast.engine.runtime.devices import dtype_name
 from mmlu_fast.engine.runtime.sizes import format_size
@@ -71,7 +71,7 @@ class Diagnosis:
 
 
 def diagnose(shape: Shape, device: torch.device, dtype: torch.dtype) -> Diagnosis:
-    products, reports = product_rates(shape.width, device, dtype, seconds=2), []
+    products, reports = matmul_rates(shape.width, device, dtype, seconds=2), []
     for case in kernel_cases(shape, device, dtype):
         backend, faults, seconds = _checked_and_timed(case, device)
         limit = max(products.values()) if case.operations else bandwidth_limit(device, case.moved, _SECONDS)
@@ -81,7 +81,7 @@ def diagnose(shape: Shape, device: torch.device, dtype: torch.dtype) -> Diagnosi
         )
     machine = {"device": str(device), "dtype": dtype_name(dtype)} | hardware(device)
     if shape.width >= 256:  # a toy's products are too small to show the rate
-        keep_product_rate(device, dtype_name(dtype), max(products.values()))
+        keep_matmul_rate(device, dtype_name(dtype), max(products.values()))
     machine["products"] = "; ".join(f"{library} {rate / 1e9:,.0f} GFLOP/s" for library, rate in products.items())
     if device.type == "cuda":
         card, tuned = torch.cuda.get_device_properties(device), tuning.tuned_file(device)

@@ -10,13 +10,13 @@ from torch import Tensor
 from mmlu_fast.benchmark.measure import seconds_a_call
 from mmlu_fast.kernels.backends import NATIVE_DTYPES
 from mmlu_fast.kernels.linear import linear
-from mmlu_fast.kernels.product_library import has_onednn
+from mmlu_fast.kernels.matmul_library import has_onednn
 
 # Rows, outputs and width. Which is fastest depends on the library, and on what fits in the caches.
 _CPU_PRODUCTS = ((1024, 1536, 576), (1024, 2048, 2048))
 
 
-def product_rates(width: int, device: torch.device, dtype: torch.dtype, seconds: float = 3.0) -> dict[str, float]:
+def matmul_rates(width: int, device: torch.device, dtype: torch.dtype, seconds: float = 3.0) -> dict[str, float]:
     """Operations a second, by library. A toy so narrow is not worth seconds of large products.
 
     A GPU's rate is sustained, since a card is faster for its first moments. A CPU's is each library's best of many
@@ -36,8 +36,8 @@ def product_rates(width: int, device: torch.device, dtype: torch.dtype, seconds:
     return rates
 
 
-def product_limit(width: int, device: torch.device, dtype: torch.dtype, seconds: float = 3.0) -> float:
-    return max(product_rates(width, device, dtype, seconds).values())
+def matmul_limit(width: int, device: torch.device, dtype: torch.dtype, seconds: float = 3.0) -> float:
+    return max(matmul_rates(width, device, dtype, seconds).values())
 
 
 def bandwidth_limit(device: torch.device, size: int, seconds: float) -> float:

@@ -13,7 +13,7 @@ import torch
 from mmlu_fast.engine.runtime.sizes import return_freed_memory
 from mmlu_fast.evaluation.run import library_versions
 from mmlu_fast.kernels.backends import native
-from mmlu_fast.kernels.product_library import processor
+from mmlu_fast.kernels.matmul_library import processor
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import torch
 from mmlu_fast.engine.runtime.devices import is_absent_gpu
 from mmlu_fast.engine.runtime.sizes import parse_size
 from mmlu_fast.errors import UsageError
-from mmlu_fast.kernels.product_library import processor
+from mmlu_fast.kernels.matmul_library import processor
 from mmlu_fast.kernels.tuning import cache_folder
 from mmlu_fast.results.storage import write_atomically
 
@@ -40,7 +40,7 @@ class Rates(NamedTuple):
         return {"least_seconds": max(seconds.values()), "bound_by": max(seconds, key=seconds.__getitem__)}
 
 
-def keep_product_rate(device: torch.device, dtype: str, rate: float) -> None:
+def keep_matmul_rate(device: torch.device, dtype: str, rate: float) -> None:
     with suppress(OSError):
         write_atomically(_file(device, dtype), f"{rate:.4g}\n")
 

@@ -13,11 +13,11 @@ from mmlu_fast.engine.layers.head import FusedHead
 from mmlu_fast.engine.memory.reader import Reader
 from mmlu_fast.engine.packing.scores import LastState, Outcome
 from mmlu_fast.engine.runtime.sizes import MIB
-from mmlu_fast.engine.storage.packed import Weight
+from mmlu_fast.engine.storage.quantised import Weight
 from mmlu_fast.errors import ModelError
 from mmlu_fast.kernels.divergence import scan_divergence, value_of
 from mmlu_fast.kernels.head import Head, transform_logits
-from mmlu_fast.kernels.scan import Sums, tile_products
+from mmlu_fast.kernels.scan import Sums, tile_matmuls
 
 # Of states that share a pass over the heads, and the most for a slice of one. They fit in what a plan sets aside.
 _STATE_BYTES = {"cuda": 32 * MIB, "cpu": 4 * MIB}
@@ -75,7 +75,7 @@ class _Side(NamedTuple):
         if self.head is None:
             return self.rows[:, tokens].float()
         part = self.head.part(self.rows, tokens, reader)
-        return transform_logits(tile_products("torch", part.hidden, part.weight), *part[2:])
+        return transform_logits(tile_matmuls("torch", part.hidden, part.weight), *part[2:])
 
 
 def with_divergence(

@@ -55,7 +55,7 @@ class Engine:
         return Session(self._placement, queries)
 
     def fingerprint(self, *, portable: bool = False) -> str:
-        return model_fingerprint(self.handle, self._placement.foreign_code, portable=portable)
+        return model_fingerprint(self.handle, self._placement.user_hooks, portable=portable)
 
     def tokens_fingerprint(self, queries: Sequence[Query], wanted: Wanted) -> str:
         return Requests.build(queries, wanted, self.handle.decoder_start).fingerprint()

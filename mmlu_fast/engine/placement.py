@@ -15,19 +15,19 @@ from mmlu_fast.engine.memory.plan import (
     MemoryPlan,
     TooSmall,
     allowance,
+    dequantise_bytes,
     plan_resident,
     plan_streamed,
-    widening_bytes,
 )
 from mmlu_fast.engine.memory.reader import Kept
 from mmlu_fast.engine.memory.source import WeightSource
 from mmlu_fast.engine.memory.streaming import StreamedWeights, refusal
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.model.checkpoint import Checkpoint
-from mmlu_fast.engine.model.foreign_code import ForeignCode, foreign_code
 from mmlu_fast.engine.model.handle import ModelHandle
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.model.traits import batch_dependence, held_bytes, quantisation_name
+from mmlu_fast.engine.model.user_hooks import UserHook, find_user_hooks
 from mmlu_fast.engine.paths.findings import PassedChecks, checks_passed_by
 from mmlu_fast.engine.paths.ladder import PATHS, Ladder
 from mmlu_fast.engine.runtime.devices import best_device, is_absent_gpu, parse_device, parse_dtype, usual_dtype
@@ -131,8 +131,8 @@ class Placement:
         return self.handle.loaded or self._skeleton()
 
     @cached_property
-    def foreign_code(self) -> list[ForeignCode]:
-        return foreign_code(self.structure)
+    def user_hooks(self) -> list[UserHook]:
+        return find_user_hooks(self.structure)
 
     @cached_property
     def source(self) -> WeightSource:
@@ -148,7 +148,7 @@ class Placement:
 
     def ladder(self) -> Ladder:
         fastest = PATHS[0] if self._options.path == "auto" else self._options.path
-        return Ladder(self.structure, self.device, fastest, self.foreign_code, self._options.trust_hooks)
+        return Ladder(self.structure, self.device, fastest, self.user_hooks, self._options.trust_hooks)
 
     def plan(self, longest: int, path: str, *, from_config: bool = False) -> MemoryPlan:
         """With `from_config`, no weight is fetched. What can be refused so is refused first."""
@@ -188,7 +188,7 @@ class Placement:
 
     def load(self, plan: MemoryPlan, longest: int, path: str, *, quiet: bool) -> Weights:
         checkpoint = self.handle.checkpoint
-        if checkpoint and (stored := checkpoint.found_format) and stored.find and stored.narrows_activations:
+        if checkpoint and (stored := checkpoint.found_format) and stored.find and stored.quantises_activations:
             warn(
                 f"these weights are {stored.name}, under which a server also quantises activations or its cache. "
                 "Here they stay wide, so the scores show what the weights alone lose"
@@ -201,9 +201,9 @@ class Placement:
                 gc.collect()
             return StreamedWeights(*self.source.skeleton(), plan, self._kept if plan.keeps_weights else None)
         if self._resident is None and checkpoint:
-            by_library, asked = self._left_packed(checkpoint), self._options.dtype != "auto"
+            by_library, asked = self._loaded_by_its_library(checkpoint), self._options.dtype != "auto"
             how = {"asked": asked, "quiet": quiet, "by_library": by_library}
-            model = load_whole(checkpoint, self.device, self.dtype, widening_bytes=plan.widening_bytes, **how)
+            model = load_whole(checkpoint, self.device, self.dtype, dequantise_bytes=plan.dequantise_bytes, **how)
             self._resident = LanguageModel(model)
             self.dtype = self._resident.dtype  # a quantiser's library may have chosen another
             if by_library and self.capped:  # only now is it known how much was widened
@@ -230,7 +230,7 @@ class Placement:
         size, checkpoint = Footprint.of(self.structure, StreamedParts(self.structure)), self.handle.checkpoint
         if self.in_place or not checkpoint:  # under a device_map, only the share on this device
             return replace(size, weights=self.weights_held() if self.in_place else size.weights), 0
-        if self._left_packed(checkpoint):
+        if self._loaded_by_its_library(checkpoint):
             stored = self.source.estimated_sizes[1].whole
             stored = stored if from_config else sum(tensor.nbytes for tensor in checkpoint.tensors.values()) or stored
             return replace(
@@ -238,11 +238,11 @@ class Placement:
             ), 0
         if checkpoint.format or checkpoint.by_ranges:
             stored_layer = size.layer + size.expert * size.experts
-            return size, size.stacking + widening_bytes(size, self._budget) + stored_layer // 2
+            return size, size.stacking + dequantise_bytes(size, self._budget) + stored_layer // 2
         mapped = self._mapped_while_loading(size) if self.capped and self.device.type == "cpu" else 0
         return replace(size, weights=size.weights + mapped), 0
 
-    def _left_packed(self, checkpoint: Checkpoint) -> bool:
+    def _loaded_by_its_library(self, checkpoint: Checkpoint) -> bool:
         """Whether its own library loads it. bitsandbytes' does an encoder-decoder, which may have to generate."""
         generates = (
             self.handle.encoder_decoder and self.device.type == "cuda" and not (self.capped or checkpoint.by_ranges)
@@ -255,4 +255,4 @@ class Placement:
         return LanguageModel(checkpoint.skeleton(self.dtype), self.device, checkpoint.adapter_config)
 
     def _why_not_streamed(self, from_config: bool) -> str | None:
-        return self.source.why_not_streamed(self.foreign_code, from_config=from_config)
+        return self.source.why_not_streamed(self.user_hooks, from_config=from_config)

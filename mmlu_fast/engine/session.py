@@ -18,7 +18,7 @@ from mmlu_fast.engine.memory.plan import TREE_PATHS, MemoryPlan, capped
 from mmlu_fast.engine.memory.saved_wave import SavedWave, WaveFile
 from mmlu_fast.engine.memory.streaming import refusal
 from mmlu_fast.engine.memory.weights import Weights
-from mmlu_fast.engine.model.foreign_code import has_classes_of_its_own
+from mmlu_fast.engine.model.user_hooks import has_classes_of_its_own
 from mmlu_fast.engine.packing.arrivals import Arrival
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.packing.scores import NotFinite, Outcome, ScoreAccumulator
@@ -198,7 +198,7 @@ class Session:
         length = max(24, min(max(run // 1000, free), 1024, self._pack_tokens // 4))
         if self.weights.streamed and self.ladder.rung not in TREE_PATHS:  # each wave has it, whatever else it holds
             length = _WAVE_PROBE
-        unvouched = bool(self._placement.foreign_code) or has_classes_of_its_own(model)
+        unvouched = bool(self._placement.user_hooks) or has_classes_of_its_own(model)
         if unvouched:  # it may act only on late rows
             length = max(length, self._pack_tokens, self.plan.audit_length)
         probe = requests.source(int(requests.input_lengths.argmax()))

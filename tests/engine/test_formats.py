@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from mmlu_fast import evaluate, load_result
 from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
 from mmlu_fast.engine.memory.reader import Reader
-from mmlu_fast.engine.storage.packed import WIDENING_BYTES, fields
+from mmlu_fast.engine.storage.quantised import DEQUANTISE_BYTES, fields
 from mmlu_fast.errors import BudgetError, ModelError
 from mmlu_fast.evaluation.score import score_pairs
 from tests.engine.families import EXPERTS, LOCAL_EXPERTS
@@ -216,7 +216,7 @@ def test_the_weights_are_the_makers(written):
     name, model, folder = written
     wide = folder.with_name("wide") / "model.safetensors"
     expected = load_file(wide) if wide.exists() else model.state_dict()
-    reader = Reader(torch.device("cpu"), 1000, 3000 * WIDENING_BYTES)  # a few rows at a time
+    reader = Reader(torch.device("cpu"), 1000, 3000 * DEQUANTISE_BYTES)  # a few rows at a time
     for key, weight in ModelHandle(folder).checkpoint.weights.items():
         # compressed-tensors widens NVFP4 in bfloat16, rounding the scale and then the product.
         rounding = 2**-7 if name.endswith("float4") else 1e-6

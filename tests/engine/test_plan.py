@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmlu_fast import evaluate
-from mmlu_fast.benchmark.rates import keep_product_rate
+from mmlu_fast.benchmark.rates import keep_matmul_rate
 from mmlu_fast.cli import main
 from mmlu_fast.engine import EngineOptions, ModelHandle
 from mmlu_fast.engine.placement import Placement
@@ -59,7 +59,7 @@ def test_the_work_and_the_time(llama, tokenizer, tmp_path, plan, monkeypatch, ne
     products = 2 * sum(p.numel() for p in llama.model.layers.parameters() if p.ndim > 1) * stats.computed_tokens
     assert found["computed_tokens"] == stats.computed_tokens and products < found["flop"] < 3 * products
     assert found["read_bytes"] == sum(p.nbytes for p in llama.parameters()) and "least_seconds" not in found
-    keep_product_rate(torch.device("cpu"), "float32", 1e6)
+    keep_matmul_rate(torch.device("cpu"), "float32", 1e6)
     assert plan(folder, *flags)["least_seconds"] == found["flop"] / 1e6
     timed = plan(folder, *flags, "--tflops=1", "--read-rate=1KB")
     assert (timed["least_seconds"], timed["bound_by"]) == (found["read_bytes"] / 1000, "reading")

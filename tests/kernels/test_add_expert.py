@@ -2,13 +2,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mmlu_fast.kernels import product_library
+from mmlu_fast.kernels import matmul_library
 from mmlu_fast.kernels.add_expert import add_expert_
 from mmlu_fast.kernels.backends import NATIVE_DTYPES, native
 from tests.kernels.cases import noise
 
 
-@pytest.fixture(params=product_library.LIBRARIES, autouse=True)
+@pytest.fixture(params=matmul_library.LIBRARIES, autouse=True)
 def library(request, monkeypatch):
     monkeypatch.setenv("MMLU_FAST_CPU_PRODUCTS", request.param)
     return request.param

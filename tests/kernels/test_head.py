@@ -88,7 +88,7 @@ def test_argmax_is_the_first_of_equals_across_splits(backend, monkeypatch):
     scan = scan_vocabulary(hidden, weight, [5], argmax=True, backend=backend)
     logits = exact_logits(hidden, weight)
     assert scan.top_id.tolist() == [5, 1299, *logits[2:].argmax(1).tolist()]
-    torch.testing.assert_close(scan.normaliser, logits.logsumexp(1).float())
+    torch.testing.assert_close(scan.lse, logits.logsumexp(1).float())
     torch.testing.assert_close(scan.top_logit, logits.amax(1).float())
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mmlu_fast.kernels import product_library
+from mmlu_fast.kernels import matmul_library
 from mmlu_fast.kernels.backends import NATIVE_DTYPES
 from mmlu_fast.kernels.linear import Gate, fastest_library, linear
 from tests.kernels.cases import far_apart, noise
@@ -18,9 +18,9 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=product_library.LIBRARIES)
+@pytest.fixture(params=matmul_library.LIBRARIES)
 def backend(request, dtype):
-    if request.param == "onednn" and not product_library.has_onednn(dtype):
+    if request.param == "onednn" and not matmul_library.has_onednn(dtype):
         pytest.skip(f"oneDNN does not take {dtype} here")
     return request.param
 
@@ -91,12 +91,12 @@ def test_every_mixture_of_layouts(backend, dtype, monkeypatch):
 @pytest.mark.parametrize(("layout", "timed"), [(name, name in ("dense", "by columns")) for name in LAYOUTS])
 def test_onednn_is_given_no_weight_with_gaps(layout, timed, monkeypatch, tmp_path):
     """It would take a thousand times as long. Part of a weight that lies by columns, as GPT-2's do, has gaps."""
-    if not product_library.has_onednn(torch.float32):
+    if not matmul_library.has_onednn(torch.float32):
         pytest.skip("no oneDNN here")
     given = []
     monkeypatch.delenv("MMLU_FAST_CPU_PRODUCTS", raising=False)
-    monkeypatch.setattr(product_library, "_chosen", {})
-    monkeypatch.setattr(product_library, "choices_folder", lambda: tmp_path)
+    monkeypatch.setattr(matmul_library, "_chosen", {})
+    monkeypatch.setattr(matmul_library, "choices_folder", lambda: tmp_path)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, w, *_: given.append(w) or F.linear(x, w))
     states, weight, _ = operands(512, 1024, 768, torch.float32)
@@ -141,7 +141,7 @@ def test_bad_arguments(call, message):
 
 def test_onednn_is_given_few_numbers_of_rows():
     """It keeps compiled code for each, which would outgrow a small memory budget."""
-    if not product_library.has_onednn(torch.float32):
+    if not matmul_library.has_onednn(torch.float32):
         pytest.skip("no oneDNN here")
     states, weight, _ = operands(128, 8, 8, torch.float32)
     with torch.profiler.profile(record_shapes=True) as profile:

@@ -114,8 +114,8 @@ def test_no_rows(backend):
 
 
 def test_ignored_rows_are_not_multiplied(monkeypatch):
-    rows, own = [], scan.tile_products
-    monkeypatch.setattr(scan, "tile_products", lambda *args: rows.append(len(args[1])) or own(*args))
+    rows, own = [], scan.tile_matmuls
+    monkeypatch.setattr(scan, "tile_matmuls", lambda *args: rows.append(len(args[1])) or own(*args))
     label_logprobs(*head((300,), 8, 50), [-100, -100, 7] * 100, backend="native")
     assert rows == [100]
 

@@ -19,7 +19,7 @@ TREE_ATTENTION = "mmlu_fast_tree"
 _BYSTANDERS = {"position_ids", "use_cache", "cache_position", "return_dict", "logits_to_keep"}
 
 # By a layer's calls of attention: the keys and values on the path to the next pack's first token, or recurrent states.
-PrefixCache = dict[int, tuple[Tensor, ...]]
+KVCache = dict[int, tuple[Tensor, ...]]
 
 
 class AttentionOptions(NamedTuple):
@@ -59,7 +59,7 @@ class PackAttention:
     """The attention of one layer over one pack."""
 
     pack: Pack
-    cache: PrefixCache
+    cache: KVCache
     isolate: bool = False  # keep a NaN within its own branch, at the price of a few more passes
     calls: int = field(default=0, init=False)
 

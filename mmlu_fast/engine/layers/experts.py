@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmlu_fast.engine.layers.own_products import fastest_products
+from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
 from mmlu_fast.engine.model.language_model import LanguageModel, first_tensor, replaced_forward
 from mmlu_fast.engine.runtime.tasks import while_running
 from mmlu_fast.kernels.add_expert import add_expert_
@@ -42,7 +42,7 @@ class RoutedMlp(NamedTuple):
 
     def __call__(self, states: Tensor) -> Tensor:
         with ExitStack() as stack:
-            stack.enter_context(while_running(partial(fastest_products, self.model)))
+            stack.enter_context(while_running(partial(fastest_matmuls, self.model)))
             if self.experts and states.is_cpu:
                 stack.enter_context(replaced_forward(self.experts.module, self.experts.forward))
             return first_tensor(self.module(states[None])).reshape(states.shape)

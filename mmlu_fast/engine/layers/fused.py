@@ -9,7 +9,7 @@ from torch import Tensor
 from mmlu_fast.engine.layers.attention import AttentionOptions, PackAttention
 from mmlu_fast.engine.layers.delta_net import DeltaNet
 from mmlu_fast.engine.layers.experts import RoutedMlp
-from mmlu_fast.engine.layers.linear import Linear, gated_product
+from mmlu_fast.engine.layers.linear import Linear, gated_matmul
 from mmlu_fast.engine.layers.norm import Norm
 from mmlu_fast.engine.layers.stack import LayerCall
 from mmlu_fast.kernels.gated_activation import Activation
@@ -104,7 +104,7 @@ class FusedLayer:
         normed = self.mlp_norm(residual)
         if isinstance(self.mlp, RoutedMlp):
             return _add(residual, normed, self.mlp, self.mlp_output_norm)[None]
-        opened = gated_product(self.mlp.gate, self.mlp.up, normed, self.mlp.activation)
+        opened = gated_matmul(self.mlp.gate, self.mlp.up, normed, self.mlp.activation)
         return _add(residual, opened, self.mlp.down, self.mlp_output_norm)[None]
 
 

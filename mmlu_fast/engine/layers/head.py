@@ -89,18 +89,18 @@ class FusedHead:
 
         tokens = upload(targets, states.device)
         logits = torch.full_like(scores[:, LOGPROBS], -math.inf)
-        normaliser, top_logit = logits[:, 0].clone(), logits[:, 0].clone()
+        lse, top_logit = logits[:, 0].clone(), logits[:, 0].clone()
         top_id = torch.zeros_like(top_logit, dtype=torch.int64)
         for first, weight, bias in self.weights.head_slices():
             here = torch.where((tokens >= first) & (tokens < first + len(weight)), tokens - first, -1)
             scan = scan_vocabulary(states, weight, here, bias=bias, argmax=wanted.greedy, **transform)
-            logits = torch.maximum(logits, scan.logprobs + scan.normaliser[:, None])
-            normaliser = torch.logaddexp(normaliser, scan.normaliser)
+            logits = torch.maximum(logits, scan.logprobs + scan.lse[:, None])
+            lse = torch.logaddexp(lse, scan.lse)
             if scan.top_id is not None:
                 top_id = torch.where(scan.top_logit > top_logit, scan.top_id + first, top_id)
                 top_logit = torch.maximum(top_logit, scan.top_logit)
             del weight, bias  # a streamed slice is freed before the next is read
-        scores[:, LOGPROBS] = logits - normaliser[:, None]
+        scores[:, LOGPROBS] = logits - lse[:, None]
         if wanted.greedy:
             scores[:, GREEDY] = tokens == top_id[:, None]
         return scores

@@ -86,7 +86,7 @@ def linear_of(module: Any, start: int | None = None, stop: int | None = None) ->
     raise Unsupported(f"its projections are quantised or adapted ({type(module).__name__})")
 
 
-def gated_product(gate: Linear, up: Linear, states: Tensor, activation: Activation) -> Tensor:
+def gated_matmul(gate: Linear, up: Linear, states: Tensor, activation: Activation) -> Tensor:
     """activation(gate(states)) * up(states)"""
     if isinstance(gate, DenseLinear) and isinstance(up, DenseLinear):
         return linear(states, *up.operands(), gate=Gate(*gate.operands(), activation))

@@ -14,8 +14,8 @@ from mmlu_fast.engine.layers.fused import FusedAttention, FusedLayer, GatedMlp
 from mmlu_fast.engine.layers.linear import LoraLinear, linear_of
 from mmlu_fast.engine.layers.norm import Norm, epsilon_of
 from mmlu_fast.engine.model import internals
-from mmlu_fast.engine.model.foreign_code import is_foreign
 from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.model.user_hooks import is_user_code
 from mmlu_fast.engine.runtime.failures import Unsupported
 from mmlu_fast.kernels.gated_activation import ACTIVATIONS, Activation, gated_activation_reference
 from mmlu_fast.kernels.rms_norm import rms_norm_reference
@@ -41,7 +41,7 @@ class LlamaShape:
             if (
                 "forward" in vars(module)
                 and "mmlu_fast_streams" not in vars(module)
-                and (not by_behaviour or is_foreign(module.forward))
+                and (not by_behaviour or is_user_code(module.forward))
             ):
                 raise Unsupported("its layers have a replaced forward, which has to run")
         try:

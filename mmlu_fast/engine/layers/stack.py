@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from mmlu_fast.engine.layers.attention import TREE_ATTENTION, PackAttention, serving
+from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
 from mmlu_fast.engine.layers.delta_net import delta_nets
-from mmlu_fast.engine.layers.own_products import fastest_products
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel, first_tensor, replaced_forward
 from mmlu_fast.engine.runtime.failures import Unsupported
@@ -110,7 +110,7 @@ class LayerStack:
     def _running(self, index: int, attention: PackAttention | None) -> Iterator[None]:
         with self.attending(own=attention is None, attention=attention), ExitStack() as stack:
             if attention is not None:
-                stack.enter_context(fastest_products(self.model))
+                stack.enter_context(fastest_matmuls(self.model))
                 if net := self.delta_nets.get(index):
                     stack.enter_context(replaced_forward(net.module, partial(net.forward, attention)))
             yield

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
 from mmlu_fast.engine.layers.experts import FusedExperts
 from mmlu_fast.engine.layers.llama_shape import LlamaShape
-from mmlu_fast.engine.layers.own_products import fastest_products
 from mmlu_fast.engine.memory.plan import MemoryPlan
 from mmlu_fast.engine.memory.read_ahead import ReadAhead
 from mmlu_fast.engine.memory.reader import Reader
@@ -130,7 +130,7 @@ class StreamedExperts:
         module = self._module
         try:
             module.num_experts = 1
-            with fastest_products(self._supply.model):
+            with fastest_matmuls(self._supply.model):
                 if self._weights_inputs:
                     return type(module).forward(module, states * shares[:, None])
                 chosen = torch.zeros_like(shares, dtype=torch.int64)

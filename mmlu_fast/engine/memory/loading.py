@@ -17,7 +17,7 @@ from mmlu_fast.engine.model.checkpoint import BUILDING, Checkpoint, explained
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.runtime.failures import Failure
 from mmlu_fast.engine.runtime.sizes import MIB
-from mmlu_fast.engine.storage.packed import Packed
+from mmlu_fast.engine.storage.quantised import Quantised
 from mmlu_fast.errors import ModelError
 from mmlu_fast.kernels.backends import DTYPES
 
@@ -26,7 +26,7 @@ def is_ours_to_load(checkpoint: Checkpoint) -> bool:
     """Whether we read and widen its weights ourselves even when they fit, and not transformers."""
     if checkpoint.needs_its_library:
         return False
-    packed = any(isinstance(weight, Packed) for weight in checkpoint.weights.values())
+    packed = any(isinstance(weight, Quantised) for weight in checkpoint.weights.values())
     return packed or (bool(checkpoint.tensors) and (checkpoint.by_ranges or checkpoint.format is not None))
 
 
@@ -38,14 +38,14 @@ def load_whole(
     asked: bool,
     quiet: bool,
     by_library: bool = False,
-    widening_bytes: int = 64 * MIB,
+    dequantise_bytes: int = 64 * MIB,
 ) -> Any:
     """The model, with its adapter if it has one. `asked` says that the caller named the dtype."""
     skeleton = LanguageModel(checkpoint.skeleton(dtype), device)
     if not by_library and is_ours_to_load(checkpoint):
         with explained(f"load {checkpoint.name}"):
             specs = checkpoint_specs(skeleton, checkpoint.weights)
-            model = _with_specs(skeleton, specs, Reader(device, 4 * MIB, widening_bytes))
+            model = _with_specs(skeleton, specs, Reader(device, 4 * MIB, dequantise_bytes))
     elif checkpoint.by_ranges:
         raise ModelError(f"{checkpoint.name} can be loaded only by transformers, which needs its files; allow download")
     else:

@@ -42,7 +42,7 @@ class MemoryPlan:
     layer_parameters: int
     headroom: int | None = None  # what the run may allocate, where there is a promise to keep
     audit_length: int = 0  # of the longest prompt that fits whole beside a run
-    widening_bytes: int = 0
+    dequantise_bytes: int = 0
     # For streaming:
     wave_tokens: int = 0
     strand_tokens: int = 0  # a minute's work in one layer
@@ -104,14 +104,14 @@ def plan_resident(
         size.layer_parameters,
         headroom,
         size.longest_alone(room),
-        widening_bytes(size, budget),
+        dequantise_bytes(size, budget),
     )
 
 
 def plan_streamed(
     size: Footprint, stored: StoredSize, budget: Budget, allowed: int, longest: int, path: str, *, remote: bool
 ) -> MemoryPlan:
-    """Packed weights stay on the device if they leave room for packs of a useful size."""
+    """Quantised weights stay on the device if they leave room for packs of a useful size."""
     if stored.largest:
         with suppress(TooSmall):
             kept = _streamed(size, stored, budget, allowed, longest, path, remote, stored.whole)
@@ -126,7 +126,7 @@ def _streamed(
     on_host, on_tree = budget.kind == "cpu", path in TREE_PATHS
     size = replace(size, working=size.streamed_working - size.chunked_rule * (on_host and on_tree))
     chunk = min(size.layer // 4, (4 if on_host else 32) * MIB)
-    widening = widening_bytes(size, budget) * bool(stored.largest)
+    widening = dequantise_bytes(size, budget) * bool(stored.largest)
     fetched = remote and on_host  # what comes from the hub waits whole in host memory
     fixed = kept + size.small + size.layer + 3 * chunk + stored.largest + widening + stored.layer * fetched
     fixed += _overhead(size, budget) + 3 * size.keys * longest  # a prefix, with the pack's keys, and the next prefix
@@ -180,7 +180,7 @@ def _streamed(
     minute = _MINUTE[budget.kind] / max(size.operations, 1)
     return MemoryPlan(
         budget.device, pack, allowed - left + (wave - longest) * waiting, size.layer_parameters,
-        budget.max_memory and budget.max_memory - size.small, widening_bytes=widening,
+        budget.max_memory and budget.max_memory - size.small, dequantise_bytes=widening,
         wave_tokens=wave, strand_tokens=int(minute * size.depth), block_tokens=block, expert_group=group,
         brief_wave_tokens=max(int(8 * minute), 4 * longest) if size.shares_keys else 0,
         reads_ahead=ahead, experts_ahead=experts_ahead, keeps_weights=bool(kept), keeps_experts=keeps_experts,
@@ -188,7 +188,7 @@ def _streamed(
     )  # fmt: skip
 
 
-def widening_bytes(size: Footprint, budget: Budget) -> int:
+def dequantise_bytes(size: Footprint, budget: Budget) -> int:
     return min(size.layer, (16 if budget.kind == "cpu" else 96) * MIB)
 
 

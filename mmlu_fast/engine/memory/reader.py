@@ -1,4 +1,4 @@
-"""Stored weights to the device, through a small ring of pinned buffers. Packed ones are widened once they are there."""
+"""Stored weights to the device, through a small ring of pinned buffers. Quantised ones are dequantised there."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from torch import Tensor
 from mmlu_fast.engine.runtime.sizes import large_empty
 from mmlu_fast.engine.runtime.transfers import mark
 from mmlu_fast.engine.storage.hub import HubFile
-from mmlu_fast.engine.storage.packed import WIDENING_BYTES, Packed, Weight
+from mmlu_fast.engine.storage.quantised import DEQUANTISE_BYTES, Quantised, Weight
 from mmlu_fast.engine.storage.stored import FileTensor, Stored, read_whole
 
 RING = 4
@@ -22,10 +22,10 @@ Kept = dict[FileTensor, Tensor]  # as they are stored
 class Reader:
     """For one thread at a time. Copies are queued on that thread's current stream."""
 
-    def __init__(self, device: torch.device, chunk_bytes: int, widening_bytes: int, kept: Kept | None = None) -> None:
+    def __init__(self, device: torch.device, chunk_bytes: int, dequantise_bytes: int, kept: Kept | None = None) -> None:
         """With `kept`, whatever is read stays on the device there, and is not read again."""
         self.device, self._pinned, self._kept = device, device.type == "cuda", kept
-        self._chunk_bytes, self._widened_values = max(chunk_bytes // 8 * 8, 8), widening_bytes // WIDENING_BYTES
+        self._chunk_bytes, self._values_at_once = max(chunk_bytes // 8 * 8, 8), dequantise_bytes // DEQUANTISE_BYTES
         self._on_host: Kept = {}
         self._ring: deque[tuple[Tensor, Any]] = deque(  # each buffer, and when its last copy is done
             (torch.empty(self._chunk_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._pinned), mark(device))
@@ -33,14 +33,14 @@ class Reader:
         )
 
     def read(self, weight: Weight, dtype: torch.dtype) -> Tensor:
-        if not isinstance(weight, Packed):
+        if not isinstance(weight, Quantised):
             return self._plain(weight, dtype)
         parts = [self._plain(part, part.dtype) for part in weight.parts]
-        return weight.widened(parts, weight.shape[0], dtype, self._widened_values)
+        return weight.dequantised(parts, weight.shape[0], dtype, self._values_at_once)
 
     def gather(self, weight: Weight, dtype: torch.dtype, rows: np.ndarray) -> Tensor:
         """Scattered rows, ascending. It uses no shared buffer, so any thread may call it."""
-        if not isinstance(weight, Packed):
+        if not isinstance(weight, Quantised):
             return self._gathered(weight, rows, len(rows), weight.shape[0]).to(dtype)
         parts = [
             self._gathered(part, rows, len(rows) * int(cut.per_row), weight.shape[0])
@@ -48,7 +48,7 @@ class Reader:
             else self._gathered(part, rows[:1] * 0, part.shape[0] if part.shape else 1, 1)
             for part, cut in zip(weight.parts, weight.cuts, strict=True)
         ]
-        return weight.widened(parts, len(rows), dtype, self._widened_values)
+        return weight.dequantised(parts, len(rows), dtype, self._values_at_once)
 
     @contextmanager
     def holding(self, weights: Iterable[Weight], *, only_remote: bool = False) -> Iterator[None]:

@@ -16,10 +16,10 @@ from mmlu_fast.engine.memory.parts import StreamedParts
 from mmlu_fast.engine.memory.specs import WeightSpec, checkpoint_specs, direct_specs
 from mmlu_fast.engine.memory.streaming import refusal, streamed_parts
 from mmlu_fast.engine.model.checkpoint import Checkpoint
-from mmlu_fast.engine.model.foreign_code import ForeignCode
 from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.model.user_hooks import UserHook
 from mmlu_fast.engine.runtime.failures import Failure
-from mmlu_fast.engine.storage.packed import WIDENING_BYTES, Packed
+from mmlu_fast.engine.storage.quantised import DEQUANTISE_BYTES, Quantised
 from mmlu_fast.engine.storage.stored import HostTensor
 
 
@@ -49,10 +49,10 @@ class WeightSource:
             sources = specs[name].sources if name in specs else ()
             sizes[name] = 0 if id(sources) in seen else sum(source.weight.nbytes for source in sources)
             seen.add(id(sources))
-        packed = [s.weight for spec in specs.values() for s in spec.sources if isinstance(s.weight, Packed)]
+        packed = [s.weight for spec in specs.values() for s in spec.sources if isinstance(s.weight, Quantised)]
         stored = StoredSize.of(parts, sizes, bool(packed))
         at_once = max((weight.step * math.prod(weight.shape[1:]) for weight in packed), default=0)
-        return Footprint.of(model, parts), replace(stored, largest=stored.largest + at_once * WIDENING_BYTES * 2 // 3)
+        return Footprint.of(model, parts), replace(stored, largest=stored.largest + at_once * DEQUANTISE_BYTES * 2 // 3)
 
     @cached_property
     def estimated_sizes(self) -> tuple[Footprint, StoredSize]:
@@ -72,12 +72,12 @@ class WeightSource:
             seen.add(id(p))
         return Footprint.of(model, parts), StoredSize.of(parts, sizes, bool(stated))
 
-    def why_not_streamed(self, foreign: Sequence[ForeignCode], *, from_config: bool) -> str | None:
+    def why_not_streamed(self, user_hooks: Sequence[UserHook], *, from_config: bool) -> str | None:
         model, checkpoint = self._structure, self._checkpoint
         if not model.blocks:
             return "it has no single list of layers"
         inner = {None, *model.base.modules()} - {model.base, model.base.get_output_embeddings()}
-        if outer := [code for code in foreign if code.module not in inner]:
+        if outer := [code for code in user_hooks if code.module not in inner]:
             return f"it has {outer[0].description}, and a streamed head has no logits to give that"
         if checkpoint is None:
             if model.adapter_reads_prompt:

@@ -15,7 +15,7 @@ from torch import Tensor
 from mmlu_fast.engine.memory.reader import Reader
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
-from mmlu_fast.engine.storage.packed import Weight, stored_by_rows
+from mmlu_fast.engine.storage.quantised import Weight, stored_by_rows
 from mmlu_fast.engine.storage.stored import FileTensor
 from mmlu_fast.errors import ModelError
 

@@ -20,7 +20,7 @@ from mmlu_fast.engine.memory.tables import StreamedTable
 from mmlu_fast.engine.memory.weights import Embeds, Weights
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.runtime.sizes import return_freed_memory
-from mmlu_fast.engine.storage.packed import Weight
+from mmlu_fast.engine.storage.quantised import Weight
 from mmlu_fast.errors import ModelError
 from mmlu_fast.kernels.backends import upload
 
@@ -47,7 +47,7 @@ class StreamedWeights(Weights):
         self.model, self.plan, self._device, self.swapped_layers = model, plan, model.device, model.blocks
         parts, reader = (
             streamed_parts(model, specs),
-            partial(Reader, model.device, plan.chunk_bytes, plan.widening_bytes),
+            partial(Reader, model.device, plan.chunk_bytes, plan.dequantise_bytes),
         )
         self._loader = loader = SkeletonLoader(model, specs, reader(kept))
         self._layers, self._loads = parts.layers, ReadAhead(model.device, plan.reads_ahead)

@@ -17,9 +17,9 @@ from huggingface_hub import try_to_load_from_cache
 
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.runtime.failures import is_out_of_memory
-from mmlu_fast.engine.storage.formats import FP8, Format, format_of, method_of, quantisation_of, unpacked
+from mmlu_fast.engine.storage.formats import FP8, Format, find_weights, format_of, method_of, quantisation_of
 from mmlu_fast.engine.storage.hub import CONNECTIONS, HubFile
-from mmlu_fast.engine.storage.packed import Packed, Weight
+from mmlu_fast.engine.storage.quantised import Quantised, Weight
 from mmlu_fast.engine.storage.stored import FileTensor, Stamp, read_header, replaced
 from mmlu_fast.errors import BudgetError, MMLUFastError, ModelError
 
@@ -109,7 +109,7 @@ class Checkpoint:
     @cached_property
     def found_format(self) -> Format | None:
         """FP8 may show only in the tensors."""
-        return self.format or (FP8 if any(isinstance(weight, Packed) for weight in self.weights.values()) else None)
+        return self.format or (FP8 if any(isinstance(weight, Quantised) for weight in self.weights.values()) else None)
 
     @property
     def needs_its_library(self) -> bool:
@@ -159,7 +159,7 @@ class Checkpoint:
     def weights(self) -> dict[str, Weight]:
         """The tensors, with those that make one packed weight taken together."""
         with explained(f"read the weights of {self.name}"):
-            return unpacked(self.tensors, self.quantisation)
+            return find_weights(self.tensors, self.quantisation)
 
     @cached_property
     def adapter_vocabulary(self) -> int | None:

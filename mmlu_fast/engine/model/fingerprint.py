@@ -15,8 +15,8 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from mmlu_fast.engine.model.foreign_code import ForeignCode, forward_of, is_foreign
 from mmlu_fast.engine.model.handle import ModelHandle
+from mmlu_fast.engine.model.user_hooks import UserHook, forward_of, is_user_code
 from mmlu_fast.engine.storage.stored import LocalFile
 
 _HASHED_WHOLE = 2**31  # bytes; a larger checkpoint is known by samples and its files' times
@@ -25,23 +25,25 @@ _TORCHS_OWN = {*vars(nn.Module()), "max_seq_len_cached"}
 _ADAPTER_STATE = ("scaling", "_active_adapter", "_disable_adapters")
 
 
-def model_fingerprint(handle: ModelHandle, foreign: Sequence[ForeignCode], *, portable: bool = False) -> str:
+def model_fingerprint(handle: ModelHandle, user_hooks: Sequence[UserHook], *, portable: bool = False) -> str:
     """Of the config and weights, then after a "+" of whatever else shapes the scores.
 
     A `portable` one leaves out what may differ between ranks: the files' times, and that second part.
     """
     weights = _loaded_parts(handle.loaded.module) if handle.loaded else _stored_parts(handle, portable)
     fingerprint = _digest(chain([config_text(handle.config).encode()], weights))
-    if portable or not (handle.loaded or foreign):
+    if portable or not (handle.loaded or user_hooks):
         return fingerprint
     modules = list(handle.loaded.outermost.modules()) if handle.loaded else []
     seen = {id(module): module for module in modules}
-    own_classes = [module for module in modules if is_foreign(forward_of(type(module)))]
-    code = [(found.description, found.code) for found in foreign] + [forward_of(type(module)) for module in own_classes]
+    own_classes = [module for module in modules if is_user_code(forward_of(type(module)))]
+    code = [(found.description, found.code) for found in user_hooks] + [
+        forward_of(type(module)) for module in own_classes
+    ]
     # Such code may keep its settings on any module: a steering vector as a plain attribute, say.
-    attributes = [_attributes(module) for module in (modules if foreign else own_classes)]
+    attributes = [_attributes(module) for module in (modules if user_hooks else own_classes)]
     parts = chain(*map(_settings, modules), _state(code, seen), _state(attributes, seen))
-    return f"{fingerprint}+{'hooked-' if foreign else ''}{_digest(parts)[:16]}"
+    return f"{fingerprint}+{'hooked-' if user_hooks else ''}{_digest(parts)[:16]}"
 
 
 def _digest(parts: Iterable[bytes]) -> str:
@@ -88,7 +90,7 @@ def _state(value: Any, seen: dict[int, Any], depth: int = 12) -> Iterator[bytes]
     elif isinstance(value, CodeType):
         inner = value.co_code, value.co_names, value.co_consts
     elif isinstance(value, FunctionType):
-        reached = _reached_by(value) if is_foreign(value) else None
+        reached = _reached_by(value) if is_user_code(value) else None
         inner = reached, value.__code__, value.__defaults__, value.__kwdefaults__, vars(value)
     elif isinstance(value, MethodType):
         inner = value.__func__, value.__self__

@@ -14,7 +14,7 @@ from mmlu_fast.engine.model.gguf_config import ARCHITECTURES, gguf_config
 from mmlu_fast.engine.model.gguf_tokenizer import gguf_tokenizer
 from mmlu_fast.engine.storage.formats import Format
 from mmlu_fast.engine.storage.ggml import ggml_weight
-from mmlu_fast.engine.storage.packed import Weight, then
+from mmlu_fast.engine.storage.quantised import Weight, then
 from mmlu_fast.engine.storage.stored import FileTensor, LocalFile, Stamp, damaged, read_whole
 from mmlu_fast.errors import ModelError, UsageError, import_extra
 

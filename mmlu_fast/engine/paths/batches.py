@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
 from mmlu_fast.engine.layers.head import HeadInput, OwnHead, find_head, maker_of
-from mmlu_fast.engine.layers.own_products import fastest_products
 from mmlu_fast.engine.layers.paused_forward import PausedForward, tensors_among
 from mmlu_fast.engine.memory.footprint import TOKENS_A_FORK
 from mmlu_fast.engine.packing.requests import Requests
@@ -28,7 +28,7 @@ class BatchPath(ExecutionPath):
         return Findings(maker_of(self.head))
 
     def products(self) -> AbstractContextManager[Any]:
-        return fastest_products(self.model)
+        return fastest_matmuls(self.model)
 
     def layers(self, first: int = 0, several_blocks: bool = False) -> Generator[int, None, None]:
         """Resident layers need no turns, so there the forward is left alone."""

@@ -13,7 +13,7 @@ from mmlu_fast.engine.layers.linear import is_plain
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.model.structure import structure_digest
 from mmlu_fast.engine.runtime.failures import Unsupported
-from mmlu_fast.kernels import product_library
+from mmlu_fast.kernels import matmul_library
 
 
 @dataclass(frozen=True)
@@ -52,4 +52,4 @@ def checks_passed_by(model: LanguageModel) -> PassedChecks:
 
 
 def _key(model: LanguageModel, run: Hashable) -> Hashable:
-    return structure_digest(model), run, product_library.pinned()
+    return structure_digest(model), run, matmul_library.pinned()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicLayer
 
-from mmlu_fast.engine.layers.own_products import fastest_products
+from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.model.traits import why_unshared
 from mmlu_fast.engine.paths.batches import by_length, padded
@@ -127,7 +127,7 @@ class Writer:
             return _Prefix()
         model, ids = self._model, upload(tokens[None].astype(np.int64), self._model.device)
         last_only = {"logits_to_keep": 1} if "logits_to_keep" in model.arguments else {}
-        with fastest_products(model):
+        with fastest_matmuls(model):
             return _Prefix(tokens, *named_cache(model.forward(input_ids=ids, use_cache=True, **last_only)))
 
     def _generate(
@@ -153,7 +153,7 @@ class Writer:
             own["repetition_penalty"] = 1.0
         if lengths is not None:
             own["stopping_criteria"] = [partial(self._are_done, start, lengths)]
-        with nullcontext() if self._rung == "own" else fastest_products(model), model.positions_forgotten():
+        with nullcontext() if self._rung == "own" else fastest_matmuls(model), model.positions_forgotten():
             output = model.module.generate(
                 input_ids=upload(tokens, model.device),
                 attention_mask=upload(mask, model.device),

@@ -8,9 +8,9 @@ import torch
 from mmlu_fast.engine.layers.delta_net import announce_slow_delta_rule, delta_nets
 from mmlu_fast.engine.memory.plan import TREE_PATHS
 from mmlu_fast.engine.memory.weights import Weights
-from mmlu_fast.engine.model.foreign_code import ForeignCode
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.model.traits import why_no_tree, why_unshared
+from mmlu_fast.engine.model.user_hooks import UserHook
 from mmlu_fast.engine.paths.batches import BatchPath
 from mmlu_fast.engine.paths.cached import CachedPath
 from mmlu_fast.engine.paths.findings import Findings
@@ -29,11 +29,11 @@ class Ladder:
         structure: LanguageModel,
         device: torch.device,
         fastest: str,
-        foreign: Sequence[ForeignCode],
+        user_hooks: Sequence[UserHook],
         trusted: bool,
     ) -> None:
         self._device, self._delta_nets = device, delta_nets(structure, device)
-        self.rung, self._structure, self._foreign, self._trusted = fastest, structure, foreign, trusted
+        self.rung, self._structure, self._hooks, self._trusted = fastest, structure, user_hooks, trusted
         self._reasons: list[str] = []  # why each faster path was given up
         self._unfused: dict[int, Unsupported] = {}
 
@@ -54,7 +54,7 @@ class Ladder:
         """Step down as far as can be told without running the model."""
         if self._structure.bare is not None:
             self._go_to("own", Unsupported("it is not a transformers model"))
-        for code in self._foreign:
+        for code in self._hooks:
             if not self._trusted:
                 self._go_to("own", Unsupported(f"it has {code.description}"))
             elif code.module is None:
@@ -81,10 +81,10 @@ class Ladder:
 
     def announce(self) -> None:
         announce_slow_delta_rule(self._structure, self._device)
-        if self._foreign and not self._trusted and self._structure.bare is None:
-            more = f" and {len(self._foreign) - 1} more" if len(self._foreign) > 1 else ""
+        if self._hooks and not self._trusted and self._structure.bare is None:
+            more = f" and {len(self._hooks) - 1} more" if len(self._hooks) > 1 else ""
             warn(
-                f"the model has {self._foreign[0].description}{more}. Such code may depend on a token's row, so "
+                f"the model has {self._hooks[0].description}{more}. Such code may depend on a token's row, so "
                 "prompts run whole and one at a time, as in your own forward, which is many times slower. If it "
                 "treats every token alike, pass trust_hooks=True"
             )

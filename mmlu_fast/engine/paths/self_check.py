@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from mmlu_fast.engine.layers.attention import AttentionOptions, PackAttention, PrefixCache
+from mmlu_fast.engine.layers.attention import AttentionOptions, KVCache, PackAttention
 from mmlu_fast.engine.layers.fused import AttentionForm, FusedAttention, FusedLayer
 from mmlu_fast.engine.layers.llama_shape import LlamaShape
 from mmlu_fast.engine.layers.stack import LayerStack, whole_inputs
@@ -83,7 +83,7 @@ class TreeCheck:
         rows = self._given.index_select(-2, source).masked_fill(decoy[:, None], torch.nan)
         first, self._second = rows.tensor_split([self._cut], -2)
         run, calls = partial(self._stack.run, index), [inputs.calls[index] for inputs in self.inputs]
-        self._prefix_cache: PrefixCache = {}
+        self._prefix_cache: KVCache = {}
         with trial("running its layers over the tree"):
             self._own.states = run(self._given.clone(), self._own.calls[index], None)
             self._require_finite(self._own.states, f"layer {index}")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mmlu_fast.engine.layers.attention import PackAttention, PrefixCache
+from mmlu_fast.engine.layers.attention import KVCache, PackAttention
 from mmlu_fast.engine.layers.fused import FusedLayer
 from mmlu_fast.engine.layers.head import HeadInput, OwnHead, find_head, maker_of
 from mmlu_fast.engine.layers.llama_shape import LlamaShape, whole_modules
@@ -62,7 +62,7 @@ class TreePath(ExecutionPath):
         # Where a prefix is carried from pack to pack, the audited sequence is cut in two, so that it sees that.
         carries = job.audited and len(tree) > job.pack_tokens
         first_tokens = int(requests.lengths[job.audited[0]]) // 2 if carries else None
-        caches: list[PrefixCache] = [{} for _ in self.stack.layers]
+        caches: list[KVCache] = [{} for _ in self.stack.layers]
         return [PackState(self, pack, caches, job.isolate) for pack in tree.packs(job.pack_tokens, first_tokens)]
 
     def layers(self, first: int = 0, several_blocks: bool = False) -> Generator[int, None, None]:
@@ -107,7 +107,7 @@ class PackState:
 
     path: TreePath
     pack: Pack
-    caches: list[PrefixCache]  # by layer, shared with the packs before and after
+    caches: list[KVCache]  # by layer, shared with the packs before and after
     isolate: bool
     states: Tensor = field(init=False)
     calls: list[LayerCall] = field(init=False)

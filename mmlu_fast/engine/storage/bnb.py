@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmlu_fast.engine.storage.packed import Cut, Packed, looked_up
 from mmlu_fast.engine.storage.parts import beside, require_shapes
+from mmlu_fast.engine.storage.quantised import Cut, Quantised, looked_up
 from mmlu_fast.engine.storage.stored import FileTensor, read_whole
 
 STATE = ".quant_state.bitsandbytes__"
 
 
-def bnb_weights(tensors: Mapping[str, FileTensor], _: Mapping[str, Any]) -> list[Packed]:
+def bnb_weights(tensors: Mapping[str, FileTensor], _: Mapping[str, Any]) -> list[Quantised]:
     weights = []
     for tensor, text in read_whole(tensor for key, tensor in tensors.items() if STATE in key).items():
         state, key = json.loads(text.numpy().tobytes()), tensor.name.partition(STATE)[0]
@@ -29,11 +29,11 @@ def bnb_weights(tensors: Mapping[str, FileTensor], _: Mapping[str, Any]) -> list
         require_shapes({codes: (-(-count // 2),), others[0]: (-(-count // block),)})
         sizes = (2, block, None, block * state.get("nested_blocksize", 1), None)[: len(suffixes)]
         cuts = tuple(Cut(0, Fraction(columns, size)) if size else None for size in sizes)
-        weights.append(Packed(key, shape, (codes, *others), cuts, partial(_widen, state, columns)))
+        weights.append(Quantised(key, shape, (codes, *others), cuts, partial(_dequantise, state, columns)))
     return weights
 
 
-def _widen(
+def _dequantise(
     state: Mapping[str, Any], columns: int, pairs: Tensor, scales: Tensor, table: Tensor, *nested: Tensor
 ) -> Tensor:
     pairs, scales = pairs.flatten(), scales.flatten()

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from mmlu_fast.engine.storage.fp4 import as_exponents, fp4_values
-from mmlu_fast.engine.storage.packed import ROWS, Cut, Packed, fields, spread
 from mmlu_fast.engine.storage.parts import beside, require_shapes, siblings
+from mmlu_fast.engine.storage.quantised import ROWS, Cut, Quantised, fields, spread
 from mmlu_fast.engine.storage.scaled import FP8, scaled
 from mmlu_fast.engine.storage.stored import FileTensor, read_whole
 from mmlu_fast.errors import ModelError
@@ -29,7 +29,7 @@ def is_readable(config: Mapping[str, Any]) -> bool:
     return bool(layouts) and layouts <= _LAYOUTS and dense and not config.get("transform_config")
 
 
-def compressed_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> list[Packed]:
+def compressed_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> list[Quantised]:
     stated = [group["weights"] for group in schemes(config) if group.get("weights")]
     blocks = [own.get("block_structure") or (1, own["group_size"]) for own in stated if _has_blocks(own)]
     shapes = read_whole(tensor for key, tensor in tensors.items() if key.endswith(".weight_shape"))
@@ -40,7 +40,7 @@ def compressed_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, A
             require_shapes({scale: (words.shape[0], columns // (32 if scale.dtype == torch.uint8 else 16))})
             whole = [tensors[name] for name in [f"{stem}_global_scale"] if name in tensors]
             parts, cuts = (words, as_exponents(scale), *whole), (ROWS, ROWS, *[None] * len(whole))
-            weights.append(Packed(stem, (words.shape[0], columns), parts, cuts, fp4_values))
+            weights.append(Quantised(stem, (words.shape[0], columns), parts, cuts, fp4_values))
         else:
             (shape,) = beside(tensors, words.name, stem, ["_shape"])
             weights.append(_integers(stem, tensors, shapes[shape].tolist(), {own["num_bits"] for own in stated}))
@@ -56,7 +56,7 @@ def _has_blocks(weights: Mapping[str, Any]) -> bool:
     return bool(weights.get("block_structure")) or (weights.get("group_size") or -1) > 0
 
 
-def _integers(stem: str, tensors: Mapping[str, FileTensor], shape: list[int], widths: set[int]) -> Packed:
+def _integers(stem: str, tensors: Mapping[str, FileTensor], shape: list[int], widths: set[int]) -> Quantised:
     """Values and zeros are both stored with half their range added. Zeros are packed down the rows."""
     (rows, columns), words, scale = shape, tensors[f"{stem}_packed"], tensors[f"{stem}_scale"]
     bits = min(widths, key=lambda bits: abs(words.shape[1] * 32 - columns * bits))
@@ -73,7 +73,7 @@ def _integers(stem: str, tensors: Mapping[str, FileTensor], shape: list[int], wi
     if columns % groups:
         raise ModelError(f"{scale.name} has {groups} groups, which do not divide {columns} inputs")
 
-    def widen(*given: Tensor) -> Tensor:
+    def dequantise(*given: Tensor) -> Tensor:
         own = dict(zip(parts, given, strict=True))
         values = fields(own["words"], bits)[:, :columns].float()
 
@@ -85,4 +85,4 @@ def _integers(stem: str, tensors: Mapping[str, FileTensor], shape: list[int], wi
         zero = by_column(fields(own["zeros"].T, bits).T[: len(values)]) if "zeros" in own else 1 << bits - 1
         return values.sub_(zero).mul_(by_column(own["scales"]))
 
-    return Packed(stem, (rows, columns), tuple(parts.values()), tuple(cuts), widen)
+    return Quantised(stem, (rows, columns), tuple(parts.values()), tuple(cuts), dequantise)

@@ -7,18 +7,18 @@ from mmlu_fast.engine.storage import compressed
 from mmlu_fast.engine.storage.bnb import STATE, bnb_weights
 from mmlu_fast.engine.storage.fp4 import mxfp4_weights
 from mmlu_fast.engine.storage.integers import awq_weights, gptq_weights
-from mmlu_fast.engine.storage.packed import Packed, Weight
+from mmlu_fast.engine.storage.quantised import Quantised, Weight
 from mmlu_fast.engine.storage.scaled import fp8_weights
 from mmlu_fast.engine.storage.stored import FileTensor
 
-Finder = Callable[[Mapping[str, FileTensor], Mapping[str, Any]], list[Packed]]
+Finder = Callable[[Mapping[str, FileTensor], Mapping[str, Any]], list[Quantised]]
 
 
 class Format(NamedTuple):
     name: str
     bits: float | None  # about, for each weight of a layer and with the scales
     find: Finder | None  # None where only its own library can load it
-    narrows_activations: bool = False  # a server would
+    quantises_activations: bool = False  # a server would
     refusal: str | None = None  # why neither we nor transformers may load it
 
 
@@ -68,7 +68,7 @@ def format_of(config: Mapping[str, Any]) -> Format | None:
     return Format(method, bits or config.get("nbits"), None)
 
 
-def unpacked(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> dict[str, Weight]:
+def find_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> dict[str, Weight]:
     """By the names that the same model would have unquantised. FP8 needs no config to be recognised."""
     find = (format_of(config) or FP8).find
     packed = find(tensors, config) if find else []

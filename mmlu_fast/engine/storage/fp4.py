@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmlu_fast.engine.storage.packed import ROWS, Packed, fields, looked_up
 from mmlu_fast.engine.storage.parts import require_shapes, siblings
+from mmlu_fast.engine.storage.quantised import ROWS, Quantised, fields, looked_up
 from mmlu_fast.engine.storage.stored import FileTensor
 
 
@@ -26,12 +26,12 @@ def as_exponents(scales: FileTensor) -> FileTensor:
     return replace(scales, dtype=torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
 
 
-def mxfp4_weights(tensors: Mapping[str, FileTensor], _: Mapping[str, Any]) -> list[Packed]:
+def mxfp4_weights(tensors: Mapping[str, FileTensor], _: Mapping[str, Any]) -> list[Quantised]:
     """gpt-oss's experts: stored as [experts, outputs, groups, 16], and used as [experts, inputs, outputs]."""
     weights = []
     for stem, (blocks, scales) in siblings(tensors, "_blocks", "_scales"):
         require_shapes({blocks: (*scales.shape, 16)})
         experts, outputs, groups = scales.shape
         shape, parts = (experts, 32 * groups, outputs), (blocks, as_exponents(scales))
-        weights.append(Packed(stem, shape, parts, (ROWS, ROWS), lambda b, s: fp4_values(b.flatten(-2), s).mT))
+        weights.append(Quantised(stem, shape, parts, (ROWS, ROWS), lambda b, s: fp4_values(b.flatten(-2), s).mT))
     return weights

@@ -1,4 +1,4 @@
-"""GGUF's block types. The usual ones are widened on the device, and the rest on the host by the gguf package."""
+"""GGUF's block types. The usual ones are dequantised on the device, and the rest on the host by the gguf package."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmlu_fast.engine.storage.packed import ROWS, Packed, Weight, fields
+from mmlu_fast.engine.storage.quantised import ROWS, Quantised, Weight, fields
 from mmlu_fast.engine.storage.stored import FileTensor, Shard
 from mmlu_fast.errors import ModelError, import_extra
 
@@ -20,10 +20,10 @@ def ggml_weight(name: str, kind: Any, shape: tuple[int, ...], file: Shard, offse
     gguf = import_extra("gguf", "gguf")
     values, size = gguf.GGML_QUANT_SIZES[kind]
     raw = FileTensor(name, (*shape[:-1], shape[-1] // values * size), torch.uint8, file, offset)
-    widen = _ON_DEVICE.get(kind.name) or partial(_on_host, gguf, kind)
+    dequantise = _ON_DEVICE.get(kind.name) or partial(_on_host, gguf, kind)
     if kind.name not in _ON_DEVICE and not hasattr(gguf.quants, kind.name):
-        raise ModelError(f"{name} in {file.name} is of type {kind.name}, which the gguf package cannot widen")
-    return Packed(name, shape, (raw,), (ROWS,), lambda rows: widen(rows.reshape(-1, size)))
+        raise ModelError(f"{name} in {file.name} is of type {kind.name}, which the gguf package cannot dequantise")
+    return Quantised(name, shape, (raw,), (ROWS,), lambda rows: dequantise(rows.reshape(-1, size)))
 
 
 def _on_host(gguf: Any, kind: Any, blocks: Tensor) -> Tensor:

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmlu_fast.engine.storage.packed import COLUMNS, Cut, Packed, fields
 from mmlu_fast.engine.storage.parts import require_shapes, siblings
+from mmlu_fast.engine.storage.quantised import COLUMNS, Cut, Quantised, fields
 from mmlu_fast.engine.storage.stored import FileTensor
 
 
-def gptq_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> list[Packed]:
+def gptq_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> list[Quantised]:
     """The first version of the format stores each zero less one."""
     weights, second_version = [], "gptq_v2" in (config.get("checkpoint_format"), config.get("format"))
     for stem, (words, scales, zeros) in siblings(tensors, "qweight", "scales", "qzeros"):
@@ -28,8 +28,8 @@ def gptq_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -
         require_shapes(expected | dict.fromkeys(order, (inputs,)))
         cuts = (COLUMNS, COLUMNS, Cut(1, Fraction(bits, 32)), *[None] * len(order))
         size = config["group_size"] if config.get("group_size", -1) > 0 else inputs
-        widen = partial(_gptq, bits, size, int(not second_version))
-        weights.append(Packed(f"{stem}weight", (outputs, inputs), (words, scales, zeros, *order), cuts, widen))
+        dequantise = partial(_gptq, bits, size, int(not second_version))
+        weights.append(Quantised(f"{stem}weight", (outputs, inputs), (words, scales, zeros, *order), cuts, dequantise))
     return weights
 
 
@@ -45,13 +45,13 @@ def _gptq(
     return values.sub_(zero.index_select(1, groups)).mul_(scales.T.index_select(1, groups))
 
 
-def awq_weights(tensors: Mapping[str, FileTensor], _: Mapping[str, Any]) -> list[Packed]:
+def awq_weights(tensors: Mapping[str, FileTensor], _: Mapping[str, Any]) -> list[Quantised]:
     weights, by_word = [], Cut(1, Fraction(1, 8))
     for stem, (words, scales, zeros) in siblings(tensors, "qweight", "scales", "qzeros"):
         (groups, outputs), inputs = scales.shape, words.shape[0]
         require_shapes({words: (inputs // groups * groups, outputs // 8), zeros: (groups, outputs // 8)})
         parts = words, scales, zeros
-        weights.append(Packed(f"{stem}weight", (outputs, inputs), parts, (by_word, COLUMNS, by_word), _awq))
+        weights.append(Quantised(f"{stem}weight", (outputs, inputs), parts, (by_word, COLUMNS, by_word), _awq))
     return weights
 
 

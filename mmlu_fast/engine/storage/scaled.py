@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmlu_fast.engine.storage.packed import ROWS, Cut, Packed, spread
+from mmlu_fast.engine.storage.quantised import ROWS, Cut, Quantised, spread
 from mmlu_fast.engine.storage.stored import FileTensor
 from mmlu_fast.errors import ModelError
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-def fp8_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> list[Packed]:
+def fp8_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> list[Quantised]:
     weights = []
     for key, tensor in tensors.items():
         if tensor.dtype in FP8 and not key.endswith("scale"):
@@ -36,7 +36,7 @@ def fp8_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) ->
 
 def scaled(
     tensor: FileTensor, scale: FileTensor, blocks: Sequence[Sequence[int]], *zero: FileTensor, divides: bool = False
-) -> Packed:
+) -> Quantised:
     """The scale is for the whole tensor, for each row or column, or for each of one of the kinds of `blocks`.
 
     Whatever its name it multiplies, except in what gptqmodel writes.
@@ -55,11 +55,11 @@ def scaled(
     block = kinds[counts.index(shape)] if shape in counts else (rows, columns)
     cut = None if shape[0] == 1 else ROWS if lead else Cut(0, Fraction(1, block[0]))
 
-    def widen(values: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
+    def dequantise(values: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
         wide = values.float()
         if zeros is not None:
             wide -= spread(zeros.float(), wide.shape, block)
         return (wide.div_ if divides else wide.mul_)(spread(scales.float(), wide.shape, block))
 
     others = [replace(part, shape=shape) for part in (scale, *zero)]
-    return Packed(tensor.name, tensor.shape, (tensor, *others), (ROWS, *[cut] * len(others)), widen)
+    return Quantised(tensor.name, tensor.shape, (tensor, *others), (ROWS, *[cut] * len(others)), dequantise)

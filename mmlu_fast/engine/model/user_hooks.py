@@ -24,16 +24,16 @@ _VOUCHED_FOR = (sys.stdlib_module_names - {"unittest"}) | {
 }
 
 
-class ForeignCode(NamedTuple):
+class UserHook(NamedTuple):
     description: str
     code: Any
     module: nn.Module | None  # the one that it acts on, or None where that may be any
     replaces_attention: bool = False  # then the tree's own attention would leave it out
 
 
-def foreign_code(model: LanguageModel) -> list[ForeignCode]:
+def find_user_hooks(model: LanguageModel) -> list[UserHook]:
     hooks = [*torch_modules._global_forward_pre_hooks.values(), *torch_modules._global_forward_hooks.values()]
-    found = [ForeignCode(f"the global hook {_name(hook)}", hook, None) for hook in hooks if is_foreign(hook)]
+    found = [UserHook(f"the global hook {_name(hook)}", hook, None) for hook in hooks if is_user_code(hook)]
     for name, module in model.outermost.named_modules():
         found += _on_module(name or "the model", module)
 
@@ -45,7 +45,7 @@ def foreign_code(model: LanguageModel) -> list[ForeignCode]:
         patches = _patches("its attention function", function, None, seen)
         found += [patch._replace(replaces_attention=True) for patch in patches]
     for name, function in vars(nn.functional).items():
-        if callable(function) and not inspect.isclass(function) and is_foreign(function):
+        if callable(function) and not inspect.isclass(function) and is_user_code(function):
             found += _patches(f"torch.nn.functional.{name}", function, None, seen)
     return found
 
@@ -53,7 +53,7 @@ def foreign_code(model: LanguageModel) -> list[ForeignCode]:
 def has_classes_of_its_own(model: LanguageModel) -> bool:
     """Such classes are the model's definition, so they are checked and not feared; but a short probe will not do."""
     kinds = {type(module) for module in model.base.modules()}
-    return any(is_foreign(forward_of(kind)) or _package(kind.__module__) == "transformers_modules" for kind in kinds)
+    return any(is_user_code(forward_of(kind)) or _package(kind.__module__) == "transformers_modules" for kind in kinds)
 
 
 def forward_of(kind: type) -> Any:
@@ -61,51 +61,51 @@ def forward_of(kind: type) -> Any:
     return inspect.getattr_static(kind, "forward")
 
 
-def is_foreign(code: Any, own: Any = None) -> bool:
+def is_user_code(code: Any, own: Any = None) -> bool:
     """By the globals that a function runs in, which `functools.wraps` does not disguise. `own` is let pass."""
     code = getattr(code, "__func__", code)
     if code is own:
         return False
-    if (wrapped := getattr(code, "__dict__", {}).get("__wrapped__")) and is_foreign(wrapped, own):
+    if (wrapped := getattr(code, "__dict__", {}).get("__wrapped__")) and is_user_code(wrapped, own):
         return True
     if isinstance(code, partial):
-        return is_foreign(code.func, own)
+        return is_user_code(code.func, own)
     if inspect.isfunction(code):
         from_the_hub = "kernels-community" in code.__code__.co_filename  # transformers' own swap of a layer's kernel
         return not from_the_hub and _package(code.__globals__.get("__name__", "")) not in _VOUCHED_FOR
     return _package(type(code).__module__) not in _VOUCHED_FOR
 
 
-def _on_module(place: str, module: nn.Module) -> Iterator[ForeignCode]:
+def _on_module(place: str, module: nn.Module) -> Iterator[UserHook]:
     placing = vars(module).get("_hf_hook")  # accelerate's, which users subclass too
     hooks = [
         *module._forward_pre_hooks.values(),
         *module._forward_hooks.values(),
         *getattr(placing, "hooks", [placing]),
     ]
-    for hook in filter(is_foreign, hooks):
-        yield ForeignCode(f"the hook {_name(hook)} on {place}", hook, module)
+    for hook in filter(is_user_code, hooks):
+        yield UserHook(f"the hook {_name(hook)} on {place}", hook, module)
     own = forward_of(type(module))
-    called = () if is_foreign(own) else _names_in(own)
+    called = () if is_user_code(own) else _names_in(own)
     for name, value in vars(module).items():
-        if (name == "forward" or name in called) and callable(value) and is_foreign(value, own):
-            yield ForeignCode(f"the patch {_name(value)} of {place}.{name}", value, module)
+        if (name == "forward" or name in called) and callable(value) and is_user_code(value, own):
+            yield UserHook(f"the patch {_name(value)} of {place}.{name}", value, module)
 
 
-def _patches(place: str, function: Any, owner: type | None, seen: set[Any]) -> Iterator[ForeignCode]:
+def _patches(place: str, function: Any, owner: type | None, seen: set[Any]) -> Iterator[UserHook]:
     """In place of a library's function, or of one that it calls from its own file."""
     if id(function) in seen:
         return
     seen.add(id(function))
-    if is_foreign(function):
+    if is_user_code(function):
         attention = "attention" in place.rpartition(".")[2] or "mask" in place
-        yield ForeignCode(f"the patch {_name(function)} of {place}", function, None, attention)
+        yield UserHook(f"the patch {_name(function)} of {place}", function, None, attention)
     elif inspect.isfunction(function := inspect.unwrap(function)):
         for name in sorted(_names_in(function)):
             called = vars(owner).get(name) if owner and name in vars(owner) else function.__globals__.get(name)
             if not callable(called) or inspect.isclass(called):
                 continue
-            if is_foreign(called) or getattr(called, "__module__", None) == function.__module__:
+            if is_user_code(called) or getattr(called, "__module__", None) == function.__module__:
                 yield from _patches(name, called, owner, seen)
 
 

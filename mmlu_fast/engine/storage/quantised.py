@@ -1,4 +1,4 @@
-"""A weight that is stored as several narrow tensors, and how to widen any stretch of its rows."""
+"""A weight that is stored as codes and scales, and how to dequantise any stretch of its rows."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 from mmlu_fast.engine.runtime.sizes import large_empty
 from mmlu_fast.engine.storage.stored import Stored
 
-WIDENING_BYTES = 24  # held at most, for each value that is being widened
+DEQUANTISE_BYTES = 24  # held at most, for each value that is being dequantised
 
 
 class Cut(NamedTuple):
@@ -29,13 +29,15 @@ ROWS, COLUMNS = Cut(), Cut(1)
 
 
 @dataclass(frozen=True)
-class Packed:
+class Quantised:
     name: str
-    shape: tuple[int, ...]  # once widened
+    shape: tuple[int, ...]  # once dequantised
     parts: tuple[Stored, ...]
     cuts: tuple[Cut | None, ...]  # by part; None for one that every row needs whole
-    widen: Callable[..., Tensor]  # of the parts, cut alike: the rows' values in float32. It leaves them as they are
-    together: int = 1  # rows that cannot be widened apart, beyond what the cuts imply
+    dequantise: Callable[
+        ..., Tensor
+    ]  # of the parts, cut alike: the rows' values in float32. It leaves them as they are
+    together: int = 1  # rows that cannot be dequantised apart, beyond what the cuts imply
 
     @property
     def nbytes(self) -> int:
@@ -53,7 +55,7 @@ class Packed:
         parts = tuple(part.rows(s.start, s.stop) if s else part for part, s in zip(self.parts, spans, strict=True))
         return replace(self, shape=(stop - start, *self.shape[1:]), parts=parts)
 
-    def widened(self, parts: Sequence[Tensor], rows: int, dtype: torch.dtype, most_values: int) -> Tensor:
+    def dequantised(self, parts: Sequence[Tensor], rows: int, dtype: torch.dtype, most_values: int) -> Tensor:
         """From its parts on the device, about `most_values` at a time."""
         weight = large_empty((rows, *self.shape[1:]), dtype, parts[0].device)
         step = max(1, most_values // (math.prod(self.shape[1:]) * self.step)) * self.step
@@ -63,24 +65,26 @@ class Packed:
                 part[(slice(None),) * cut.dim + (cut.of(start, stop),)] if cut else part
                 for part, cut in zip(parts, self.cuts, strict=True)
             )
-            weight[start:stop] = self.widen(*own).reshape(stop - start, *self.shape[1:])
+            weight[start:stop] = self.dequantise(*own).reshape(stop - start, *self.shape[1:])
         return weight
 
 
-Weight = Stored | Packed
+Weight = Stored | Quantised
 
 
 def stored_by_rows(weight: Weight) -> bool:
     """Whether any one row can be read by itself."""
-    return not isinstance(weight, Packed) or (weight.step == 1 and all(not cut or cut.dim == 0 for cut in weight.cuts))
+    return not isinstance(weight, Quantised) or (
+        weight.step == 1 and all(not cut or cut.dim == 0 for cut in weight.cuts)
+    )
 
 
-def then(weight: Weight, change: Callable[[Tensor], Tensor], together: int = 1) -> Packed:
+def then(weight: Weight, change: Callable[[Tensor], Tensor], together: int = 1) -> Quantised:
     """The weight with a change made to its float32 rows, so many `together`."""
-    if not isinstance(weight, Packed):
-        weight = Packed(weight.name, weight.shape, (weight,), (ROWS,), Tensor.float)
-    widen, rest = weight.widen, weight.shape[1:]
-    return replace(weight, widen=lambda *parts: change(widen(*parts).reshape(-1, *rest)), together=together)
+    if not isinstance(weight, Quantised):
+        weight = Quantised(weight.name, weight.shape, (weight,), (ROWS,), Tensor.float)
+    dequantise, rest = weight.dequantise, weight.shape[1:]
+    return replace(weight, dequantise=lambda *parts: change(dequantise(*parts).reshape(-1, *rest)), together=together)
 
 
 def fields(words: Tensor, bits: int) -> Tensor:

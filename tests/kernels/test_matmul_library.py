@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from mmlu_fast.errors import UsageError
-from mmlu_fast.kernels import product_library
+from mmlu_fast.kernels import matmul_library
 
 
 @pytest.fixture
@@ -14,15 +14,15 @@ def choose(monkeypatch, tmp_path):
     clock = [0.0]
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("MMLU_FAST_CPU_PRODUCTS", raising=False)
-    monkeypatch.setattr(product_library, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(matmul_library, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
 
     def run(work="a product", **seconds):
-        monkeypatch.setattr(product_library, "_chosen", {})
+        monkeypatch.setattr(matmul_library, "_chosen", {})
 
         def sample(library):
             return lambda: clock.append(clock.pop() + seconds[library])
 
-        return product_library.fastest(list(seconds), 1024, 2**20, work, sample)
+        return matmul_library.fastest(list(seconds), 1024, 2**20, work, sample)
 
     return run
 
@@ -35,7 +35,7 @@ def test_the_fastest_is_taken_unless_its_lead_may_be_noise(choose):
 def test_a_later_process_makes_the_same_choice(choose):
     assert choose(native=2.0, torch=1.0) == "torch"
     assert choose(native=1.0, torch=2.0) == "torch"
-    (saved,) = product_library.choices_folder().iterdir()
+    (saved,) = matmul_library.choices_folder().iterdir()
     saved.write_bytes(b"\xff damaged")
     assert choose(native=1.0, torch=2.0) == "native"
     assert choose(native=2.0, torch=1.0) == "native"

@@ -10,17 +10,17 @@ from torch.overrides import TorchFunctionMode
 
 from mmlu_fast.engine.layers.linear import is_plain
 from mmlu_fast.engine.model.language_model import LanguageModel
-from mmlu_fast.kernels import product_library
+from mmlu_fast.kernels import matmul_library
 from mmlu_fast.kernels.backends import NATIVE_DTYPES
 from mmlu_fast.kernels.linear import linear
 
 _GROUPED = {torch._grouped_mm, getattr(F, "grouped_mm", torch._grouped_mm)}
 
 
-def fastest_products(model: LanguageModel) -> AbstractContextManager[Any]:
+def fastest_matmuls(model: LanguageModel) -> AbstractContextManager[Any]:
     """It costs every torch call a few microseconds, which a toy model would not win back."""
-    large = 4 * model.embedding.weight.shape[-1] ** 2 >= product_library.LEAST_WEIGHTS
-    return _Rerouted() if model.device.type == "cpu" and (large or product_library.pinned()) else nullcontext()
+    large = 4 * model.embedding.weight.shape[-1] ** 2 >= matmul_library.LEAST_WEIGHTS
+    return _Rerouted() if model.device.type == "cpu" and (large or matmul_library.pinned()) else nullcontext()
 
 
 class _Rerouted(TorchFunctionMode):
