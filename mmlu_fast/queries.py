@@ -68,6 +68,18 @@ def share_a_sequence(continuations: tuple[tuple[int, ...], ...]) -> bool:
     return all(ids[:-1] == continuations[0][:-1] for ids in continuations)
 
 
+class LastState(NamedTuple):
+    """The hidden state that a model's head was given where an answer is read; for a head not fused, its logits."""
+
+    dtype: str
+    is_logits: bool
+    data: str  # its bytes in base 64, so that a journal and other ranks can take it as JSON
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data) * 3 // 4
+
+
 class Answer(NamedTuple):
     """What a model made of one prompt, with an entry for each continuation. As a JSON list, it is a journal's."""
 
@@ -76,11 +88,12 @@ class Answer(NamedTuple):
     logprobs: Sequence[float] | None
     generation: str | None = None
     divergence: tuple[float, bool] | None = None  # KL from a reference, and whether their top tokens agree
-    state: tuple[str, bool, str] | None = None  # a reference's own: a LastState, with its bytes in base 64
+    state: LastState | None = None  # kept of a reference model
     cut_off: bool = False  # the generation was stopped by its limit
     missing: Sequence[int] = ()  # continuations that a server left out of its top tokens
     tokens: Sequence[int] = ()  # of the prompt and of the generation, where they are counted one by one
     shortened: bool = False  # a server was asked a shorter prompt
+    greedy: Sequence[bool] = ()  # where it is wanted: whether every token is the model's own first choice
 
 
 NO_LIMIT = 2**31 - 1  # a `max_length` where only the server knows its own

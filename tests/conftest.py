@@ -101,7 +101,7 @@ def never_resident(monkeypatch):
     """A tiny model's whole prompts take more memory than its weights, so no budget makes some paths stream it."""
     from mmlu_fast.engine.memory.plan import TooSmall
 
-    def refuse(*_):
+    def refuse(*_, **__):
         raise TooSmall(2**40)
 
-    monkeypatch.setattr("mmlu_fast.engine.placement.plan_resident", refuse)
+    monkeypatch.setattr("mmlu_fast.engine.plan.plan_resident", refuse)

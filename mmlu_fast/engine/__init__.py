@@ -1,22 +1,29 @@
-"""Scoring token sequences with a transformers model. Start at engine.py; docs/architecture.md is the tour."""
+"""Scores token sequences with a transformers model, and knows nothing of MMLU.
 
-from mmlu_fast.engine.divergence import Projection, ReferenceStates
+Start at run.py. A run plans its memory (plan.py), verifies a path (verify.py) and runs the loop (loop.py).
+docs/architecture.md walks through one.
+"""
+
+from mmlu_fast.engine.divergence import Projection, ReferenceStates, with_divergence
 from mmlu_fast.engine.engine import Engine
 from mmlu_fast.engine.model.handle import ModelHandle
-from mmlu_fast.engine.packing.scores import LastState
+from mmlu_fast.engine.options import EngineOptions
+from mmlu_fast.engine.packing.requests import tokens_fingerprint
 from mmlu_fast.engine.packing.stream import QueryStream
 from mmlu_fast.engine.paths.findings import PassedChecks
-from mmlu_fast.engine.placement import EngineOptions
-from mmlu_fast.engine.session import Session
+from mmlu_fast.engine.preview import preview
+from mmlu_fast.engine.run import Run
 
 __all__ = [
     "Engine",
     "EngineOptions",
-    "LastState",
     "ModelHandle",
     "PassedChecks",
     "Projection",
     "QueryStream",
     "ReferenceStates",
-    "Session",
+    "Run",
+    "preview",
+    "tokens_fingerprint",
+    "with_divergence",
 ]

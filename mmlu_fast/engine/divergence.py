@@ -1,7 +1,9 @@
 """KL from a reference over the whole vocabulary, given both models' last states and heads. No logits are kept."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from base64 import b64decode
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from itertools import groupby
 from typing import NamedTuple, Self
 
@@ -11,13 +13,13 @@ from torch import Tensor
 
 from mmlu_fast.engine.layers.head import FusedHead
 from mmlu_fast.engine.memory.reader import Reader
-from mmlu_fast.engine.packing.scores import LastState, Outcome
 from mmlu_fast.engine.runtime.sizes import MIB
 from mmlu_fast.engine.storage.quantised import Weight
 from mmlu_fast.errors import ModelError
 from mmlu_fast.kernels.divergence import scan_divergence, value_of
 from mmlu_fast.kernels.head import Head, transform_logits
 from mmlu_fast.kernels.scan import Sums, tile_matmuls
+from mmlu_fast.queries import Answer, LastState
 
 # Of states that share a pass over the heads, and the most for a slice of one. They fit in what a plan sets aside.
 _STATE_BYTES = {"cuda": 32 * MIB, "cpu": 4 * MIB}
@@ -62,7 +64,7 @@ class _Side(NamedTuple):
 
     @classmethod
     def of(cls, states: Sequence[LastState], head: Projection | None, device: torch.device) -> Self:
-        raw = torch.from_numpy(np.stack([np.frombuffer(state.data, np.uint8) for state in states]))
+        raw = torch.from_numpy(np.stack([np.frombuffer(b64decode(state.data), np.uint8) for state in states]))
         if head is None and not states[0].is_logits:
             raise ModelError("the reference's saved states are from a head that it no longer has; delete its folder")
         return cls(raw.view(getattr(torch, states[0].dtype)).to(device), None if states[0].is_logits else head)
@@ -79,23 +81,23 @@ class _Side(NamedTuple):
 
 
 def with_divergence(
-    steps: Iterable[list[Outcome]],
+    steps: Generator[list[Answer], None, None],
     reference: ReferenceStates,
     own_head: Callable[[], Projection | None],
     device: torch.device,
-) -> Generator[list[Outcome], None, None]:
-    """The same outcomes, with their divergence in place of their states. They wait until a pass is worth making."""
-    budget, held = _STATE_BYTES["cuda" if device.type == "cuda" else "cpu"], list[Outcome]()
+) -> Generator[list[Answer], None, None]:
+    """The same answers, with their divergence in place of their states. They wait until a pass is worth making."""
+    budget, held = _STATE_BYTES["cuda" if device.type == "cuda" else "cpu"], list[Answer]()
 
-    def pair(outcome: Outcome) -> tuple[LastState, LastState]:
-        assert outcome.state
-        return reference.states[outcome.number], outcome.state
+    def pair(answer: Answer) -> tuple[LastState, LastState]:
+        assert answer.state
+        return reference.states[answer.number], answer.state
 
-    def most(outcome: Outcome) -> int:
-        return int(np.clip(budget // max(len(state.data) for state in pair(outcome)), 128, 4096))
+    def most(answer: Answer) -> int:
+        return int(np.clip(budget // max(state.nbytes for state in pair(answer)), 128, 4096))
 
-    def released() -> Iterator[Outcome]:
-        for _, members in groupby(held, key=lambda outcome: [state[:2] for state in pair(outcome)]):
+    def released() -> Iterator[Answer]:
+        for _, members in groupby(held, key=lambda answer: [state[:2] for state in pair(answer)]):
             alike = list(members)
             for start in range(0, len(alike), step := most(alike[0])):
                 block = alike[start : start + step]
@@ -107,13 +109,14 @@ def with_divergence(
         held.clear()
 
     since = time.monotonic()
-    for outcomes in steps:
-        held += outcomes
-        if held and (len(held) >= most(held[0]) or time.monotonic() - since > _MOST_SECONDS):
-            yield list(released())
-            since = time.monotonic()
-        else:
-            yield []
+    with closing(steps):
+        for answers in steps:
+            held += answers
+            if held and (len(held) >= most(held[0]) or time.monotonic() - since > _MOST_SECONDS):
+                yield list(released())
+                since = time.monotonic()
+            else:
+                yield []
     yield list(released())
 
 

@@ -13,7 +13,7 @@ from itertools import chain
 import numpy as np
 import torch
 
-from mmlu_fast.engine.layers.head import HeadInput
+from mmlu_fast.engine.layers.head import FusedHead, HeadInput
 from mmlu_fast.engine.memory.activations import ActivationStore
 from mmlu_fast.engine.packing.scores import Scored
 from mmlu_fast.engine.runtime.tasks import Task
@@ -28,7 +28,7 @@ def run_job(path: ExecutionPath, job: Job) -> Generator[Scored | None, None, Non
     """Scores as they are queued on the device, and None after each other step, so that the caller has its turn."""
     waiting: list[HeadInput] = []
     since, streamed = time.monotonic(), path.weights.streamed
-    most = min(job.pack_tokens * (_READS_A_PACK if streamed else 1), path.head.most_reads)
+    most = min(job.pack_tokens * (_READS_A_PACK if streamed else 1), path.head.most_positions)
 
     def scored(least: int) -> Iterator[Scored]:
         nonlocal since
@@ -39,7 +39,12 @@ def run_job(path: ExecutionPath, job: Job) -> Generator[Scored | None, None, Non
             requests, kept = job.requests, None
             if requests.wanted.states:
                 kept = rows[upload(np.flatnonzero(requests.is_answer[reads]), rows.device)]
-            yield Scored(reads, path.head.score(rows, requests.targets[reads], requests.wanted), kept)
+            yield Scored(
+                reads,
+                path.head.score(rows, requests.targets[reads], requests.wanted),
+                kept,
+                not isinstance(path.head, FusedHead),
+            )
             since = time.monotonic()
 
     steps = len(path.model.blocks) + 1
@@ -59,7 +64,7 @@ def run_job(path: ExecutionPath, job: Job) -> Generator[Scored | None, None, Non
                 for part in unit.finish():
                     waiting.append(part)
                     yield from scored(most)
-        yield from scored(1 if streamed else path.least_reads)
+        yield from scored(1 if streamed else path.least_positions)
         yield None
     yield from scored(1)
 

@@ -65,13 +65,16 @@ class ExecutionPath:
     """A path that has been constructed has passed its self-check, or will make it as its waves go."""
 
     head: Head
-    least_reads = 1  # that are worth a call of the head, which reads all its weights
+    least_positions = 1  # that are worth a call of the head, which reads all its weights
     shares_tokens = True
 
     def __init__(self, weights: Weights) -> None:
         self.weights, self.model = weights, weights.model
 
     def units(self, job: Job, sequences: np.ndarray) -> list[Unit]:
+        raise NotImplementedError
+
+    def findings(self) -> Any:
         raise NotImplementedError
 
     def trial(self, probe: np.ndarray) -> Unit | None:

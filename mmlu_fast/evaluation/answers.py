@@ -6,16 +6,18 @@ from contextlib import closing
 from mmlu_fast.evaluation.progress import ProgressBar
 from mmlu_fast.evaluation.shared_run import SharedRun
 from mmlu_fast.queries import Answer, Share
-from mmlu_fast.scorers.scorer import Scorer, Submission
+from mmlu_fast.scorers.scorer import PlannedRun, Submission
 
 
 def answer_all(
-    scorer: Scorer, submission: Submission, shared: SharedRun | None, *, progress: bool, generates: bool = False
+    run: PlannedRun, submission: Submission, shared: SharedRun | None, *, progress: bool
 ) -> dict[int, Answer]:
-    """By number, for the prompts that the scorer last admitted."""
+    """Every prompt's answer, by its number."""
     answers, share = (dict(shared.saved), shared.share) if shared else ({}, Share())
-    ask = scorer.generate if generates else scorer.score
-    with closing(ProgressBar()) as bar, closing(ask(share, bar if progress and share.rank == 0 else None)) as own:
+    with (
+        closing(ProgressBar()) as bar,
+        closing(run.answers(share, bar if progress and share.rank == 0 else None)) as own,
+    ):
         batches = _once_ready(own, submission)
         for batch in shared.pooled_and_saved(batches) if shared else batches:
             answers.update((answer.number, answer) for answer in batch)

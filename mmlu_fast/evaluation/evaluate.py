@@ -110,7 +110,15 @@ def evaluate(
         questions = options.load()
         loading = {"tokenizer": tokenizer, "revision": revision}
         loading |= {"trust_remote_code": trust_remote_code, "download": download}
-        how = EngineOptions(device, dtype, max_memory, max_host_memory, path, pack_tokens, trust_hooks)
+        how = EngineOptions(
+            device=device,
+            dtype=dtype,
+            max_memory=max_memory,
+            max_host_memory=max_host_memory,
+            path=path,
+            pack_tokens=pack_tokens,
+            trust_hooks=trust_hooks,
+        )
         scorer = open_scorer(model, loading, how, reference)
         task, base = Task(options, questions, scorer, has_reference=reference is not None), None
         if reference is not None:

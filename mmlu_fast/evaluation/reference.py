@@ -20,8 +20,8 @@ from mmlu_fast.evaluation.ranks import Ranks
 from mmlu_fast.evaluation.shared_run import SharedRun
 from mmlu_fast.evaluation.task import Task
 from mmlu_fast.results.record import ModelInfo
-from mmlu_fast.scorers.local import LocalScorer
-from mmlu_fast.scorers.scorer import Scorer, Submission
+from mmlu_fast.scorers.local import LocalRun, LocalScorer
+from mmlu_fast.scorers.scorer import PlannedRun, Scorer, Submission
 
 
 class Reference:
@@ -65,16 +65,18 @@ class Reference:
             fingerprint = None if self._output is None else engine.fingerprint()
             return ModelInfo(self._handle.name, None, engine.dtype_name, fingerprint=fingerprint)
 
-    def attach(self, scorer: Scorer, submission: Submission, ranks: Ranks, progress: bool) -> ModelInfo:
-        """Give a scorer the states for its prompts, and describe the reference."""
-        assert isinstance(scorer, LocalScorer)
+    def attach(
+        self, scorer: Scorer, run: PlannedRun, submission: Submission, ranks: Ranks, progress: bool
+    ) -> ModelInfo:
+        """Give a scorer's run the states for its prompts, and describe the reference."""
+        assert isinstance(scorer, LocalScorer) and isinstance(run, LocalRun)
         if (tokens := str(submission.facts().fingerprint)) not in self._found:
             with _said_of_the_reference():
                 self._run(scorer, ranks, progress)
             gc.collect()  # its weights go before the other model's come
             torch.cuda.empty_cache()
         assert self._measured
-        scorer.reference = self._found[tokens]
+        run.reference = self._found[tokens]
         return self._measured
 
     def discard_journals(self) -> None:
@@ -91,14 +93,14 @@ class Reference:
                 submission = stack.enter_context(closing(scorer.submit(task.prompts, fingerprint=True)))
                 if (tokens := str(submission.facts().fingerprint)) in self._found:
                     continue
-                scorer.admit(submission)
+                run = scorer.plan(submission)
                 folder, shared = self._output and self._output / ".reference" / tokens[:16], None
                 if folder or ranks.size > 1:
                     shared = stack.enter_context(SharedRun(task, scorer, submission, ranks, folder))
                 if progress and ranks.rank == 0:
                     ProgressBar().note(f"First the reference, {task.settings.shots}-shot")
-                answers = answer_all(scorer, submission, shared, progress=progress)
-                self._found[tokens] = scorer.as_reference(answers, submission, head)
+                answers = answer_all(run, submission, shared, progress=progress)
+                self._found[tokens] = run.as_reference(answers, head)
                 head = self._found[tokens].head
         self._measured = replace(scorer.identity(), fingerprint=self.identity.fingerprint)
 

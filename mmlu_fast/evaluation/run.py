@@ -48,7 +48,7 @@ def run_task(
         task.announce()
         if progress and ranks.rank == 0:
             ProgressBar().note(printable(f"Read {task.data.reading}"))
-        scorer.admit(submission)  # a budget that is too small is refused before any folder is made
+        run = scorer.plan(submission)  # a budget that is too small is refused before any folder is made
         shared = None
         if is_shared:
             shared = stack.enter_context(
@@ -68,14 +68,14 @@ def run_task(
             stats = replace(finished.stats, computed_tokens=0, seconds=time.perf_counter() - started)
             return Result.of(replace(finished, stats=stats))
 
-        measured_from = reference.attach(scorer, submission, ranks, progress) if reference else None
-        answers = answer_all(scorer, submission, shared, progress=progress, generates=task.protocol.reader.generates)
+        measured_from = reference.attach(scorer, run, submission, ranks, progress) if reference else None
+        answers = answer_all(run, submission, shared, progress=progress)
         questions, facts = task.results(answers), submission.facts()
         counts = [answer.tokens for answer in answers.values() if answer.tokens]
         if facts.tokens is None:  # a server counts them as it answers
             shortened = {id(task.items[number][0]) for number, answer in answers.items() if answer.shortened}
             facts = facts._replace(tokens=sum(own[0] for own in counts), shortened=len(shortened))
-        reports = ranks.gather("done", [asdict(scorer.stats()), warnings])
+        reports = ranks.gather("done", [asdict(run.stats()), warnings])
         for message in [message for _, theirs in reports for message in theirs]:
             warn(message)
         task.protocol.reader.review(questions)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmlu_fast.engine import Engine, EngineOptions, ModelHandle, QueryStream
+from mmlu_fast.engine import Engine, EngineOptions, ModelHandle, QueryStream, Run
 from mmlu_fast.errors import UsageError, check_count, recorded_warnings, warn
 from mmlu_fast.evaluation.progress import ProgressBar
 from mmlu_fast.kernels.choice_softmax import MAX_CHOICES
@@ -106,8 +106,8 @@ def score_queries(engine: Engine, queries: Sequence[Query], max_length: int, pro
     if cut := sum(query.fed_tokens(engine.handle.encoder_decoder) > max_length for query in queries):
         warn(f"{cut:,} of {len(queries):,} contexts were shortened to fit {max_length:,} tokens, losing their first")
     stream, found = QueryStream([queries], len(queries), Wanted(max_length, probs=False, greedy=True)), {}
-    session, bar = engine.session(stream), ProgressBar()
-    with recorded_warnings(), closing(bar), closing(session.score(Share(), bar if progress else None)) as steps:
-        for outcome in chain.from_iterable(steps):
-            found[outcome.number] = list(map(Likelihood, outcome.logprobs, outcome.greedy))
+    run, bar = Run(engine, stream), ProgressBar()
+    with recorded_warnings(), closing(bar), closing(run.score(Share(), bar if progress else None)) as steps:
+        for answer in chain.from_iterable(steps):
+            found[answer.number] = list(map(Likelihood, answer.logprobs or (), answer.greedy))
     return [found[query.number] for query in queries]

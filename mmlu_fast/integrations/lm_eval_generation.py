@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 
-from mmlu_fast.engine import Engine, QueryStream
+from mmlu_fast.engine import Engine, QueryStream, Run
 from mmlu_fast.errors import UsageError, recorded_warnings, warn
 from mmlu_fast.evaluation.progress import ProgressBar
 from mmlu_fast.prompts.stopping import has_ended
@@ -44,13 +44,13 @@ def generated(backend: Any, engine: Engine, requests: Sequence[Any], progress: b
     if cut := sum(len(query.ending) > room for query in queries):
         warn(f"{cut:,} of {len(queries):,} contexts were shortened to fit {room:,} tokens, losing their first")
     new = backend.model.generation_config.max_new_tokens or settings["max_gen_toks"]  # transformers prefers the first
-    session = engine.session(QueryStream([queries], len(queries), Wanted(room, logprobs=False, new_tokens=new)))
+    run = Run(engine, QueryStream([queries], len(queries), Wanted(room, logprobs=False, new_tokens=new)))
     stopping = Stopping(partial(has_ended, backend.tokenizer, until) if until else None, own_penalties=True)
     texts, bar = [""] * len(requests), ProgressBar()
     with (
         recorded_warnings(),
         closing(bar),
-        closing(session.generate(stopping, Share(), bar if progress else None)) as steps,
+        closing(run.generate(stopping, Share(), bar if progress else None)) as steps,
     ):
         for found in chain.from_iterable(steps):
             texts[found.number] = text = _text(backend, found.tokens, until)

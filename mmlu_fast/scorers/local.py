@@ -1,17 +1,16 @@
 """The scorer for a model in this process: text to tokens on a thread of its own, and tokens to the engine."""
 
-from base64 import b64decode, b64encode
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from operator import attrgetter
 
-from mmlu_fast.engine import Engine, LastState, Projection, QueryStream, ReferenceStates
+from mmlu_fast.engine import Engine, Projection, QueryStream, ReferenceStates, Run, tokens_fingerprint, with_divergence
 from mmlu_fast.errors import ModelError
 from mmlu_fast.prompts.encoder import QueryEncoder, spanning_warnings
 from mmlu_fast.prompts.stopping import has_ended
-from mmlu_fast.queries import Answer, Generated, ProgressSink, Prompt, PromptSet, Query, Share, Stopping
+from mmlu_fast.queries import Answer, Generated, LastState, ProgressSink, Prompt, PromptSet, Query, Share, Stopping
 from mmlu_fast.results.record import ModelInfo, Stats
 from mmlu_fast.scorers.scorer import Answers, PromptFacts
 
@@ -55,7 +54,8 @@ class TokenisedPrompts:
         tokens = sum(query.input_tokens(encoder_decoder, wanted.max_length) for query in everything)
         shortened = {q.label for q in everything if q.shortened or q.fed_tokens(encoder_decoder) > wanted.max_length}
         in_order = sorted(everything, key=attrgetter("number"))
-        digest = self._engine.tokens_fingerprint(in_order, wanted) if fingerprint else None
+        decoder_start = self._engine.handle.decoder_start
+        digest = tokens_fingerprint(in_order, wanted, decoder_start=decoder_start) if fingerprint else None
         self._facts = PromptFacts(tokens, len(shortened), digest, spanning_warnings(in_order))
 
 
@@ -65,7 +65,6 @@ class LocalScorer:
         self.name, self.tokenizer = handle.name, handle.tokenizer
         self.context_length, self.encoder_decoder = handle.context_length(), handle.encoder_decoder
         self.encoder = QueryEncoder(self.tokenizer, encoder_decoder=self.encoder_decoder)
-        self.reference: ReferenceStates | None = None  # for the prompts that are admitted
 
     def identity(self) -> ModelInfo:
         engine = self.engine
@@ -78,56 +77,89 @@ class LocalScorer:
     def submit(self, prompts: PromptSet, *, fingerprint: bool = False) -> TokenisedPrompts:
         return TokenisedPrompts(self.engine, self.encoder, prompts, fingerprint)
 
-    def admit(self, submission: TokenisedPrompts) -> None:
+    def plan(self, submission: TokenisedPrompts) -> "LocalRun":
         self.encoder.announce()
-        self._session = self.engine.session(submission.queries)
-        self._count, self._stop = submission.queries.count, submission.prompts.stop
+        return LocalRun(self, submission)
 
-    def score(self, share: Share, progress: ProgressSink | None) -> Answers:
-        session, reference = self._session, self.reference
-        steps = session.score_against(reference, share, progress) if reference else session.score(share, progress)
-        with closing(steps):
-            for found in steps:
-                yield [Answer(o.number, o.probs, o.logprobs, None, o.divergence, self._as_text(o.state)) for o in found]
 
-    def as_reference(
-        self, answers: Mapping[int, Answer], submission: TokenisedPrompts, head: Projection | None
-    ) -> ReferenceStates:
-        """From its answers with their states. `head` is its own, if that is at hand already."""
-        states = {n: LastState(*a.state[:2], b64decode(a.state[2])) for n, a in answers.items() if a.state}
-        if head is None and not all(state.is_logits for state in states.values()):
-            if self._session.projection is None:  # they came from a journal or other ranks; a head is learnt by use
-                self.admit(submission)
-                deque(self._session.score(Share(range(1, self._count)), None), maxlen=0)
-            head = self._session.projection
-            head = head.on_host() if head and not self.engine.handle.loaded else head
-        return ReferenceStates(states, head)
+class LocalRun:
+    """The engine's run, with generated tokens as text and with each answer's divergence from a `reference`."""
 
-    def _as_text(self, state: LastState | None) -> tuple[str, bool, str] | None:
-        if state and state.is_logits and (size := len(state.data) * self._count) > _MOST_LOGIT_BYTES:
-            raise ModelError(
-                f"its head is quantised, adapted or hooked, so its logits would have to be kept whole: "
-                f"{size / 2**30:.1f} GiB, where 1 is allowed. Give it by folder, or ask fewer questions"
-            )
-        return state and (state.dtype, state.is_logits, b64encode(state.data).decode())
+    def __init__(self, scorer: LocalScorer, submission: TokenisedPrompts) -> None:
+        self._scorer, self._submission = scorer, submission
+        self._run = Run(scorer.engine, submission.queries)
+        self.reference: ReferenceStates | None = None
 
-    def generate(self, share: Share, progress: ProgressSink | None) -> Answers:
-        end = self.tokenizer.eos_token_id  # a chat model's config often names another
-        is_done = partial(has_ended, self.tokenizer, self._stop) if self._stop else None
-        stopping = Stopping(is_done, end_tokens=() if end is None else (end,))
-        with closing(self._session.generate(stopping, share, progress)) as steps:
-            for batch in steps:
-                yield list(map(self._written, batch))
-
-    def _written(self, generated: Generated) -> Answer:
-        """A decoder's special tokens stay, since they may mark its thinking."""
-        tokens = generated.tokens[: -1 if generated.ended else None]
-        text = self.tokenizer.decode(tokens, skip_special_tokens=self.encoder_decoder)
-        for stop in self._stop:
-            text = text.partition(stop)[0]
-        return Answer(generated.number, None, None, text, cut_off=generated.cut_off, tokens=(0, len(generated.tokens)))
+    def answers(self, share: Share, progress: ProgressSink | None) -> Answers:
+        wanted = self._submission.prompts.wanted
+        if wanted.new_tokens:
+            return self._generated(share, progress)
+        answers = self._run.score(share, progress)
+        if self.reference:
+            return with_divergence(answers, self.reference, lambda: self._run.projection, self._scorer.engine.device)
+        return self._with_states_that_fit(answers) if wanted.states else answers
 
     def stats(self) -> Stats:
-        usage, ladder, streamed = self._session.usage, self._session.ladder, self._session.plan.streamed
-        peak = usage.peak_memory(streamed=streamed)
-        return Stats(0, usage.tokens, 0.0, peak, ladder.name, ladder.reason, self.engine.device_name, streamed)
+        run = self._run
+        return Stats(
+            prompt_tokens=0,
+            computed_tokens=run.usage.tokens,
+            seconds=0.0,
+            peak_memory=run.usage.peak_memory(streamed=run.plan.streamed),
+            path=run.fallback.name,
+            path_reason=run.fallback.reason,
+            device=self._scorer.engine.device_name,
+            streamed=run.plan.streamed,
+        )
+
+    def as_reference(self, answers: Mapping[int, Answer], head: Projection | None) -> ReferenceStates:
+        """What other models are compared with: the answers' last states, and this model's `head` if it is at hand."""
+        engine, queries = self._scorer.engine, self._submission.queries
+        states = {number: LastState(*answer.state) for number, answer in answers.items() if answer.state}
+        if head is None and not all(state.is_logits for state in states.values()):
+            run = self._run
+            if run.projection is None:  # every answer came from a journal or another rank; a head is learnt by use
+                run = Run(engine, queries)
+                deque(run.score(Share(done=range(1, queries.count)), None), maxlen=0)
+            head = run.projection
+            if head and not engine.handle.loaded:
+                head = head.on_host()
+        return ReferenceStates(states, head)
+
+    def _with_states_that_fit(self, batches: Answers) -> Answers:
+        with closing(batches):
+            for batch in batches:
+                state = batch[0].state if batch else None
+                size = state.nbytes * self._submission.queries.count if state and state.is_logits else 0
+                if size > _MOST_LOGIT_BYTES:
+                    raise ModelError(
+                        f"its head is quantised, adapted or hooked, so its logits would have to be kept whole: "
+                        f"{size / 2**30:.1f} GiB, where 1 is allowed. Give it by folder, or ask fewer questions"
+                    )
+                yield batch
+
+    def _generated(self, share: Share, progress: ProgressSink | None) -> Answers:
+        tokenizer, stop = self._scorer.tokenizer, self._submission.prompts.stop
+        stopping = Stopping(
+            is_done=partial(has_ended, tokenizer, stop) if stop else None,
+            # A chat model's config often names another end token than its tokenizer does.
+            end_tokens=() if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,),
+        )
+        with closing(self._run.generate(stopping, share, progress)) as batches:
+            for batch in batches:
+                yield [self._as_text(generated) for generated in batch]
+
+    def _as_text(self, generated: Generated) -> Answer:
+        """A decoder's special tokens stay, since they may mark its thinking."""
+        tokens = generated.tokens[:-1] if generated.ended else generated.tokens
+        text = self._scorer.tokenizer.decode(tokens, skip_special_tokens=self._scorer.encoder_decoder)
+        for stop in self._submission.prompts.stop:
+            text = text.partition(stop)[0]
+        return Answer(
+            number=generated.number,
+            probs=None,
+            logprobs=None,
+            generation=text,
+            cut_off=generated.cut_off,
+            tokens=(0, len(generated.tokens)),
+        )

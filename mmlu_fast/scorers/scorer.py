@@ -29,6 +29,14 @@ class Submission(Protocol):
     def close(self) -> None: ...
 
 
+class PlannedRun(Protocol):
+    def answers(self, share: Share, progress: ProgressSink | None) -> Answers:
+        """The probabilities of each prompt's continuations, or the text generated after it. Iterate over it once."""
+
+    def stats(self) -> Stats:
+        """This process's part in that. The prompts' figures and the time are left at 0."""
+
+
 class Scorer(Protocol):
     name: str
     encoder_decoder: bool
@@ -44,14 +52,5 @@ class Scorer(Protocol):
 
     def submit(self, prompts: PromptSet, *, fingerprint: bool = False) -> Submission: ...
 
-    def admit(self, submission: Any) -> None:
-        """Get ready to answer it, refusing at once what is known not to work."""
-
-    def score(self, share: Share, progress: ProgressSink | None) -> Answers:
-        """The probabilities of the continuations of the prompts last admitted."""
-
-    def generate(self, share: Share, progress: ProgressSink | None) -> Answers:
-        """The text that the model writes after each of them."""
-
-    def stats(self) -> Stats:
-        """This process's part in that; the figures of the prompts, and the time, are left at 0."""
+    def plan(self, submission: Any) -> PlannedRun:
+        """Decide how to answer a submission. What cannot work is refused here, before any weight is read."""

@@ -8,7 +8,7 @@ import pytest
 from mmlu_fast import evaluate, load_result
 from mmlu_fast.benchmark import comparison
 from mmlu_fast.cli import main
-from mmlu_fast.engine import placement
+from mmlu_fast.engine import engine
 from tests.tiny import assert_scores, make_model, own_logprobs, saved
 
 FEW = ["--data", "sample", "--subjects", "anatomy,astronomy", "--limit", "4"]
@@ -69,9 +69,9 @@ def test_plan_needs_no_weights_and_tells_the_truth(command, llama_folder, tmp_pa
 
 
 def test_sweep_loads_each_model_once(command, llama, llama_folder, tokenizer, tmp_path, monkeypatch):
-    other, loads, own = saved(make_model("qwen2"), tokenizer, tmp_path / "other"), [], placement.load_whole
+    other, loads, own = saved(make_model("qwen2"), tokenizer, tmp_path / "other"), [], engine.load_whole
     monkeypatch.setattr(
-        placement, "load_whole", lambda self, *args, **how: loads.append(self.name) or own(self, *args, **how)
+        engine, "load_whole", lambda self, *args, **how: loads.append(self.name) or own(self, *args, **how)
     )
     printed = command("sweep", llama_folder, other, *FEW, "--shots", "0,2-3", "--output", tmp_path / "runs")
     assert loads == [str(llama_folder), str(other)] and printed.out.count(str(other)) == 1  # a row a model

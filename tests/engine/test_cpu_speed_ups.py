@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mmlu_fast import evaluate, score
+from mmlu_fast.engine import Engine
 from mmlu_fast.engine.layers import delta_net
-from mmlu_fast.engine.placement import Placement
 from mmlu_fast.kernels.backends import native
 from tests.engine.test_streaming import BY_NAME
 from tests.tiny import QUICK, assert_scores, logprobs_of, own_logprob, own_logprobs
@@ -48,7 +48,7 @@ def test_a_hybrid_whose_prompts_fork_too_often_steps_down(tokenizer, monkeypatch
 )
 def test_bfloat16_is_suggested_where_it_is_faster(llama_folder, monkeypatch, capsys, instructions, settings, said):
     monkeypatch.setattr(native, "instruction_set", lambda: instructions)
-    monkeypatch.setattr(Placement, "parameters", lambda _: 10**9)
+    monkeypatch.setattr(Engine, "parameters", 10**9)
     result = evaluate(llama_folder, device="cpu", **QUICK | settings | {"progress": True})
     assert result.model.dtype == "float32" and capsys.readouterr().err.count("--dtype bfloat16") == said
 

@@ -7,7 +7,7 @@ import torch
 
 from mmlu_fast import evaluate
 from mmlu_fast.data import load_questions
-from mmlu_fast.engine.paths.generation import Writer
+from mmlu_fast.engine.paths.generation import Generator
 from mmlu_fast.errors import ModelError, UsageError
 from mmlu_fast.prompts.protocols import PROTOCOLS
 from tests.engine.families import FAMILIES
@@ -68,8 +68,10 @@ def test_a_row_that_ends_is_not_cut_off(llama, tokenizer):
 
 
 def test_a_window_that_the_cache_does_not_show_is_noticed(tokenizer, monkeypatch):
-    tried, own = {}, Writer._tried
-    monkeypatch.setattr(Writer, "_tried", lambda self, **how: tried.setdefault(tuple(how.values()), own(self, **how)))
+    tried, own = {}, Generator._tried
+    monkeypatch.setattr(
+        Generator, "_tried", lambda self, **how: tried.setdefault(tuple(how.values()), own(self, **how))
+    )
     evaluate(next(family for family in FAMILIES if family.name == "GPT-Neo").model(), tokenizer, **COT)
     assert tried[True, True] is False and tried[True, False]
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mmlu_fast import evaluate
 from mmlu_fast.data import load_questions
-from mmlu_fast.engine.paths.ladder import PATHS
+from mmlu_fast.engine.paths.fallback import PATHS
 from tests.kernels.cases import needs_gpu
 from tests.tiny import QUICK, assert_scores, logprobs_of, make_model, own_logprobs
 

@@ -8,8 +8,8 @@ import torch
 from mmlu_fast import evaluate
 from mmlu_fast.benchmark.rates import keep_matmul_rate
 from mmlu_fast.cli import main
-from mmlu_fast.engine import EngineOptions, ModelHandle
-from mmlu_fast.engine.placement import Placement
+from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
+from mmlu_fast.engine.plan import plan_memory
 from tests.engine.test_streaming import BY_NAME, CPU
 from tests.published_shapes import SHAPES, config_of
 from tests.tiny import saved
@@ -74,10 +74,10 @@ def test_memory_is_what_the_questions_need_not_what_is_allowed(llama, folder_of,
 
 def placed(folder, monkeypatch, **options):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    placement = Placement(ModelHandle(folder), EngineOptions(only_planned=True, **options), None)
-    ladder = placement.ladder()
-    ladder.rule_out(LONGEST)
-    return placement.plan(LONGEST, ladder.rung, from_config=True)
+    engine = Engine(ModelHandle(folder), EngineOptions(only_planned=True, **options))
+    fallback = engine.fallback_order()
+    fallback.skip_unsupported(LONGEST)
+    return plan_memory(engine, longest=LONGEST, path=fallback.current, from_config=True)
 
 
 @pytest.mark.parametrize("name", SHAPES)

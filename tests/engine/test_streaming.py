@@ -149,7 +149,7 @@ def test_a_loaded_model_streams_untouched(llama, tokenizer):
 
 
 def test_whole_texts_and_greedy_flags_over_slices_of_the_head(llama, llama_folder, tokenizer, monkeypatch):
-    monkeypatch.setattr("mmlu_fast.engine.placement.best_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr("mmlu_fast.engine.options.best_device", lambda: torch.device("cpu"))
     settings = {"protocol": "continuation"}
     assert_scores(streamed(llama_folder, **settings), own_logprobs(llama, tokenizer, **settings), 5e-4)
     context = "The heart is"

@@ -7,9 +7,9 @@ import torch
 from mmlu_fast import evaluate, load_result
 from mmlu_fast.benchmark.peers import tokenised_task
 from mmlu_fast.data import load_questions
-from mmlu_fast.engine import placement
+from mmlu_fast.engine import engine
 from mmlu_fast.engine.layers import head
-from mmlu_fast.engine.paths.ladder import PATHS
+from mmlu_fast.engine.paths.fallback import PATHS
 from mmlu_fast.errors import DataError, ModelError, UsageError
 from mmlu_fast.prompts.prompter import rotated
 from mmlu_fast.prompts.protocols import PROTOCOLS
@@ -241,13 +241,13 @@ def test_ties_and_little_mass_earn_warnings(llama, tokenizer):
     ],
 )
 def test_bad_arguments_are_refused_before_the_weights_load(llama_folder, monkeypatch, settings, error, message):
-    monkeypatch.delattr(placement, "load_whole")
+    monkeypatch.delattr(engine, "load_whole")
     with pytest.raises(error, match=message):
         evaluate(llama_folder, **QUICK | settings)
 
 
 def test_bad_models_are_refused_before_the_weights_load(llama, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.delattr(placement, "load_whole")
+    monkeypatch.delattr(engine, "load_whole")
     llama.save_pretrained(tmp_path / "bare")
     make_model("gpt2").save_pretrained(tmp_path / "bare gpt2")
     cases = {

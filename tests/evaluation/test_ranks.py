@@ -60,7 +60,7 @@ def test_torchrun_shares_the_work_and_rank_0_reports(llama, llama_folder, tokeni
 SCRIPT = """
 import os, signal, sys, torch.distributed as dist
 from mmlu_fast import evaluate
-from mmlu_fast.engine import Session
+from mmlu_fast.engine import Run
 from mmlu_fast.errors import RankError
 
 dist.init_process_group("gloo")
@@ -78,10 +78,10 @@ compared = evaluate(sys.argv[1], data="sample", shots=1, dtype="bfloat16", refer
 print(sum(q.kl for q in compared.questions), flush=True)
 attempt(shots=rank)
 if rank:
-    Session.score = lambda *_: 1 / 0
+    Run.score = lambda *_: 1 / 0
 attempt()
 if rank:
-    Session.score = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    Run.score = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 attempt()
 """
 

@@ -12,8 +12,8 @@ import torch
 from mmlu_fast import compare, evaluate, load_result
 from mmlu_fast.cli import main
 from mmlu_fast.data import load_questions
-from mmlu_fast.engine import divergence, placement
-from mmlu_fast.engine.paths.ladder import PATHS
+from mmlu_fast.engine import divergence, engine
+from mmlu_fast.engine.paths.fallback import PATHS
 from mmlu_fast.errors import ModelError, ResultError, UsageError
 from mmlu_fast.prompts.protocols import PROTOCOLS
 from mmlu_fast.results.journal import Journal
@@ -66,7 +66,7 @@ def assert_kl(result, base, variant, tokenizer, **how):
 @pytest.fixture
 def loads(monkeypatch):
     """The names of the models that are loaded whole. It fails if an earlier one is still in memory."""
-    names, alive, own = [], [], placement.load_whole
+    names, alive, own = [], [], engine.load_whole
 
     def load(checkpoint, *args, **kwargs):
         assert not any(weight() is not None for weight in alive)
@@ -75,7 +75,7 @@ def loads(monkeypatch):
         alive.extend(map(weakref.ref, model.parameters()))
         return model
 
-    monkeypatch.setattr(placement, "load_whole", load)
+    monkeypatch.setattr(engine, "load_whole", load)
     yield names
     gc.collect()
 

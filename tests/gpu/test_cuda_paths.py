@@ -11,7 +11,7 @@ import transformers
 from mmlu_fast import evaluate, load_result, score
 from mmlu_fast.cli import main
 from mmlu_fast.engine.layers.fused import FusedLayer
-from mmlu_fast.engine.paths.ladder import PATHS
+from mmlu_fast.engine.paths.fallback import PATHS
 from mmlu_fast.engine.runtime.sizes import parse_size
 from mmlu_fast.errors import BudgetError
 from mmlu_fast.kernels import tuning

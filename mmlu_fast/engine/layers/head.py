@@ -62,7 +62,7 @@ class FusedHead:
     weights: HeadWeights
     scale: float
     softcap: float | None
-    most_reads = 2**30
+    most_positions = 2**30
 
     def take(self, forward: Forward, select: Select) -> Tensor:
         """Run the model as far as its head, and return the states that are scored."""
@@ -112,7 +112,7 @@ class OwnHead:
 
     module: nn.Module | None  # None where the model never calls one, and makes logits for every row
     reason: str
-    most_reads = 256
+    most_positions = 256
 
     def take(self, forward: Forward, select: Select) -> Tensor:
         if self.module is None:

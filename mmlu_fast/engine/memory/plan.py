@@ -1,7 +1,6 @@
 """Whether the weights stay on the device, and how many tokens fit beside them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,6 +19,7 @@ _INDEX_BYTES = 64  # a token's ids and positions, which stay on the device
 _MINUTE = {"cuda": 2e15, "cpu": 1e13}  # operations, on modest hardware
 _GROUP_BYTES = {"cuda": 96 * MIB, "cpu": 8 * MIB}  # of experts that are loaded together
 TREE_PATHS = ("fused", "tree")
+UNBATCHED = "unbatched"  # the last resort: `plain`, one prompt at a time, as the caller's own code would run the model
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def plan_resident(
     fixed += (size.depth + 2) * size.forks if path in TREE_PATHS else 0
     per_token, room = size.working, allowed - fixed
     if path not in TREE_PATHS:
-        fixed += size.whole_prompt(longest) + (longest * size.logits if path == "own" else 0)
+        fixed += size.whole_prompt(longest) + (longest * size.logits if path == UNBATCHED else 0)
         per_token += 5 * size.depth * size.keys if path == "cached" else 0  # it forks its cache
     if allowed < (least := max(fixed + _LEAST_PACK * per_token, size.weights + loading)):
         raise TooSmall(least)
@@ -190,25 +190,6 @@ def _streamed(
 
 def dequantise_bytes(size: Footprint, budget: Budget) -> int:
     return min(size.layer, (16 if budget.kind == "cpu" else 96) * MIB)
-
-
-@contextmanager
-def capped(plan: MemoryPlan) -> Iterator[None]:
-    """On a GPU the allocator enforces the promise: a wrong estimate costs a halved pack, not a higher peak."""
-    if plan.device.type != "cuda" or plan.headroom is None:
-        yield
-        return
-    torch.cuda.empty_cache()
-    before, total = (
-        torch.cuda.get_per_process_memory_fraction(plan.device),
-        torch.cuda.mem_get_info(plan.device)[1],
-    )
-    try:
-        fraction = (torch.cuda.memory_reserved(plan.device) + plan.headroom) / total
-        torch.cuda.set_per_process_memory_fraction(min(before, fraction), plan.device)
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(before, plan.device)
 
 
 def _pack_tokens(budget: Budget, fitting: int) -> int:

@@ -4,13 +4,14 @@ import os
 import pickle
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
+from mmlu_fast import __version__
 from mmlu_fast.errors import warn
 
 SECONDS_BETWEEN = 300
@@ -32,6 +33,21 @@ class WaveFile:
 
     def __init__(self, path: Path, run: str) -> None:
         self._path, self.run, self._last = path, run, time.monotonic()
+
+    @classmethod
+    def of_rank(cls, rank: int, *, folder: Path, fingerprint: str, dtype: torch.dtype) -> Self:
+        return cls(folder / f"wave-{rank}.pt", run=f"{fingerprint} {dtype} {__version__}")
+
+    def resumable(self, *, done: Container[int], pack_tokens: int, wave_tokens: int, has_cap: bool) -> SavedWave | None:
+        """The saved wave, if it has queries that are not `done` and fits this attempt's pack and wave sizes."""
+        saved = self.read()
+        if saved is None or all(number in done for number in saved.queries):
+            return None
+        slack = 1 if has_cap else 1.25  # free memory differs a little from one attempt to the next
+        if saved.pack_tokens > slack * pack_tokens or saved.tokens > slack * wave_tokens:
+            warn("the wave that was saved needs more memory than this attempt has, so its work is done again")
+            return None
+        return saved
 
     def read(self) -> SavedWave | None:
         if not self._path.exists():

@@ -7,15 +7,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from mmlu_fast.engine.model.bare_module import BareModel
 from mmlu_fast.engine.model.precision import real_precision
-from mmlu_fast.engine.runtime.devices import dtype_name, without_cudnn_attention
+from mmlu_fast.engine.runtime.devices import without_cudnn_attention
 from mmlu_fast.engine.runtime.failures import Failure, trial
 from mmlu_fast.errors import ModelError
+from mmlu_fast.kernels.backends import upload
 from mmlu_fast.process_settings import process_wide
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -125,14 +127,11 @@ class LanguageModel:
     def forward(self, **inputs: Any) -> Any:
         return self._called(**{"use_cache": False, "return_dict": True, **inputs})
 
-    def wake(self, tokens: Tensor) -> None:
+    def wake(self, probe: np.ndarray) -> None:
         """Some models finish loading in a hook on their first call, which must find the model whole."""
         if not self.encoder_decoder and any(module._forward_pre_hooks for module in self.module.modules()):
+            tokens = upload(probe[None, :2].astype(np.int64), self.device)
             self.forward(input_ids=tokens, attention_mask=torch.ones_like(tokens))
-
-    def not_finite(self, label: str) -> str:
-        remedy = "Try bfloat16 or float32" if self.dtype == torch.float16 else "Its weights may be damaged"
-        return f"the model gives NaN or infinite logits for {label} in {dtype_name(self.dtype)}. {remedy}"
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:

@@ -53,10 +53,10 @@ class Pack:
 
 class Tree:
     def __init__(self, requests: Requests, order: np.ndarray) -> None:
-        self._tree = native.TokenTree(requests.tokens, requests.spans, order, requests.read_counts)
+        self._tree = native.TokenTree(requests.tokens, requests.spans, order, requests.scored_counts)
         rows = self._tree.scored_rows()
         by_row = rows.argsort(kind="stable")
-        self._rows, self._reads = rows[by_row], requests.reads(order)[by_row]
+        self._rows, self._reads = rows[by_row], requests.scored_positions(order)[by_row]
 
     def __len__(self) -> int:
         return len(self._tree)

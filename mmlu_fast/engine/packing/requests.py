@@ -28,7 +28,7 @@ class Requests:
     tokens: np.ndarray  # int32; a beginning that sequences share stands once
     spans: np.ndarray  # [sequences, 4]: where in `tokens` its beginning starts and stops, then its ending
     first_sequence: np.ndarray  # [queries + 1]
-    first_read: np.ndarray  # [sequences + 1]
+    first_scored: np.ndarray  # [sequences + 1]
     targets: np.ndarray  # int64 [reads, columns]; -1 where there is none
 
     @classmethod
@@ -40,7 +40,7 @@ class Requests:
         start = None if decoder_start is None else np.array([decoder_start], np.int32)
         pieces: list[np.ndarray] = []
         places: dict[int, int] = {}  # by the id of a beginning: which of the pieces it is
-        parts, targets, first_sequence, first_read = [], [], [0], [0]
+        parts, targets, first_sequence, first_scored = [], [], [0], [0]
         for query in queries:
             beginning, ending = (query.beginning, query.ending) if start is None else (start, _NOTHING)
             if places.setdefault(id(beginning), len(pieces)) == len(pieces):
@@ -52,7 +52,7 @@ class Requests:
                 if wanted.logprobs:
                     targets += [[token] * len(alike) + absent for token in lead]
                 targets.append([ids[-1] for ids in alike] + absent)
-                first_read.append(len(targets))
+                first_scored.append(len(targets))
             first_sequence.append(len(parts))
 
         offsets, index = np.cumsum([0, *map(len, pieces)]), np.array(parts)
@@ -60,7 +60,7 @@ class Requests:
         starts[:, 1] = np.maximum(starts[:, 1], stops[:, 1] - wanted.max_length)  # a long input loses its first tokens
         starts[:, 0] = np.maximum(starts[:, 0], stops[:, 0] - wanted.max_length + stops[:, 1] - starts[:, 1])
         spans = np.stack([starts, stops], axis=2).reshape(-1, 4)
-        arrays = np.array(first_sequence), np.array(first_read), np.array(targets, np.int64)
+        arrays = np.array(first_sequence), np.array(first_scored), np.array(targets, np.int64)
         return cls(queries, wanted, start is not None, np.concatenate(pieces), spans, *arrays)
 
     @cached_property
@@ -68,8 +68,8 @@ class Requests:
         return np.diff(self.spans)[:, ::2].sum(1)
 
     @cached_property
-    def read_counts(self) -> np.ndarray:
-        return np.diff(self.first_read)
+    def scored_counts(self) -> np.ndarray:
+        return np.diff(self.first_scored)
 
     @cached_property
     def query_of(self) -> np.ndarray:
@@ -86,7 +86,7 @@ class Requests:
     @cached_property
     def is_answer(self) -> np.ndarray:
         """By read: whether its query's continuations part there. With a sequence each, that is at their first token."""
-        bounds, marks = self.first_read[self.first_sequence], np.zeros(len(self.targets), bool)
+        bounds, marks = self.first_scored[self.first_sequence], np.zeros(len(self.targets), bool)
         marks[np.where(np.diff(self.first_sequence) == 1, bounds[1:] - 1, bounds[:-1])] = True
         return marks
 
@@ -103,9 +103,9 @@ class Requests:
             return self.sequence(number)
         return self.queries[self.query_of[number]].context[-self.wanted.max_length :]
 
-    def reads(self, sequences: np.ndarray) -> np.ndarray:
+    def scored_positions(self, sequences: np.ndarray) -> np.ndarray:
         """The reads of the sequences, in their order."""
-        ends, counts = self.first_read[sequences + 1], self.read_counts[sequences]
+        ends, counts = self.first_scored[sequences + 1], self.scored_counts[sequences]
         return np.repeat(ends - counts.cumsum(), counts) + np.arange(counts.sum())
 
     def sorted(self, sequences: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -120,15 +120,17 @@ class Requests:
         before, after = np.minimum.accumulate(shared[at:0:-1])[::-1], np.minimum.accumulate(shared[at + 1 :])
         return order[np.argsort(-np.r_[before, self.lengths[first] + 1, after], kind="stable")]
 
-    def fingerprint(self) -> str:
-        """Of every sequence in full, the targets, and the encoder's inputs. Journals hold it, so it must not change."""
-        digest = hashlib.sha256()
-        for start, stop in self.spans.reshape(-1, 2).tolist():
-            digest.update(self.tokens[start:stop].data)
-        digest.update(self.targets.data)
-        for number in range(len(self.spans) if self.encoder_decoder else 0):
-            digest.update(self.source(number).data)
-        return digest.hexdigest()
-
     def tree_tokens(self) -> int:
         return int(self.lengths.sum() - self.sorted()[1].sum())
+
+
+def tokens_fingerprint(queries: Sequence[Query], wanted: Wanted, *, decoder_start: int | None) -> str:
+    """Of every sequence in full, the targets, and the encoder's inputs. Journals hold it, so it must not change."""
+    requests, digest = Requests.build(queries, wanted, decoder_start), hashlib.sha256()
+    for start, stop in requests.spans.reshape(-1, 2).tolist():
+        digest.update(requests.tokens[start:stop].data)
+    digest.update(requests.targets.data)
+    if requests.encoder_decoder:
+        for number in range(len(requests.spans)):
+            digest.update(requests.source(number).data)
+    return digest.hexdigest()

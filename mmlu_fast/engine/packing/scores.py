@@ -1,4 +1,4 @@
-"""From the scores of reads, which arrive in any order, to the outcomes of whole queries."""
+"""From the scores of single positions, which arrive in any order, to the answers of whole queries."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,76 +7,59 @@ import numpy as np
 from torch import Tensor
 
 from mmlu_fast.engine.packing.requests import Requests
+from mmlu_fast.engine.runtime.failures import NotFinite
+from mmlu_fast.queries import Answer, LastState
 
 PROBS, LOGPROBS, GREEDY = range(3)
 
 
 class Scored(NamedTuple):
-    reads: np.ndarray
-    scores: Tensor  # float32 [reads, 3, columns], in the order above; 0 where not wanted
-    states: Tensor | None = None  # what the head was given, for those reads that are answers
+    """What the head gave for some scored positions. The tensors are still on the device."""
+
+    positions: np.ndarray  # their numbers in the Requests
+    scores: Tensor  # float32 [positions, 3, columns], in the order above; 0 where not wanted
+    states: Tensor | None = None  # the head's input, for those of the positions at which an answer is read
+    states_are_logits: bool = False  # as they are where the head is not fused
 
 
-class LastState(NamedTuple):
-    """What a head was given where a query's answer is read. For a head that is not fused, its logits there."""
+class Stage:
+    """The queries of one token tree, and the scores that have arrived for them."""
 
-    dtype: str
-    is_logits: bool
-    data: bytes
-
-
-class Outcome(NamedTuple):
-    """Each list has an entry for each of the query's continuations."""
-
-    number: int
-    probs: list[float]
-    logprobs: list[float]
-    greedy: list[bool]
-    state: LastState | None = None
-    divergence: tuple[float, bool] | None = None
-
-
-class NotFinite(Exception):
-    def __init__(self, stage: "ScoreAccumulator", label: str) -> None:
-        self.stage, self.label = stage, label
-
-
-class ScoreAccumulator:
     def __init__(self, requests: Requests, chosen: Sequence[int] | None = None) -> None:
-        """`chosen` are the positions of the queries to score; by default all."""
+        """`chosen` are the indices of the queries that this process scores; by default all."""
         self.requests = requests
-        reads, columns = requests.targets.shape
-        self._scores = np.zeros((reads, 3, columns), np.float32)
-        self._missing = np.diff(requests.first_read[requests.first_sequence])  # reads, by query
-        self._query_of = np.repeat(np.arange(len(self._missing)), self._missing)
-        self._done = np.zeros(reads, bool) if chosen is None else ~np.isin(self._query_of, chosen)
+        positions, columns = requests.targets.shape
+        self._scores = np.zeros((positions, 3, columns), np.float32)
+        self._missing = np.diff(requests.first_scored[requests.first_sequence])  # positions, by query
+        self._query_of = np.repeat(np.arange(len(self._missing)), self._missing)  # by position
+        self._done = np.zeros(positions, bool) if chosen is None else ~np.isin(self._query_of, chosen)
         self._states: dict[int, LastState] = {}  # by query, until it is complete
 
     def pending(self) -> np.ndarray:
-        """The sequences with a read still to come."""
-        return np.flatnonzero(~np.logical_and.reduceat(self._done, self.requests.first_read[:-1]))
+        """The sequences with a score still to come."""
+        return np.flatnonzero(~np.logical_and.reduceat(self._done, self.requests.first_scored[:-1]))
 
-    def add(self, reads: np.ndarray, scores: np.ndarray, states: Sequence[LastState] = ()) -> list[Outcome]:
-        """Take in scores, and return the queries that they complete."""
-        sound = (np.isfinite(scores).all(1) | (self.requests.targets[reads] < 0)).all(1)
-        if not sound.all():
-            raise NotFinite(self, self.requests.queries[self._query_of[reads[~sound]].min()].label)
+    def add(self, positions: np.ndarray, scores: np.ndarray, states: Sequence[LastState] = ()) -> list[Answer]:
+        """Take in scores, and return the answers that they complete."""
+        requests = self.requests
+        finite = (np.isfinite(scores).all(1) | (requests.targets[positions] < 0)).all(1)
+        if not finite.all():
+            raise NotFinite(requests.queries[self._query_of[positions[~finite]].min()].label)
         if states:
-            self._states.update(
-                zip(self._query_of[reads[self.requests.is_answer[reads]]].tolist(), states, strict=True)
-            )
-        touched, counts = np.unique(self._query_of[reads[~self._done[reads]]], return_counts=True)
-        self._scores[reads], self._done[reads] = scores, True
+            queries = self._query_of[positions[requests.is_answer[positions]]]
+            self._states.update(zip(queries.tolist(), states, strict=True))
+        touched, counts = np.unique(self._query_of[positions[~self._done[positions]]], return_counts=True)
+        self._scores[positions], self._done[positions] = scores, True
         self._missing[touched] -= counts
-        return [self._outcome(query) for query in touched[self._missing[touched] == 0].tolist()]
+        return [self._answer(query) for query in touched[self._missing[touched] == 0].tolist()]
 
-    def _outcome(self, query: int) -> Outcome:
+    def _answer(self, query: int) -> Answer:
         requests = self.requests
         first, end = requests.first_sequence[query : query + 2]
-        bounds = requests.first_read[first : end + 1]
+        bounds = requests.first_scored[first : end + 1]
         scores = self._scores[bounds[0] : bounds[-1]].astype(np.float64)
         greedy: Any
-        if end - first == 1:
+        if end - first == 1:  # the continuations share a sequence, and each has a column
             scores = scores[..., : len(requests.queries[query].continuations)]
             probs, logprobs, greedy = scores[-1, PROBS], scores[:, LOGPROBS].sum(0), scores[:, GREEDY].all(0)
         else:
@@ -84,5 +67,10 @@ class ScoreAccumulator:
             logprobs = np.add.reduceat(scores[:, LOGPROBS, 0], starts)
             greedy = np.logical_and.reduceat(scores[:, GREEDY, 0] > 0, starts)
             probs = np.exp(logprobs - np.logaddexp.reduce(logprobs))
-        number, state = requests.queries[query].number, self._states.pop(query, None)
-        return Outcome(number, probs.tolist(), logprobs.tolist(), greedy.tolist(), state)
+        return Answer(
+            number=requests.queries[query].number,
+            probs=probs.tolist(),
+            logprobs=logprobs.tolist(),
+            state=self._states.pop(query, None),
+            greedy=greedy.tolist() if requests.wanted.greedy else (),
+        )

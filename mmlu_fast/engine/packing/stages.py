@@ -12,7 +12,7 @@ import numpy as np
 
 from mmlu_fast.engine.packing.packs import share_of
 from mmlu_fast.engine.packing.requests import Requests
-from mmlu_fast.engine.packing.scores import ScoreAccumulator
+from mmlu_fast.engine.packing.scores import Stage
 from mmlu_fast.engine.packing.stream import QueryStream
 from mmlu_fast.queries import Query, Share
 
@@ -29,6 +29,7 @@ class Stages:
     def __init__(
         self,
         stream: QueryStream,
+        *,
         decoder_start: int | None,
         share: Share,
         wave_tokens: int,
@@ -41,14 +42,14 @@ class Stages:
         self._sizes: list[_Size] = []  # by group, without what is done
         self._taken = 0
 
-    def __iter__(self) -> Iterator[ScoreAccumulator]:
+    def __iter__(self) -> Iterator[Stage]:
         """A stage ends as soon as it has enough. One that is streamed ends before it would need another wave."""
         enough, tokens = max(_FIRST_TOKENS, self._wave_tokens), 0
         growth = 2 if self._share.ranks == 1 else 8  # ranks may be streaming, and each stage then reads every weight
         queries: list[Query] = []
         if self._first:
             own = [query for group in self._stream for query in group if query.number in self._first]
-            yield ScoreAccumulator(Requests.build(own, self._stream.wanted, self._decoder_start))
+            yield Stage(Requests.build(own, self._stream.wanted, self._decoder_start))
         for position, group in enumerate(self._stream):
             queries += self._left(group)
             tokens += self._measured()[position].shared // self._share.ranks
@@ -69,12 +70,13 @@ class Stages:
             sum(size.shared if shared else size.whole for size in self._measured()[self._taken :]) // self._share.ranks
         )
 
-    def _stage(self, queries: Sequence[Query]) -> ScoreAccumulator:
-        requests, (_, rank, ranks, _) = Requests.build(queries, self._stream.wanted, self._decoder_start), self._share
+    def _stage(self, queries: Sequence[Query]) -> Stage:
+        requests = Requests.build(queries, self._stream.wanted, self._decoder_start)
+        rank, ranks = self._share.rank, self._share.ranks
         own = None if ranks == 1 else share_of(requests, np.arange(len(requests.spans)), rank, ranks)
         if self._first:  # they stay in the stage, on which ranks have to agree
             own = [i for i in (range(len(queries)) if own is None else own) if queries[i].number not in self._first]
-        return ScoreAccumulator(requests, own)
+        return Stage(requests, own)
 
     def _left(self, group: Sequence[Query]) -> list[Query]:
         return [query for query in group if query.number not in self._share.done]

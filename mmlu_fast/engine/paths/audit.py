@@ -4,6 +4,7 @@ The self-check sees a short probe, a layer at a time. This sees the longest prom
 and head that scored it. A run's scores are held back until it has passed.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -26,7 +27,7 @@ _MOST_READS = 8  # the last of a sequence
 
 
 class AuditFailed(Disagreement):
-    pass
+    may_be_our_kernels = True
 
 
 class Audit:
@@ -38,8 +39,9 @@ class Audit:
             first = requests.sorted_from(fitting, fitting[lengths[fitting].argmax()])[:_MOST_SEQUENCES]
             count = lengths[first].cumsum().searchsorted(min(affordable, _MOST_TOKENS), side="right")
             self.sequences = first[: max(count, 1)].tolist()
-        self.longest, self.compared = int(lengths[self.sequences].max(initial=0)), False
-        self._reads = {s: requests.reads(np.array([s]))[-_MOST_READS:] for s in self.sequences}
+        self.longest = int(lengths[self.sequences].max(initial=0))
+        self.when_passed: Callable[[], None] = lambda: None
+        self._reads = {s: requests.scored_positions(np.array([s]))[-_MOST_READS:] for s in self.sequences}
         self._ours: dict[int, np.ndarray | None] = {int(read): None for own in self._reads.values() for read in own}
 
     def passes(self, reads: np.ndarray, scores: np.ndarray) -> bool:
@@ -52,7 +54,7 @@ class Audit:
             with trial("running its own forward"):
                 for sequence in self.sequences:
                     self._compare(sequence)
-            self.compared = True
+            self.when_passed()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -22,7 +22,7 @@ from mmlu_fast.kernels.backends import upload
 
 
 class BatchPath(ExecutionPath):
-    least_reads = 256
+    least_positions = 256
 
     def findings(self) -> Findings:
         return Findings(maker_of(self.head))
@@ -37,7 +37,7 @@ class BatchPath(ExecutionPath):
 
     def most_rows(self, job: Job) -> int:
         most = job.pack_tokens // TOKENS_A_FORK if self.weights.streamed and self.shares_tokens else 64
-        return int(np.clip(min(self.head.most_reads // job.requests.read_counts.max(), most), 1, 64))
+        return int(np.clip(min(self.head.most_positions // job.requests.scored_counts.max(), most), 1, 64))
 
     def check(self, batch: "Batch", probe: np.ndarray) -> None:
         """Learn the head from a batch, and unless the weights are streamed, make the path's trial now."""
@@ -95,10 +95,10 @@ class Batch:
     def finish(self) -> Iterable[HeadInput]:
         assert self._reading
         requests, sequences = self._reading
-        reads, lengths = requests.reads(sequences), requests.lengths[sequences]
-        rows = np.repeat(np.arange(len(sequences)), requests.read_counts[sequences])
+        reads, lengths = requests.scored_positions(sequences), requests.lengths[sequences]
+        rows = np.repeat(np.arange(len(sequences)), requests.scored_counts[sequences])
         # Counted from the right, since a cached prefix is missing on the left, or an adapter adds tokens there.
-        columns = reads - (requests.first_read[sequences + 1] + lengths.max() - lengths)[rows]
+        columns = reads - (requests.first_scored[sequences + 1] + lengths.max() - lengths)[rows]
 
         def select(states: Tensor) -> Tensor:
             if states.shape[1] < -columns.min():

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from mmlu_fast.engine.model.language_model import first_tensor
 from mmlu_fast.engine.paths.batches import Batch, BatchPath, Trial
 from mmlu_fast.engine.paths.forks import Endings, Prefix
-from mmlu_fast.engine.runtime.failures import Disagreement, Unsupported
+from mmlu_fast.engine.runtime.failures import Disagreement, Overflow, Unsupported
 from mmlu_fast.engine.runtime.tolerances import agrees
 
 _MOST_KINDS = 6  # keys, values, convolution and recurrent states, and room for a model's own
@@ -68,7 +68,7 @@ class CacheTrial(Trial):
         layer, ending = self.path.model.blocks[index], self._ending
         uncached, of_prefix, continued = (self._outputs.pop((layer, batch)) for batch in self._rows)
         if not uncached.isfinite().all():
-            raise Unsupported("it gives NaN or infinite values")
+            raise Overflow("it gives NaN or infinite values")
         found = torch.cat([of_prefix[..., -ending:, :], continued], dim=-2)
         if not self._agrees(found, uncached, self._inputs.pop(layer)[..., -2 * ending :, :]):
             raise Disagreement(f"layer {index} gives other values from its cache than for a whole prompt")

@@ -32,7 +32,7 @@ class CachedPath(BatchPath):
         requests, units = job.requests, list[Unit]()
         order, shared = requests.sorted(sequences)
         lengths = requests.lengths[order]
-        unread = lengths - requests.read_counts[order]  # a prefix must end before any read
+        unread = lengths - requests.scored_counts[order]  # a prefix must end before any read
         shared[1:] = np.minimum.reduce([shared[1:], unread[1:], unread[:-1]])
         for length, members in sorted(prefix_groups(shared), key=lambda group: unaudited(job, order[group[1]])):
             rows = min(self.most_rows(job), max(1, 4 * job.pack_tokens // max(length, 1)))  # each has the prefix

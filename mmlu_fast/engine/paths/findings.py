@@ -27,17 +27,24 @@ class Findings:
     why_unfused: dict[int, Unsupported] = field(default_factory=dict)
 
 
+class StaleFindings(Exception):
+    """The model no longer behaves as it did when it was checked, though its structure is the same."""
+
+
 class PassedChecks:
     """By structure and kind of run, each with the longest prompt that it holds for."""
 
     def __init__(self) -> None:
         self._passed: dict[Hashable, tuple[int, Findings]] = {}
 
-    def recall(self, model: LanguageModel, run: Hashable, longest: int) -> Findings | None:
+    def recall(self, model: LanguageModel, run: Hashable, *, longest: int) -> Findings | None:
         checked, findings = self._passed.get(_key(model, run), (0, None)) if self._passed else (0, None)
         return findings if longest <= checked else None
 
-    def keep(self, model: LanguageModel, run: Hashable, longest: int, findings: Findings) -> None:
+    def forget(self) -> None:
+        self._passed.clear()
+
+    def keep(self, model: LanguageModel, run: Hashable, *, longest: int, findings: Findings) -> None:
         """Not while a matrix is still zero, as a new adapter's is: it would have hidden whatever feeds it."""
         matrices = [p for p in (model.layers or model.base).parameters() if p.ndim > 1 and is_plain(p)]
         if not matrices or torch.stack([p.select(0, 0).any().to(model.device) for p in matrices]).all():

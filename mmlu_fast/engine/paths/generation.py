@@ -12,15 +12,15 @@ from torch import Tensor
 from transformers import DynamicLayer
 
 from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
+from mmlu_fast.engine.memory.plan import UNBATCHED
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.model.traits import why_unshared
 from mmlu_fast.engine.paths.batches import by_length, padded
 from mmlu_fast.engine.paths.cached import prefix_groups
 from mmlu_fast.engine.paths.forks import named_cache
-from mmlu_fast.engine.runtime.failures import Unsupported, trial
+from mmlu_fast.engine.runtime.failures import NotFinite, Unsupported, trial
 from mmlu_fast.engine.runtime.tolerances import agrees
 from mmlu_fast.engine.waves import Job
-from mmlu_fast.errors import ModelError
 from mmlu_fast.kernels.backends import upload
 from mmlu_fast.queries import Generated, Stopping
 
@@ -37,16 +37,16 @@ class _Prefix(NamedTuple):
     cache: Any = None
 
 
-class Writer:
+class Generator:
     """Rows of a batch end together, so their padding lies between the prefix and the rest, where it is masked."""
 
-    def __init__(self, model: LanguageModel, stopping: Stopping, rung: str, probe: np.ndarray, longest: int) -> None:
-        self._model, self._stopping, self._rung, self._probe, self._longest = model, stopping, rung, probe, longest
+    def __init__(self, model: LanguageModel, stopping: Stopping, *, path: str, probe: np.ndarray, longest: int) -> None:
+        self._model, self._stopping, self._path, self._probe, self._longest = model, stopping, path, probe, longest
         stated = model.base.generation_config.eos_token_id
         self._ends = sorted({*np.ravel([] if stated is None else stated).tolist(), *stopping.end_tokens})
         self._works = cache(self._tried)
 
-    def write(self, job: Job) -> Iterator[tuple[list[int], list[Generated]]]:
+    def generate(self, job: Job) -> Iterator[tuple[list[int], list[Generated]]]:
         """Batch by batch: sequences, and what follows them. Each query is one sequence, and its source the prompt."""
         requests, groups = job.requests, list(self._groups(job))
         self._decoder_start = int(requests.tokens[0])
@@ -69,9 +69,9 @@ class Writer:
     def _groups(self, job: Job) -> Iterator[tuple[int, list[np.ndarray]]]:
         """The length of each prefix, and the batches that go on from it."""
         requests, model, new, works = job.requests, self._model, job.requests.wanted.new_tokens, self._works
-        alone = self._rung == "own" or (not model.encoder_decoder and bool(why_unshared(model, self._longest)))
+        alone = self._path == UNBATCHED or (not model.encoder_decoder and bool(why_unshared(model, self._longest)))
         order, groups = job.sequences, [(0, np.arange(len(job.sequences)))]
-        if self._rung == "cached" and (
+        if self._path == "cached" and (
             works(shares=True, pads=True)
             or (works(shares=True, pads=False) and not (new > _SHORT_ANSWER and works(shares=False, pads=True)))
         ):
@@ -153,7 +153,7 @@ class Writer:
             own["repetition_penalty"] = 1.0
         if lengths is not None:
             own["stopping_criteria"] = [partial(self._are_done, start, lengths)]
-        with nullcontext() if self._rung == "own" else fastest_matmuls(model), model.positions_forgotten():
+        with nullcontext() if self._path == UNBATCHED else fastest_matmuls(model), model.positions_forgotten():
             output = model.module.generate(
                 input_ids=upload(tokens, model.device),
                 attention_mask=upload(mask, model.device),
@@ -179,5 +179,5 @@ class Writer:
             labels, lengths, (scores.isnan() | scores.isposinf()).any(1).tolist(), strict=True
         ):
             if broken and not done:
-                raise ModelError(self._model.not_finite(label))
+                raise NotFinite(label)
         return scores

@@ -25,7 +25,7 @@ from mmlu_fast.engine.model.language_model import LanguageModel, replaced_forwar
 from mmlu_fast.engine.packing.packs import Pack
 from mmlu_fast.engine.paths.extra_steps import ExtraSteps
 from mmlu_fast.engine.runtime.devices import dtype_name
-from mmlu_fast.engine.runtime.failures import Disagreement, Failure, Unsupported, trial
+from mmlu_fast.engine.runtime.failures import Disagreement, Failure, Overflow, Unsupported, trial
 from mmlu_fast.engine.runtime.tolerances import agrees, rounding, row_norms
 from mmlu_fast.kernels.backends import upload
 
@@ -200,7 +200,7 @@ class TreeCheck:
 
     def _require_finite(self, states: Tensor, where: str) -> None:
         if not states.isfinite().all():
-            raise Unsupported(f"{where} gives NaN or infinite values in {dtype_name(self._stack.model.dtype)}")
+            raise Overflow(f"{where} gives NaN or infinite values in {dtype_name(self._stack.model.dtype)}")
 
 
 def _fuses_a_llama() -> bool:

@@ -131,8 +131,8 @@ class PackState:
 
     def finish(self) -> Iterator[HeadInput]:
         placed, head = self.pack.on(self.path.model.device), self.path.head
-        for start in range(0, len(placed.scored), head.most_reads):
-            part = slice(start, start + head.most_reads)
+        for start in range(0, len(placed.scored), head.most_positions):
+            part = slice(start, start + head.most_positions)
             rows = placed.scored[part]
             if self.states.shape[-2] < len(self.tokens):  # the last layer has kept only the scored rows
                 states = self.states[..., part, :]

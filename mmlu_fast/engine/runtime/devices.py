@@ -64,10 +64,14 @@ def without_cudnn_attention() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(before)
 
 
+def stated_dtype(config: Any) -> torch.dtype | None:
+    return getattr(config, "dtype", None) or getattr(config.get_text_config(decoder=True), "dtype", None)
+
+
 def usual_dtype(config: Any, device: torch.device) -> torch.dtype:
     """The checkpoint's own on a GPU. Most CPUs are many times slower in anything but float32."""
-    stated = getattr(config, "dtype", None) or getattr(config.get_text_config(decoder=True), "dtype", None)
-    if device.type == "cpu" or stated not in DTYPES:
+    stated = stated_dtype(config)
+    if device.type == "cpu" or stated is None or stated not in DTYPES:
         return torch.float32
     emulated = device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] < 8
     return torch.float16 if stated == torch.bfloat16 and emulated else stated

@@ -11,6 +11,8 @@ from mmlu_fast.errors import MMLUFastError, warn
 class Unsupported(Exception):
     """A trait of the model rules the path out; the message names it."""
 
+    may_be_our_kernels = False  # then the tree is worth trying again with the model's own modules
+
     def announce(self, what: str) -> None:
         """Say that `what` is given up, if the caller should hear of it."""
 
@@ -27,6 +29,17 @@ class Failure(Unsupported):
 
     def announce(self, what: str) -> None:
         warn(f"{what} is not used, since {self}. That may be a fault of mmlu_fast, so please report it")
+
+
+class Overflow(Unsupported):
+    """The model's own modules gave NaN or infinite values in a check."""
+
+
+class NotFinite(Exception):
+    """A query's scores are NaN or infinite."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -11,8 +11,8 @@ from mmlu_fast.queries import ProgressSink
 
 
 class Usage:
-    def __init__(self, device: torch.device, weights_held: int, sink: ProgressSink | None) -> None:
-        self._device, self._weights_held, self._sink = device, weights_held, sink
+    def __init__(self, device: torch.device, *, weights_held: int, progress: ProgressSink | None) -> None:
+        self._device, self._weights_held, self._progress = device, weights_held, progress
         self._tokens, self._expected = 0.0, 0.0
         self.later_tokens: Callable[[], int] = lambda: 0  # beyond those expected, as far as they are known
         self._process = psutil.Process()
@@ -35,8 +35,8 @@ class Usage:
         """What is `restored` was computed by an earlier attempt."""
         self._tokens += 0 if restored else tokens
         self._expected -= tokens if restored else 0
-        if self._sink:
-            self._sink.show(self.tokens, round(self._expected) + self.later_tokens())
+        if self._progress:
+            self._progress.show(self.tokens, round(self._expected) + self.later_tokens())
         if self._device.type != "cuda":
             self._top_rss = max(self._top_rss, self._process.memory_info().rss)
 

@@ -66,17 +66,24 @@ class ServerScorer:
     def submit(self, prompts: PromptSet, *, fingerprint: bool = False) -> TextPrompts:
         return TextPrompts(prompts, fingerprint)
 
-    def admit(self, submission: TextPrompts) -> None:
-        self._submission = submission
+    def plan(self, submission: TextPrompts) -> "ServerRun":
         if self._unlisted:
             warn(f"{self._unlisted}. A server that ignores the name answers with the model that it has")
+        return ServerRun(
+            self._server, submission, model=self.name, is_llama_cpp=self._entry.get("owned_by") == "llamacpp"
+        )
 
-    def score(self, share: Share, progress: ProgressSink | None) -> Answers:
+
+class ServerRun:
+    def __init__(self, server: Server, submission: TextPrompts, *, model: str, is_llama_cpp: bool) -> None:
+        self._server, self._submission, self._model, self._is_llama_cpp = server, submission, model, is_llama_cpp
+
+    def answers(self, share: Share, progress: ProgressSink | None) -> Answers:
         prompts = [prompt for prompt in self._submission.prompts if prompt.number not in share.done]
         prompts = prompts[len(prompts) * share.rank // share.ranks : len(prompts) * (share.rank + 1) // share.ranks]
         held: list[Answer] | None = None if share.done else []  # until one shows that the letters can be read
         with connected(self._server) as connection:
-            self._asker, done = Asker(connection, self.name, self._submission.asked), 0
+            self._asker, done = Asker(connection, self._model, self._submission.asked), 0
             for answers in self._exchange(connection, prompts):
                 done += len(answers)
                 if progress:
@@ -93,8 +100,6 @@ class ServerScorer:
         if not self._asker.greedy:
             warn("the server refuses a temperature of 0, so its answers are sampled and will differ between runs")
 
-    generate = score
-
     def stats(self) -> Stats:
         return Stats(0, self._asker.computed_tokens, 0.0, 0, "server")
 
@@ -104,7 +109,7 @@ class ServerScorer:
         Each of llama.cpp's slots has a cache of its own, and would compute that beginning again. So where reading the
         prompts is all the work, they go to it one after another, beside those of other subjects.
         """
-        in_turn = self._entry.get("owned_by") == "llamacpp" and not self._submission.asked.wanted.new_tokens
+        in_turn = self._is_llama_cpp and not self._submission.asked.wanted.new_tokens
         groups = deque(map(_in_order, grouped(prompts, lambda prompt: prompt.beginning).values()))
         waiting: deque[list[Prompt]] = deque()  # of each, only the first may be sent
         running: dict[Future[Answer], list[Prompt]] = {}  # with the prompts that wait for each

@@ -4,29 +4,33 @@ from typing import Any
 
 import numpy as np
 
+from mmlu_fast.engine.dry_run import dry_run
+from mmlu_fast.engine.engine import Engine
 from mmlu_fast.engine.memory.plan import TREE_PATHS
 from mmlu_fast.engine.packing.packs import split_tree
 from mmlu_fast.engine.packing.stages import Stages
 from mmlu_fast.engine.packing.stream import QueryStream
-from mmlu_fast.engine.placement import Placement
-from mmlu_fast.engine.rehearsal import rehearse
+from mmlu_fast.engine.plan import plan_memory
 from mmlu_fast.engine.runtime.devices import dtype_name
 from mmlu_fast.queries import Share
 
 
-def forecast(placement: Placement, queries: QueryStream) -> dict[str, Any]:
+def preview(engine: Engine, queries: QueryStream) -> dict[str, Any]:
     """Padding is not counted, so on `cached` and `plain` the tokens are a lower bound."""
-    handle, ladder, on_host = placement.handle, placement.ladder(), placement.device.type == "cpu"
+    handle, fallback, on_host = engine.handle, engine.fallback_order(), engine.device.type == "cpu"
     longest = max(query.fed_tokens(handle.encoder_decoder) for group in queries for query in group)
     longest = min(longest, queries.wanted.max_length)
-    ladder.rule_out(longest)
-    placement.plan(longest, ladder.rung, from_config=True)  # a refusal comes before any wait
-    if handle.checkpoint and placement.structure.blocks:
-        rehearse(ladder, handle.checkpoint, longest)
-    plan, (size, stored) = placement.plan(longest, ladder.rung, from_config=True), placement.source.estimated_sizes
+    fallback.skip_unsupported(longest)
+    plan_memory(engine, longest=longest, path=fallback.current, from_config=True)  # a refusal comes before any wait
+    if handle.checkpoint and engine.structure.blocks:
+        dry_run(fallback, handle.checkpoint, longest=longest)
+    plan, (size, stored) = (
+        plan_memory(engine, longest=longest, path=fallback.current, from_config=True),
+        engine.source.estimated_sizes,
+    )
 
-    shares, waves, pairs = ladder.rung in (*TREE_PATHS, "cached"), [], 0
-    for stage in Stages(queries, handle.decoder_start, Share(), plan.wave_tokens):
+    shares, waves, pairs = fallback.current in (*TREE_PATHS, "cached"), [], 0
+    for stage in Stages(queries, decoder_start=handle.decoder_start, share=Share(), wave_tokens=plan.wave_tokens):
         requests, most = stage.requests, plan.wave_tokens or int(stage.requests.input_lengths.sum())
         for wave in split_tree(requests, np.arange(len(requests.lengths)), most, shares=shares):
             order, shared = requests.sorted(wave) if shares else (wave, 0)
@@ -44,12 +48,12 @@ def forecast(placement: Placement, queries: QueryStream) -> dict[str, Any]:
         sent += sum(waves) * size.depth * size.carried
     peak, in_host_memory = plan.needs(max(waves))
     return {
-        "parameters": placement.structure.base.num_parameters(),
-        "format": placement.quantisation,
-        "device": str(placement.device),
-        "dtype": dtype_name(placement.dtype),
-        "expected_path": ladder.name,
-        "why_no_faster": ladder.reason,
+        "parameters": engine.structure.base.num_parameters(),
+        "format": engine.quantisation,
+        "device": str(engine.device),
+        "dtype": dtype_name(engine.dtype),
+        "expected_path": fallback.name,
+        "why_no_faster": fallback.reason,
         "weights": "packed on the device" if plan.keeps_weights else "streamed" if plan.streamed else "resident",
         "weight_size_bytes": size.weights,
         "stored_size_bytes": stored.whole,

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from mmlu_fast.engine.loop import run_wave
-from mmlu_fast.engine.memory.plan import MemoryPlan
+from mmlu_fast.engine.memory.plan import UNBATCHED, MemoryPlan
 from mmlu_fast.engine.memory.specs import direct_specs
 from mmlu_fast.engine.memory.streaming import StreamedWeights
 from mmlu_fast.engine.model.checkpoint import Checkpoint
 from mmlu_fast.engine.model.language_model import LanguageModel
-from mmlu_fast.engine.paths.ladder import Ladder
+from mmlu_fast.engine.paths.fallback import FallbackOrder
 from mmlu_fast.engine.runtime.failures import Unsupported
 from mmlu_fast.engine.runtime.sizes import MIB
 from mmlu_fast.engine.storage.stored import FileTensor, Pieces
@@ -48,14 +48,14 @@ class _Noise:
         pass
 
 
-def rehearse(ladder: Ladder, checkpoint: Checkpoint, longest: int) -> None:
-    """Takes the ladder down as far as a run would. If the copy cannot be made, its structure alone has to do."""
+def dry_run(fallback: FallbackOrder, checkpoint: Checkpoint, *, longest: int) -> None:
+    """Takes the fallback down as far as a run would. If the copy cannot be made, its structure alone has to do."""
     with suppress(MMLUFastError), recorded_warnings(silent=True):
-        while ladder.rung != "own":
+        while fallback.current != UNBATCHED:
             try:
-                return _check(ladder, _narrowed(checkpoint), longest)
+                return _check(fallback, _narrowed(checkpoint), longest)
             except Unsupported as reason:
-                ladder.step_down(reason)
+                fallback.step_down(reason)
 
 
 def _narrowed(checkpoint: Checkpoint) -> LanguageModel:
@@ -68,7 +68,7 @@ def _narrowed(checkpoint: Checkpoint) -> LanguageModel:
     return LanguageModel(narrow.skeleton(torch.float32), torch.device("cpu"))
 
 
-def _check(ladder: Ladder, model: LanguageModel, longest: int) -> None:
+def _check(fallback: FallbackOrder, model: LanguageModel, longest: int) -> None:
     def noise(name: str, p: Tensor) -> FileTensor:
         file = _Noise(0, p.shape[-1] ** -0.5) if p.ndim > 1 else _Noise(1, 0.1)
         return FileTensor(name, tuple(p.shape), torch.float32, file, 0)
@@ -79,9 +79,9 @@ def _check(ladder: Ladder, model: LanguageModel, longest: int) -> None:
     kinds = [(repr(block), *types[i : i + 1]) for i, block in enumerate(model.blocks)]
     last = max(map(kinds.index, kinds), default=0)
     with model.borrowed():
-        path = ladder.start(StreamedWeights(model, specs, plan), _PROBE, max(longest, len(_PROBE)), None)
+        path = fallback.build(StreamedWeights(model, specs, plan), probe=_PROBE, longest=max(longest, len(_PROBE)))
         trial = path.trial(_PROBE)
         with closing(run_wave(path, Wave([], trial)) if trial else path.layers()) as steps:
             for _ in takewhile(lambda step: (step[1] if trial else step) != last, steps):  # type: ignore[index]
                 pass
-    ladder.assume_alike([kinds.index(kind) for kind in kinds])
+    fallback.assume_alike([kinds.index(kind) for kind in kinds])

@@ -1,0 +1,97 @@
+"""Step 1 of a run: decide whether the weights are resident or streamed, and how many tokens fit beside them.
+
+Planning loads nothing and changes nothing. The arithmetic is in memory/plan_cpu.py and memory/plan_gpu.py.
+"""
+
+from dataclasses import replace
+
+from mmlu_fast.engine.engine import Engine
+from mmlu_fast.engine.memory.footprint import Footprint
+from mmlu_fast.engine.memory.parts import StreamedParts
+from mmlu_fast.engine.memory.plan import (
+    TREE_PATHS,
+    MemoryPlan,
+    TooSmall,
+    allowance,
+    dequantise_bytes,
+    plan_resident,
+    plan_streamed,
+)
+from mmlu_fast.engine.memory.streaming import refusal
+from mmlu_fast.engine.runtime.sizes import format_size
+from mmlu_fast.errors import BudgetError
+
+_TRIED_PACK_TOKENS = 1024  # for a model that the estimates say does not fit, and that is tried all the same
+
+
+def plan_memory(engine: Engine, *, longest: int, path: str, from_config: bool = False) -> MemoryPlan:
+    """The plan for prompts of up to `longest` tokens on a path. With `from_config`, no weight file is fetched.
+
+    Raises a BudgetError that names the least budget that works.
+    """
+    engine.handle.check_structure(engine.structure, longest)
+    checkpoint, budget = engine.handle.checkpoint, engine.budget
+    if checkpoint and checkpoint.on_hub and not from_config and (not checkpoint.format or checkpoint.format.bits):
+        plan_memory(engine, longest=longest, path=path, from_config=True)  # a refusal comes before any download
+
+    def why_not_streamed() -> str | None:
+        return engine.source.why_not_streamed(engine.user_hooks, from_config=from_config)
+
+    size, loading_bytes = _resident_size(engine, from_config=from_config)
+    allowed = allowance(budget, held=size.weights if engine.is_resident else engine.kept_quantised_bytes)
+    least_resident = None
+    if engine.is_resident or checkpoint:
+        try:
+            return plan_resident(size, budget, allowed, longest, path, loading_bytes)
+        except TooSmall as too_small:
+            least_resident = too_small.least
+        # The estimates are high. With no `max_memory` to keep to, a model that is loaded or barely fits is tried.
+        if budget.max_memory is None and (
+            engine.is_resident or (size.weights < allowed and (path not in TREE_PATHS or why_not_streamed()))
+        ):
+            return plan_resident(size, budget, least_resident + _TRIED_PACK_TOKENS * size.working, longest, path)
+
+    if reason := why_not_streamed():
+        needs = f" It needs {format_size(least_resident)} to be held whole" if least_resident else ""
+        raise BudgetError(f"{refusal(reason)}.{needs}")
+    size, stored = engine.source.estimated_sizes if from_config else engine.source.sizes
+    try:
+        return plan_streamed(
+            size, stored, budget, allowed, longest, path, remote=bool(checkpoint and checkpoint.by_ranges)
+        )
+    except TooSmall as too_small:
+        limit = "max_memory" if budget.max_memory else f"the free memory on {engine.device}"
+        least = min(too_small.least, least_resident or too_small.least)
+        raise BudgetError(
+            f"{limit} is too small for this model and a prompt of {longest} tokens; the least that works "
+            f"is {format_size(least)}"
+        ) from None
+
+
+def _resident_size(engine: Engine, *, from_config: bool) -> tuple[Footprint, int]:
+    """The model's size when it is resident, and the bytes that loading it takes beside the weights."""
+    size, checkpoint = Footprint.of(engine.structure, StreamedParts(engine.structure)), engine.handle.checkpoint
+    on_gpu, has_cap = engine.device.type == "cuda", engine.budget.max_memory is not None
+    if engine.is_resident:
+        return replace(size, weights=engine.resident_bytes), 0
+    if checkpoint is None:
+        return size, 0
+
+    if engine.loads_through_its_library:
+        in_files = 0 if from_config else sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+        stored = in_files or engine.source.estimated_sizes[1].whole
+        if on_gpu:
+            return replace(size, weights=stored), 0
+        # On a CPU such libraries dequantise, and may hold the stored weights as well.
+        return replace(size, weights=size.weights + (stored if has_cap else 0)), 0
+
+    if checkpoint.format or checkpoint.by_ranges:  # we read it ourselves, a layer at a time
+        stored_layer = (size.layer + size.expert * size.experts) // 2
+        return size, size.stacking + dequantise_bytes(size, engine.budget) + stored_layer
+
+    # transformers maps the files, and on a CPU their pages stay in RAM beside whatever it converts from them.
+    stored_dtype = getattr(engine.handle.config, "dtype", None) or engine.dtype
+    if has_cap and not on_gpu and (stored_dtype != engine.dtype or size.stacking):
+        mapped = size.weights * stored_dtype.itemsize // engine.dtype.itemsize
+        return replace(size, weights=size.weights + mapped), 0
+    return size, 0
