@@ -11,7 +11,7 @@ from mmlu_fast.engine.options import EngineOptions
 from mmlu_fast.engine.packing.requests import tokens_fingerprint
 from mmlu_fast.engine.packing.stream import QueryStream
 from mmlu_fast.engine.paths.findings import PassedChecks
-from mmlu_fast.engine.preview import preview
+from mmlu_fast.engine.preview import estimate_run
 from mmlu_fast.engine.run import Run
 
 __all__ = [
@@ -23,7 +23,7 @@ __all__ = [
     "QueryStream",
     "ReferenceStates",
     "Run",
-    "preview",
+    "estimate_run",
     "tokens_fingerprint",
     "with_divergence",
 ]

@@ -15,7 +15,7 @@ from mmlu_fast.engine.runtime.devices import dtype_name
 from mmlu_fast.queries import Share
 
 
-def preview(engine: Engine, queries: QueryStream) -> dict[str, Any]:
+def estimate_run(engine: Engine, queries: QueryStream) -> dict[str, Any]:
     """Padding is not counted, so on `cached` and `plain` the tokens are a lower bound."""
     handle, fallback, on_host = engine.handle, engine.fallback_order(), engine.device.type == "cpu"
     longest = max(query.fed_tokens(handle.encoder_decoder) for group in queries for query in group)

@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
-from mmlu_fast.engine import preview
+from mmlu_fast.engine import estimate_run
 from mmlu_fast.errors import UsageError
 from mmlu_fast.evaluation.task import Task, TaskOptions
 from mmlu_fast.prompts.chat import Chat
@@ -46,7 +46,7 @@ def preview_prompt(options: TaskOptions, row: int, scorer: LocalScorer | None) -
 
 def preview_run(task: Task, scorer: LocalScorer) -> dict[str, Any]:
     with closing(scorer.submit(task.prompts)) as submission:
-        prompts, engine = submission.facts(), preview(scorer.engine, submission.queries)
+        prompts, engine = submission.facts(), estimate_run(scorer.engine, submission.queries)
     asked = {"data": task.data.name, "questions": len(task.data.questions)}
     asked |= {"shortened_prompts": prompts.shortened, "prompt_tokens": prompts.tokens}
     return {name: value for name, value in ({"model": scorer.name} | asked | engine).items() if value}
