@@ -4,8 +4,9 @@ import ctypes
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -14,6 +15,17 @@ import torch
 from mmlu_fast.errors import BudgetError, UsageError
 
 MIB = 2**20
+
+
+class _CgroupFiles(NamedTuple):
+    controller: str  # its name in /proc/self/cgroup, and its folder in /sys/fs/cgroup
+    limit: str
+    usage: str
+    page_cache: str  # the lines of memory.stat that count as usage, but which the kernel frees on demand
+
+
+_CGROUP_V1 = _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file")
+_CGROUP_V2 = _CgroupFiles("", "memory.max", "memory.current", "(?:in)?active_file")
 
 
 def parse_size(size: int | float | str | None, name: str) -> int | None:
@@ -42,15 +54,29 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
-    for name in (
-        "memory.max",
-        "memory/memory.limit_in_bytes",
-    ):  # a container's limit, which psutil does not see
-        path = Path("/sys/fs/cgroup", name)
-        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    free = min([psutil.virtual_memory().available, *_free_in_cgroups()])
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _free_in_cgroups() -> Iterator[int]:
+    """What is left under the limit of this process's cgroup, and of each one above it. psutil sees none of them."""
+    groups = re.findall(r"^\d+:([^:]*):/(.*)$", _read(Path("/proc/self/cgroup")), re.M)
+    own_group = {name: Path(path) for controllers, path in groups for name in controllers.split(",")}
+    for files in (_CGROUP_V2, _CGROUP_V1):
+        own = own_group.get(files.controller, Path())
+        for group in (own, *own.parents):  # a container may see only the last, which is then its own
+            folder = Path("/sys/fs/cgroup", files.controller, group)
+            if (limit := _read(folder / files.limit)).isdigit():
+                page_cache = re.findall(rf"^{files.page_cache} (\d+)$", _read(folder / "memory.stat"), re.M)
+                used = int(_read(folder / files.usage) or 0) - sum(map(int, page_cache))
+                yield max(0, int(limit) - max(0, used))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
 
 
 def require_free(size: int, device: torch.device, what: str, remedy: str) -> None:
