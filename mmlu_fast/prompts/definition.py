@@ -12,9 +12,13 @@ from mmlu_fast.data.formats.encoding import decode
 from mmlu_fast.data.options import ReadOptions, nearest
 from mmlu_fast.data.subjects import SCHEMES
 from mmlu_fast.errors import UsageError
+from mmlu_fast.prompts.named_label import MAX_PATTERN_REPEATS, find_all, is_pattern
 from mmlu_fast.prompts.readers import READERS
 
 Place = Callable[[str, int], str]  # names a key, and a line of its text
+
+# A protocol's pattern is tried on this, so that one which backtracks without end is refused before the run.
+_SAMPLE_ANSWER = "Let us think about this question step by step and see which of the choices fits best " * 20 + "!"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,8 @@ def read_file(path: Path) -> tuple[dict[str, Any], Place]:
         return tomllib.loads(text), partial(_place_in_file, path, text)
     except OSError as error:
         raise UsageError(f"cannot read the protocol {path}: {error.strerror}") from None
+    except RecursionError:
+        raise UsageError(f"{path} is not a protocol: it nests lists or tables, and no key takes those") from None
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not a protocol in TOML: {error}") from None
 
@@ -68,6 +74,11 @@ def checked(given: Mapping[str, Any], place: Place) -> Definition:
     for key, applies in {"pattern": named, "stop": named, "max_new_tokens": generates}.items():
         if key in given and not applies:
             raise UsageError(f'{place(key, 0)}: this needs answer = "generated"')
+    if definition.pattern:
+        try:
+            find_all(definition.pattern, _SAMPLE_ANSWER)
+        except UsageError as error:
+            raise UsageError(f"{place('pattern', 0)}: {error}") from None
     return definition
 
 
@@ -90,18 +101,11 @@ def _is_texts(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, str) and item for item in value)
 
 
-def _is_pattern(value: Any) -> bool:
-    try:
-        return re.compile(value).groups == 1
-    except (re.error, TypeError):
-        return False
-
-
 _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "labels": ("a template or a list of texts", lambda value: isinstance(value, str) or _is_texts(value)),
     "answer": (f"one of {', '.join(READERS)}", lambda value: value in list(READERS)),
     "categories": (" or ".join(SCHEMES), lambda value: value in list(SCHEMES)),
-    "pattern": ("a regular expression with one group", _is_pattern),
+    "pattern": (f"a regular expression with one group and at most {MAX_PATTERN_REPEATS:,} repeats", is_pattern),
     "stop": ("a list of texts", _is_texts),
     "shots": ("a whole number", lambda value: type(value) is int and value >= 0),
     "max_length": ("a whole number of at least 2", lambda value: type(value) is int and value > 1),

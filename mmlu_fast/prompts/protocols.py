@@ -45,12 +45,19 @@ class PromptProtocol:
             for key, variables in _VARIABLES.items()
             if isinstance(source := getattr(self.definition, key), str)
         }
+        if not self._templates["question"].used_variables & {"question", "choices", "options"}:
+            raise UsageError(
+                f"{place('question', 0)}: it uses none of question, choices and options, so every prompt would be alike"
+            )
         self._labels, self._of_subject = cache(self._make_labels), cache(self._render_for_subject)
 
     def heading(self, subject: str, system_prompt: str | None = None) -> str:
         """In a chat it is the system message."""
-        system = self._of_subject("system", subject) if system_prompt is None else system_prompt
-        return _joined(system, "\n\n", self._of_subject("header", subject))
+        return _joined(self.system(subject, system_prompt), "\n\n", self._of_subject("header", subject))
+
+    def system(self, subject: str, system_prompt: str | None = None) -> str:
+        """The caller's system prompt, or else the protocol's own."""
+        return self._of_subject("system", subject) if system_prompt is None else system_prompt
 
     def asked(self, question: Question) -> str:
         return self._render("question", question)

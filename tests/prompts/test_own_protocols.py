@@ -30,6 +30,11 @@ reply = "{{ label }}) {{ choice }}"
 TEXT = "Sei genau.\n\nThema: Fine Arts\n\nFrage: One?\n(1) a\n(2) b\nLösung: (2) b\n\n"
 TEXT += "Frage: Two {{ 7 * 7 }}?\n(1) c\n(2) d\n(3) e\nLösung: ("
 
+GENERATED = 'question = "{{ question }}"\nanswer = "generated"\n'
+FORMULAS = [r"A = 3 \times 4", r"C \approx 12", "A_1", "C^2", "A + D", "A - 1", r"\mathbf{A} \subset X", "F(x)", "A'"]
+FORMULAS += ["C > 0", r"\text{A} = 3", r"C\,\sqrt{2}"]
+BOXED_CHOICES = ["C", "(C)", " C ", "C. 12", r"\text{(C) } 12", r"\textbf{C}\ \text{milk}", "C: x = 3", "C - milk"]
+
 
 @pytest.fixture
 def file(tmp_path):
@@ -85,6 +90,62 @@ def test_a_broken_file_is_named_with_its_line_before_any_model_loads(file, old, 
         evaluate("no/such-model", protocol=file, **QUICK)
 
 
+@pytest.mark.parametrize(
+    ("template", "complaint"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "100,000 steps"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}", "100,000 steps"),
+        ("{{ 9**(9**9) }}", "1,024 bits"),
+        ("{{ question * 300000 }}", "characters"),
+        ("{{ 10**10 * 'x' }}", "characters"),
+        ("{% for a in range(9999) %}{{ question }}{% endfor %}", "characters"),
+        ("{% set x %}{% for a in range(9999) %}{{ question }}{% endfor %}{% endset %}", "characters"),
+        ("{% set n = namespace(x='x') %}{% for a in range(99) %}{% set n.x = n.x ~ n.x %}{% endfor %}", "characters"),
+        ("{% set n = namespace(x='x') %}{% for a in range(99) %}{% set n.x = [n.x, n.x] %}{% endfor %}", "characters"),
+        ("{{ 'x' | center(100000000000) }}", "characters"),
+        ("{{ question.ljust(100000000000) }}", "characters"),
+        ("{{ '%100000000000s' % 1 }}", "characters"),
+        ("{{ '{:>100000000000}'.format(1) }}", "characters"),
+        ("{{ ('x' * 99999) | replace('x', 'y' * 99999) }}", "characters"),
+        ("{{ ('x' * 99999).join('y' * 99999) }}", "characters"),
+        pytest.param("{{ " + "(" * 3000 + "1" + ")" * 3000 + " }}", "nested too deeply", id="brackets"),
+        pytest.param("{% for a in choices %}" * 25 + "{% endfor %}" * 25, "nested too deeply", id="blocks"),
+    ],
+)
+def test_a_template_that_loops_or_grows_stops_at_a_stated_limit(template, complaint):
+    with pytest.raises(UsageError, match=f"question, line 1: .*{complaint}"):
+        evaluate("no/such-model", protocol={"question": "{{ question }}" + template}, **QUICK)
+
+
+def test_the_limits_leave_room_for_a_long_question_and_for_all_of_jinja():
+    long = replace(ASKED, text="word " * 100_000)
+    assert find_protocol("lm-eval").item(long).startswith(long.text.strip())
+    loop = "{% for x, y in options %}{{ loop.revindex * 2 }}{{ '%s=%2s' % (x, y) }}{{ ';' if not loop.last }}"
+    template = loop + "{% endfor %}{{ choices | map('upper') | join('-' * 2) ~ '{}!'.format([1, 2] | sum) }}"
+    assert find_protocol({"question": template}).asked(ASKED) == "6A= c;4B= d;2C= eC--D--E3!"
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('question = "Hello"', "line 1, question: it uses none of question, choices and options"),
+        pytest.param("question = " + "[" * 5000 + "]" * 5000, "nests lists", id="nested"),
+        (GENERATED + "pattern = '(a{99999999999999999999})'", "line 3, pattern: .*100,000 repeats"),
+        (GENERATED + "pattern = '((?:a{9999}){9999})'", "line 3, pattern: .*100,000 repeats"),
+        (GENERATED + r"pattern = '(\w+\s?)+\1\d'", "line 3, pattern: .*takes more than"),
+    ],
+)
+def test_a_file_that_cannot_work_is_refused_at_once(file, text, complaint):
+    file.write_text(text)
+    with pytest.raises(UsageError, match=complaint):
+        find_protocol(file)
+
+
+def test_a_reply_that_repeats_itself_is_read():
+    for repeated in ("\\boxed{", "answer is ", " ", "*"):
+        assert named_label("A. " + repeated * 50_000 + "\nAnswer: C", "ABCD") == 2
+
+
 def test_there_may_be_as_many_shots_as_the_data_has(tmp_path, capsys):
     shot = load_questions("sample").examples["anatomy"][0]
     shots = [replace(shot, text=f"Shot {n}?") for n in range(8)]
@@ -108,6 +169,13 @@ def test_there_may_be_as_many_shots_as_the_data_has(tmp_path, capsys):
         ("The answer is:\n\nC. milk", "C"),
         (r"So $\boxed{\text{B}}$", "B"),
         (r"Answer: \(\boxed{J}\)", "J"),
+        *(("Answer: B\n\nAs a check, \\boxed{" + formula + "}", "B") for formula in FORMULAS),
+        *((rf"Answer: \boxed{{{formula}}}", None) for formula in FORMULAS),
+        *((rf"Answer: A? No: \boxed{{{box}}} = 12", "C") for box in BOXED_CHOICES),
+        ("Answer: B. So the answer is A = 12", "B"),
+        ("Answer: B - the femur", "B"),
+        ("<seed:think>Answer: A</seed:think>B", "B"),
+        ("<|START_THINKING|>Answer: A", None),
         ("Answer: <B>", "B"),
         ("Answer: B, A being wrong", "B"),
         ("The answer is A given that it is.", "A"),
