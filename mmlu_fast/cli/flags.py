@@ -31,6 +31,7 @@ PROMPTS: Flags = {
     "system_prompt": {"metavar": "TEXT", "help": "comes before the header, in place of the protocol's own"},
     "max_new_tokens": {"type": int, "metavar": "N", "help": "the most that are generated for an answer"},
     "chat": {"action": "store_true", "help": "use the tokenizer's chat template"},
+    "chat_as_is": {"action": "store_true", "help": "the same, but as lm-eval does: thinking is not turned off"},
     "chat_template_args": {"type": _json_object, "metavar": "JSON", "help": "the template's own switches"},
     "max_length": {"type": int, "metavar": "N", "help": "the most tokens in a prompt"},
     "logprobs": {
@@ -64,7 +65,11 @@ ENGINE: Flags = {
 }
 SERVER: Flags = {
     "served_model": {"metavar": "NAME", "help": "its name there (default: the only one that the server lists)"},
-    "api_key": {"metavar": "KEY", "help": "(default: OPENAI_API_KEY, which other users cannot see in a process list)"},
+    "api_key": {
+        "metavar": "KEY",
+        "help": "(default: MMLU_FAST_API_KEY, or for OpenAI's host OPENAI_API_KEY; a process list shows neither)",
+    },
+    "proxy": {"metavar": "URL", "help": "an HTTP proxy to go through (default: none, whatever the environment says)"},
     "concurrency": {"type": int, "metavar": "N", "help": "how many requests are open at once (default: 8)"},
     "timeout": {"type": float, "metavar": "SECONDS", "help": "for each attempt at a request (default: 600)"},
     "retries": {"type": int, "metavar": "N", "help": "further attempts at a request that fails (default: 6)"},
@@ -106,4 +111,7 @@ def with_servers(models: Sequence[str], args: argparse.Namespace) -> list[Any]:
 
 
 def task_arguments(args: argparse.Namespace) -> dict[str, Any]:
-    return values(args, PROMPTS) | data_arguments(args)
+    prompts = values(args, PROMPTS)
+    if prompts.pop("chat_as_is"):
+        prompts["chat"] = "as-is"
+    return prompts | data_arguments(args)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import torch
 
@@ -34,7 +34,7 @@ def evaluate(
     protocol: ProtocolSource = "lm-eval",
     system_prompt: str | None = None,
     max_new_tokens: int | None = None,
-    chat: bool = False,
+    chat: bool | Literal["as-is"] = False,
     chat_template_args: Mapping[str, Any] | None = None,
     max_length: int | None = None,
     logprobs: bool = True,
@@ -68,7 +68,8 @@ def evaluate(
         protocol: "lm-eval", "original", "continuation", "unifiedqa", "cot", or the path of a protocol's file.
         system_prompt: text that comes before the header, in place of the protocol's own.
         max_new_tokens: the most that are generated for an answer.
-        chat: put the prompt through the tokenizer's chat template, given `chat_template_args`.
+        chat: put the prompt through the tokenizer's chat template, given `chat_template_args`. Unless the answer
+            is generated, thinking is turned off. "as-is" leaves the template's output alone, as lm-eval does.
         max_length: the most tokens in a prompt, in place of the protocol's limit.
         logprobs: False reads only the choices' rows of the head, and gives no `.logprobs`.
         permute: also score every rotation of each question's choices.

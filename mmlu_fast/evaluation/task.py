@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from mmlu_fast.data import Question, QuestionSet, load_questions
 from mmlu_fast.data.positions import refers_to_positions
 from mmlu_fast.errors import ModelError, UsageError, check_count, recorded_warnings, warn
-from mmlu_fast.prompts.chat import chat_for
+from mmlu_fast.prompts.chat import Chat, ChatUse, chat_for
 from mmlu_fast.prompts.prompter import Prompter, settle_shots
 from mmlu_fast.prompts.protocols import PromptProtocol, ProtocolSource, find_protocol
 from mmlu_fast.queries import NO_LIMIT, Answer, Prompt, PromptSet, Wanted
@@ -31,7 +31,7 @@ class TaskOptions:
     shots: int | None = None
     limit: int | None = None
     protocol: ProtocolSource = "lm-eval"
-    chat: bool = False
+    chat: bool | Literal["as-is"] = False
     chat_template_args: Mapping[str, Any] | None = None
     max_length: int | None = None
     logprobs: bool = True
@@ -61,6 +61,8 @@ class TaskOptions:
             raise UsageError(f"max_new_tokens is for a protocol that generates, such as cot; {protocol.name} does not")
         if not isinstance(self.system_prompt, str | None):
             raise UsageError(f"system_prompt must be text, not {self.system_prompt!r:.60}")
+        if isinstance(self.chat, str) and self.chat != "as-is":
+            raise UsageError(f'chat must be True, False or "as-is", not {self.chat!r:.60}')
         if self.chat_template_args and not self.chat:
             raise UsageError("chat_template_args needs chat=True (--chat)")
         if self.chat and protocol.definition.answer == "overlap":
@@ -95,8 +97,7 @@ class Task:
                 f"the {self.protocol.name} protocol is for encoder-decoders such as T5, and {scorer.name} is a decoder"
             )
         (limit, new_tokens), shots = _limits(options, scorer), settle_shots(options.shots, self.protocol, data)
-        chat_arguments = dict(options.chat_template_args or {})
-        chat = chat_for(scorer.tokenizer, chat_arguments) if options.chat else None
+        chat = _chat(options, data, scorer) if options.chat else None
         first_step = definition.first_decoder_step and encoder_decoder
         self.prompter = Prompter(data, self.protocol, shots, chat, options.system_prompt, bare=first_step)
         self.settings = Settings(
@@ -105,7 +106,7 @@ class Task:
             limit=options.limit and int(options.limit),
             max_length=limit and int(limit),
             chat=bool(options.chat),
-            chat_template_args=chat_arguments,
+            chat_template_args=dict(chat.arguments) if chat else {},
             chat_date=chat.date if chat else None,
             logprobs=bool(options.logprobs) and not reader.generates,
             permute=bool(options.permute),
@@ -129,7 +130,7 @@ class Task:
             warn(f'{fixed:,} questions have a choice such as "all of the above", and are left out of the rotations')
         if chat := self.prompter.chat:
             heading = self.protocol.heading(self.data.questions[0].subject, self.settings.system_prompt)
-            chat.announce(has_header=bool(heading), reasons=self.protocol.reader.generates)
+            chat.announce(has_header=bool(heading))
 
     @cached_property
     def data_info(self) -> DataInfo:
@@ -195,6 +196,17 @@ class Task:
                 groups.append((shots + max(_characters(questions[number]) for number in group), group))
         for _, group in sorted(groups, key=lambda entry: -entry[0]):
             yield [self.prompter.prompt(number, *self.items[number]) for number in group]
+
+
+def _chat(options: TaskOptions, data: QuestionSet, scorer: Scorer) -> Chat:
+    protocol, subject = options.prompt_protocol, data.questions[0].subject
+    use = ChatUse(
+        answers_at_once=not protocol.reader.generates,
+        has_system_prompt=bool(protocol.system(subject, options.system_prompt)),
+        has_start=bool(protocol.start(subject)),
+        as_is=options.chat == "as-is",
+    )
+    return chat_for(scorer.tokenizer, options.chat_template_args or {}, use)
 
 
 def _limits(options: TaskOptions, scorer: Scorer) -> tuple[int | None, int]:

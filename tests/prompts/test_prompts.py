@@ -132,13 +132,6 @@ def test_chat_date_is_fixed():
     assert chat(CHAT).date is None
 
 
-def test_thinking_templates_earn_a_warning_until_switched_off():
-    switchable = CHAT + "{% if enable_thinking is false %}<think></think>{% endif %}"
-    assert "enable_thinking" in warnings_of(chat(switchable))[0]
-    assert "thinking template" in warnings_of(chat(CHAT + "<think>"))[0]
-    assert warnings_of(chat(switchable, enable_thinking=False)) == warnings_of(chat(CHAT)) == []
-
-
 def test_chat_needs_a_template():
     with pytest.raises(ModelError, match="needs a chat template"):
         chat(None)
