@@ -1,6 +1,7 @@
 """Requests to a server, through the openai package, which retries them and honours Retry-After."""
 
 import json
+import re
 import ssl
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -16,22 +17,32 @@ import anyio.from_thread  # noqa: E402  (openai brings it)
 
 _Value = TypeVar("_Value")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+# The codes of Azure's filter and OpenAI's, and the words of gateways that pass on only the message.
+_CONTENT_FILTER = re.compile(r"content.?(filter|policy|management.policy)|violating our usage policy", re.I)
+_GIVE_THE_KEY = (
+    ". Give its key as api_key, or in MMLU_FAST_API_KEY; OPENAI_API_KEY goes only to OpenAI and to OPENAI_BASE_URL"
+)
+_ADVICE = {401: _GIVE_THE_KEY, 403: _GIVE_THE_KEY, 429: ". Lower the concurrency, or try later"}
 
 
 class Refusal(ServerError):
     """The server answered, with a status other than success."""
 
-    def __init__(self, message: str, status: int, reason: str) -> None:
+    def __init__(self, message: str, status: int, reason: str, *, by_content_filter: bool) -> None:
         super().__init__(message)
-        self.status, self.reason = status, reason
+        self.status, self.reason, self.by_content_filter = status, reason, by_content_filter
 
 
 class Connection:
     def __init__(self, server: Server, portal: Any) -> None:
         self._server, self._portal = server, portal
-        # With no proxy and no redirect, nothing is contacted but the URL.
+        # With no redirect and no proxy from the environment, nothing is contacted but what the caller named.
         http = openai.DefaultAsyncHttpxClient(
-            follow_redirects=False, trust_env=False, verify=ssl.create_default_context()
+            follow_redirects=False,
+            trust_env=False,
+            proxy=server._proxy,
+            verify=ssl.create_default_context(),
+            event_hooks={"request": [] if server._gets_openai_settings else [self._send_only_our_headers]},
         )
         self.client = openai.AsyncOpenAI(
             base_url=server.url,
@@ -57,10 +68,7 @@ class Connection:
                 with anyio.fail_after((server.timeout + 120) * (retries + 1)):
                     text = await (self.client.post(path, body=body, **how) if body else self.client.get(path, **how))
             except openai.APIStatusError as error:
-                status, reason = error.status_code, self._hidden(_reason(error.response.text))
-                advice = {401: _KEY, 403: _KEY, 429: ". Lower the concurrency, or try later"}.get(status, "")
-                advice = ". Redirects are not followed, so give the final URL" if 300 <= status < 400 else advice
-                failure: ServerError = Refusal(f"{url} answers {status}: {reason}{advice}", status, reason)
+                failure: ServerError = self._refusal(url, error)
                 break
             except (openai.APITimeoutError, TimeoutError):
                 failure = ServerError(f"{url} gives no answer within {server.timeout:g} s (timeout)")
@@ -74,11 +82,26 @@ class Connection:
                 failure = ServerError(f"the reply of {url} is cut short or is not the API's: {self._hidden(text)!r}")
         raise failure
 
+    async def _send_only_our_headers(self, request: Any) -> None:
+        """The library adds headers from OPENAI_* variables, under any name, and has no switch for that."""
+        request.headers.clear()
+        request.headers["Host"] = request.url.netloc.decode()
+        request.headers["Accept"] = "application/json"
+        request.headers["User-Agent"] = "mmlu-fast"
+        request.headers["Authorization"] = f"Bearer {self._server._key or 'none'}"
+        if request.content:
+            request.headers["Content-Type"] = "application/json"
+            request.headers["Content-Length"] = str(len(request.content))
+
+    def _refusal(self, url: str, error: Any) -> Refusal:
+        status, reason = error.status_code, self._hidden(_reason(error.response.text))
+        is_redirect = 300 <= status < 400
+        advice = ". Redirects are not followed, so give the final URL" if is_redirect else _ADVICE.get(status, "")
+        filtered = status in (400, 403, 422, 451) and bool(_CONTENT_FILTER.search(f"{error.code} {reason}"))
+        return Refusal(f"{url} answers {status}: {reason}{advice}", status, reason, by_content_filter=filtered)
+
     def _hidden(self, text: str) -> str:
         return (text.replace(self._server._key, "[the key]") if self._server._key else text)[:400]
-
-
-_KEY = ". Give its key as api_key, or in OPENAI_API_KEY"
 
 
 @contextmanager
