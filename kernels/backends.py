@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from mmlu_fast.errors import KernelError
+from mmlu_fast.kernels.storage_checks import check_storage
 
 try:
     import triton
@@ -35,10 +37,26 @@ def jit(*lengths: str) -> Callable[[Any], Any]:
     return triton.jit(do_not_specialize=lengths) if triton else lambda function: function
 
 
+def is_traced(tensor: Any) -> bool:
+    """Whether operations on it are being recorded as a program, by torch.compile, torch.export or make_fx."""
+    if torch.compiler.is_compiling():
+        return True
+    if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
+        return isinstance(tensor, Tensor)  # such as a fake one, which has no address
+    return bool(torch._C._len_torch_dispatch_stack() and get_proxy_mode()) or torch._C._is_tracing()
+
+
 def check_tensor(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: Tensor | None = None) -> None:
-    """`shape` names each free size, and may begin with "..." for one or more. `like` fixes dtype and device."""
+    """Raise unless `tensor` is a floating-point tensor of this shape, whose memory can be read.
+
+    Args:
+        name: What an error calls it.
+        shape: A number for each fixed size and a name for each free one. It may begin with "...", for one or more.
+        like: A tensor whose dtype and device it must have.
+    """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    check_storage(name, tensor)
     if (sizes := tensor.shape) != shape:
         extra = len(sizes) - len(shape)
         fits = extra == 0 or (extra > 0 and shape[0] == "...")
@@ -50,35 +68,34 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int | str, ...], like: 
         raise TypeError(f"{name} must have dtype float32, float16 or bfloat16, not {dtype}")
     if like is not None and dtype != like.dtype:
         raise TypeError(f"{name} has dtype {dtype}, but the input has {like.dtype}")
-    if like is not None or tensor.is_meta:
-        check_device(name, tensor, tensor if like is None else like)
+    if like is not None:
+        check_device(name, tensor, like)
 
 
 def check_device(name: str, tensor: Tensor, like: Tensor) -> None:
     if tensor.device != like.device:
         raise ValueError(f"{name} is on device {tensor.device}, but the input is on {like.device}")
-    if tensor.is_meta:
-        raise ValueError(f"{name} is on the meta device and holds no values")
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """Run a kernel on the device of its first argument, which need not be the current one."""
-    constants.setdefault("enable_fp_fusion", True)  # Triton's default differs by version
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
+    """Run a Triton kernel on the device of its first tensor, which need not be the current device."""
+    kwargs.setdefault("enable_fp_fusion", True)  # Triton's default differs by version
+    device = next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
     try:
         if _import_failure:
             raise _import_failure
-        if args[0].is_cuda and args[0].device.index != torch.cuda.current_device():
-            with torch.cuda.device(args[0].device):
-                kernel[grid](*args, **constants)
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                kernel[grid](*args, **kwargs)
         else:
-            kernel[grid](*args, **constants)
+            kernel[grid](*args, **kwargs)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:  # a compilation error quotes the source, and keeps its reason beneath
             cause = cause.__cause__
         reason = " ".join(str(cause).split())[-400:]
         raise KernelError(
-            f"Triton cannot run {kernel.__name__} on {args[0].device} ({type(cause).__name__}: {reason})"
+            f"Triton cannot run {kernel.__name__} on {device} ({type(cause).__name__}: {reason})"
         ) from error
 
 
@@ -89,7 +106,7 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    """[..., width] as [rows, width]: a view if the strides allow."""
+    """[..., size] as [rows, size]: a view if the strides allow."""
     return tensor if tensor.ndim == 2 else tensor.flatten(0, -2)
 
 

@@ -1,14 +1,18 @@
 """Which back end runs a kernel. Under "auto", one that fails or is wrong is passed over, with a warning."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from mmlu_fast.errors import KernelError, warn
 from mmlu_fast.kernels import backends, tuning
+from mmlu_fast.kernels.no_gradient import mark_overwritten, tracked, without_gradient
+from mmlu_fast.kernels.storage_checks import is_same_view, may_overlap
 
 Output = TypeVar("Output")
 Noise = Callable[..., Tensor]  # of a shape: seeded normal values, in the dtype and on the device being checked
@@ -21,7 +25,7 @@ _UNCHECKED: Any = object()
 def backend_order(backend: str, tensor: Tensor, *, native_fits: bool = True, library: str | None = None) -> list[str]:
     """The back ends to try, fastest first.
 
-    A kernel made of matrix products names a `library`: its way through PyTorch's own fast operators.
+    A kernel made of matmuls names a `library`: its way through PyTorch's own fast operators.
     """
     fallbacks: Any = [library, "torch"] if library not in (None, "torch") else ["torch"]
     if backend == "auto":
@@ -39,45 +43,54 @@ def backend_order(backend: str, tensor: Tensor, *, native_fits: bool = True, lib
     return [backend]
 
 
-class _Overwritten(torch.autograd.Function):
-    """Ends a tensor's history. Without it a backward pass would go on as if the kernel had not run."""
-
-    @staticmethod
-    def forward(context: Any, target: Tensor, kernel: str) -> Tensor:
-        context.kernel = kernel
-        context.mark_dirty(target)
-        return target
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> NoReturn:
-        raise RuntimeError(f"{context.kernel} overwrote a tensor in this graph, and has no gradient")
-
-
 @dataclass(frozen=True)
 class Kernel(Generic[Output]):
+    """A kernel's back ends, behind the guards that every kernel needs.
+
+    A call sees to autocast, to inputs that overlap the output, to views that only PyTorch can read, and to autograd:
+    if an input requires a gradient, a backward pass through the result raises.
+    """
+
     name: str
     run: Callable[..., Output]  # of a back end and the arguments; "torch" is the reference
     examples: Callable[..., Iterable[Sequence[Any]]]  # of a Noise and a shape: arguments that reach every branch
     overwrites: int | None = None  # the position of the argument that takes the result
+    # Whether an input may be that very tensor. Any other input that overlaps it is copied first.
+    elementwise: bool = False
 
     def __call__(self, order: Sequence[str], shape: tuple[Hashable, ...], *args: Any) -> Output:
         """`shape` is all that a compiled kernel is specialised on. The last back end of `order` is trusted."""
-        if torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(device := args[0].device.type):
-            with torch.autocast(device, enabled=False):
-                output = self._first_that_works(order, shape, args)
-        else:
-            output = self._first_that_works(order, shape, args)
-        if self.overwrites is not None and (target := args[self.overwrites]) is not None:
+        tensors = _tensors_in(args)
+        if any(tensor.is_neg() for tensor in tensors):  # such a view's memory holds minus its values
+            order = ["torch"]
+        inputs = tracked(tensors)
+        target = None if self.overwrites is None else args[self.overwrites]
+        if target is not None:
+            args = tuple(arg if i == self.overwrites else self._apart_from(target, arg) for i, arg in enumerate(args))
             torch._C._increment_version((target,))
-            if torch.is_grad_enabled() and target.grad_fn:
-                _Overwritten.apply(target, self.name)
-        return output
+            if inputs:
+                mark_overwritten(target, self.name, inputs)
+        with without_autocast(tensors[0]):
+            if not inputs:
+                return self._first_that_works(order, shape, tensors[0], args)
+            with torch.no_grad():
+                output = self._first_that_works(order, shape, tensors[0], args)
+        return _map_tensors(lambda made: made if made is target else without_gradient(made, self.name, inputs), output)
 
-    def _first_that_works(self, order: Sequence[str], shape: tuple[Hashable, ...], args: Sequence[Any]) -> Output:
+    def _apart_from(self, target: Tensor, arg: Any) -> Any:
+        def apart(tensor: Tensor) -> Tensor:
+            is_safe = not may_overlap(tensor, target) or (self.elementwise and is_same_view(tensor, target))
+            return tensor if is_safe else tensor.detach().clone()
+
+        return _map_tensors(apart, arg)
+
+    def _first_that_works(
+        self, order: Sequence[str], shape: tuple[Hashable, ...], like: Tensor, args: Sequence[Any]
+    ) -> Output:
         for position, backend in enumerate(order[:-1]):
-            key = (self.name, backend, args[0].device, args[0].dtype, shape)
-            if (fault := _faults.get(key, _UNCHECKED)) is _UNCHECKED and not backends.is_capturing(args[0]):
-                fault = _faults[key] = self._check(backend, args[0], shape)
+            key = (self.name, backend, like.device, like.dtype, shape)
+            if (fault := _faults.get(key, _UNCHECKED)) is _UNCHECKED and not backends.is_capturing(like):
+                fault = _faults[key] = self._check(backend, like, shape)
             if fault is None or fault is _UNCHECKED:
                 try:
                     return self.run(backend, *args)
@@ -97,8 +110,7 @@ class Kernel(Generic[Output]):
             return values.to(like.dtype).to(like.device)
 
         def outputs(backend: str, args: Sequence[Any]) -> list[Tensor]:
-            made: Any = self.run(backend, *(x.clone() if isinstance(x, Tensor) else x for x in args))
-            return [x for x in (made if isinstance(made, tuple) else [made]) if x is not None]
+            return _tensors_in([self.run(backend, *(x.clone() if isinstance(x, Tensor) else x for x in args))])
 
         for args in self.examples(noise, *shape):
             expected = outputs("torch", args)
@@ -111,6 +123,29 @@ class Kernel(Generic[Output]):
             if any(errors):
                 return f"its {backend} back end is off by {max(errors):.2g} from its reference on {like.device}"
         return None
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    if torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(like.device.type):
+        return torch.autocast(like.device.type, enabled=False)
+    return nullcontext()
+
+
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Also those inside tuples and lists."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, tuple | list):
+            tensors += _tensors_in(value)
+    return tensors
+
+
+def _map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    return tree_map_only(Tensor, change, value) if isinstance(value, tuple | list) else value
 
 
 def checked_backends() -> dict[str, str | None]:
@@ -131,9 +166,9 @@ def _error(found: Tensor, expected: Tensor) -> float:
         return share if share > 0.05 else 0.0
     if expected.dtype != torch.float32:
         tolerance = 4 * torch.finfo(expected.dtype).eps
-    else:  # the reference's own products may be in TF32
-        products = torch.backends.cuda if expected.is_cuda else torch.backends.mkldnn
-        tolerance = 5e-4 if products.matmul.fp32_precision in ("none", "ieee") else 3e-2
+    else:  # the reference's own matmuls may be in TF32
+        settings = torch.backends.cuda if expected.is_cuda else torch.backends.mkldnn
+        tolerance = 5e-4 if settings.matmul.fp32_precision in ("none", "ieee") else 3e-2
     found, expected = found.float(), expected.float()
     wrong = ~torch.isclose(found, expected, rtol=tolerance, atol=tolerance)
     return float(torch.where(wrong, (found - expected).abs().nan_to_num(torch.inf, torch.inf), 0).max())

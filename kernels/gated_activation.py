@@ -69,7 +69,7 @@ def _examples(noise: Noise, width: int, activation: Activation) -> Iterator[tupl
     yield 3 * noise(*shape), noise(*shape), activation
 
 
-_KERNEL = Kernel("gated_activation_", _run, _examples, overwrites=0)
+_KERNEL = Kernel("gated_activation_", _run, _examples, overwrites=0, elementwise=True)
 _OPERATOR = Operator("gated_activation_", _gated_activation, overwrites="gate")
 
 

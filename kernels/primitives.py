@@ -16,13 +16,16 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @jit()
-def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def downcast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """float32 to `dtype`, rounded to the nearest."""
     if _INTERPRETED and dtype == tl.bfloat16:  # the interpreter would cut the low bits off
         bits = x.to(tl.uint32, bitcast=True)
         nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
         x = tl.where(x == x, nearest, x)
     return x.to(dtype)
+
+
+narrow = downcast
 
 
 @jit()

@@ -110,7 +110,7 @@ def _examples(
     yield noise(*shape), noise(width).to(weight_dtype), 0.5, offset, noise(*shape) if adds else None, noise(*shape)
 
 
-_KERNEL = Kernel("rms_norm", _run, _examples, overwrites=5)
+_KERNEL = Kernel("rms_norm", _run, _examples, overwrites=5, elementwise=True)
 _OPERATOR = Operator("rms_norm", _rms_norm, lambda states, *_: states.new_empty(states.shape))
 _INTO = Operator("rms_norm_into", _rms_norm_into, overwrites="out")
 

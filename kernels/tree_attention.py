@@ -70,6 +70,7 @@ def _attend(
     query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout,
     scale: float | None, window: int | None, softcap: float | None, sinks: Tensor | None, backend: str,
 ) -> Tensor:  # fmt: skip
+    layout.check()
     check_tensor("query", query, (len(layout.query_rows), "heads", "size"))
     _, heads, size = query.shape
     check_tensor("key", key, (len(layout.positions), "kv heads", size), like=query)

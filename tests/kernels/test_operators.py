@@ -74,7 +74,8 @@ def afresh():
 @each_call
 def test_compile_in_one_graph(call):
     found = torch.compile(call, fullgraph=True, backend="aot_eager")(*inputs())
-    assert torch.equal(found, call(*inputs())) and not found.requires_grad
+    expected = call(*inputs())
+    assert torch.equal(found, expected) and found.requires_grad == expected.requires_grad
 
 
 @pytest.mark.slow
@@ -100,7 +101,8 @@ def test_opcheck(call):
 
     class Checking(torch.fx.Interpreter):
         def call_function(self, target, args, kwargs):
-            if getattr(target, "namespace", None) == "mmlu_fast":
+            # The backward pass of without_gradient is there to raise, and opcheck would run it.
+            if getattr(target, "namespace", None) == "mmlu_fast" and "without_gradient" not in str(target):
                 checked.append(torch.library.opcheck(target, args, kwargs))
             return super().call_function(target, args, kwargs)
 

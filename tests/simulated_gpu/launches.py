@@ -27,12 +27,12 @@ def launching(gpu):
     def launcher(kernel, grid):
         def launch(*args, **constants):
             name, named = kernel.__name__, dict(zip(kernel.arg_names, args, strict=False)) | constants
-            if not all(map(on_device, tensors_in(args))):
+            if not all(map(on_device, tensors_in(args, constants))):
                 raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
             if any(count > limit for count, limit in zip(grid, _GRID_LIMITS, strict=False)):
                 raise RuntimeError("Triton Error [CUDA]: invalid argument")
             written = [named[argument] for argument in _WRITES[name]]
-            gpu.timeline.enqueue(name, uses_of(tensors_in(args)), uses_of(tensors_in(written)))
+            gpu.timeline.enqueue(name, uses_of(tensors_in(args, constants)), uses_of(tensors_in(written)))
             with undisguised(), torch.no_grad():
                 if gpu.interpret:
                     return interpreted(kernel, grid)(*args, **constants)
