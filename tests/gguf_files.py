@@ -10,12 +10,18 @@ ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "ge
 
 
 def write_gguf(model, tokenizer, path, kind="F32", *, rule="gpt-2", most_tensors=0, **metadata):
-    """With its matrices of that `kind`, and split into files of `most_tensors`. Returns the first file."""
+    """With its matrices of that `kind`, and split into files of `most_tensors`. Returns the first file.
+
+    The tokenizer is a byte-level one of transformers', or a SentencePiece processor.
+    """
     config = model.config
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=most_tensors)
     _add_settings(writer, config)
-    _add_tokenizer(writer, tokenizer, config.vocab_size, rule)
+    if hasattr(tokenizer, "id_to_piece"):
+        _add_sentencepiece(writer, tokenizer)
+    else:
+        _add_tokenizer(writer, tokenizer, config.vocab_size, rule)
     for key, value in metadata.items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, values in _tensors(model, architecture):
@@ -69,6 +75,27 @@ def _add_tokenizer(writer, tokenizer, size, rule):
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_add_bos_token(tokenizer.encode("a")[0] == tokenizer.bos_token_id)
     writer.add_chat_template(tokenizer.chat_template)
+
+
+def _add_sentencepiece(writer, processor):
+    ids = range(processor.vocab_size())
+
+    def token_type(i):
+        if processor.is_byte(i):
+            return gguf.TokenType.BYTE
+        if processor.is_unknown(i):
+            return gguf.TokenType.UNKNOWN
+        return gguf.TokenType.CONTROL if processor.is_control(i) else gguf.TokenType.NORMAL
+
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([processor.id_to_piece(i) for i in ids])
+    # As in Llama 2, runs of spaces come last and share one score.
+    writer.add_token_scores(
+        [-1e9 if re.fullmatch("▁▁+", processor.id_to_piece(i)) else processor.get_score(i) for i in ids]
+    )
+    writer.add_token_types([token_type(i) for i in ids])
+    writer.add_bos_token_id(processor.bos_id())
+    writer.add_eos_token_id(processor.eos_id())
 
 
 def _tensors(model, architecture):

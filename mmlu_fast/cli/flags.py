@@ -43,6 +43,10 @@ PROMPTS: Flags = {
 }
 MODEL: Flags = {
     "tokenizer": {"metavar": "NAME", "help": "a hub name or folder (default: the model's own)"},
+    "auto_tokenizer": {
+        "action": "store_true",
+        "help": "load it as AutoTokenizer and lm-eval do, even where its tokenizer.json differs",
+    },
     "revision": {"help": "a hub model's commit, tag or branch"},
     "trust_remote_code": {"action": "store_true", "help": "run the model's own code from its repository"},
     "download": {

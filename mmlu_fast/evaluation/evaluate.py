@@ -46,6 +46,7 @@ def evaluate(
     revision: str | None = None,
     trust_remote_code: bool = False,
     download: bool = True,
+    auto_tokenizer: bool = False,
     max_memory: int | str | None = None,
     max_host_memory: int | str | None = None,
     path: str = "auto",
@@ -77,6 +78,7 @@ def evaluate(
         name: what results and reports call the model.
         device, dtype, revision, trust_remote_code: for a model given by name.
         download: False reads a hub model's weights as they are needed, and keeps none on disk.
+        auto_tokenizer: load the tokenizer as AutoTokenizer and lm-eval do, even where its tokenizer.json differs.
         max_memory: bytes or "8GiB": all that may be held on the device. Weights that do not fit are streamed.
         max_host_memory: bounds the states that wait between streamed layers.
         path: the fastest of "fused", "tree", "cached" and "plain" that may be taken.
@@ -110,7 +112,7 @@ def evaluate(
     with Ranks(distributed) as ranks:
         questions = options.load()
         loading = {"tokenizer": tokenizer, "revision": revision}
-        loading |= {"trust_remote_code": trust_remote_code, "download": download}
+        loading |= {"trust_remote_code": trust_remote_code, "download": download, "auto_tokenizer": auto_tokenizer}
         how = EngineOptions(
             device=device,
             dtype=dtype,

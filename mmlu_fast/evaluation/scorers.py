@@ -9,7 +9,14 @@ from mmlu_fast.scorers.local import LocalScorer
 from mmlu_fast.scorers.scorer import Scorer
 from mmlu_fast.scorers.server.address import as_server
 
-_LOADING = {"tokenizer": None, "revision": None, "trust_remote_code": False, "download": True, "reference": None}
+_LOADING = {
+    "tokenizer": None,
+    "revision": None,
+    "trust_remote_code": False,
+    "download": True,
+    "auto_tokenizer": False,
+    "reference": None,
+}
 
 
 def open_scorer(

@@ -57,6 +57,20 @@ def test_each_architecture_with_its_own_tokenizer(kind, tokenizer, tmp_path, req
     assert_scores(result, expected, 5e-4)
 
 
+def test_a_gemma_3_that_states_no_window_has_full_attention_in_every_layer(tokenizer, tmp_path):
+    settings = MODELS["gemma3_text"] | {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
+    model = make_model("gemma3_text", hidden_size=128, intermediate_size=64, head_dim=32, **settings)
+    expected = own_logprobs(model, tokenizer)
+    model.config.sliding_window = None
+    assert_scores(evaluate(write_gguf(model, tokenizer, tmp_path / "model.gguf"), **CPU), expected, 5e-4)
+
+
+def test_a_rope_factor_with_no_type_is_linear(tokenizer, tmp_path):
+    path = write_gguf(make_model("llama"), tokenizer, tmp_path / "model.gguf", **{"llama.rope.scaling.factor": 4.0})
+    expected = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
+    assert ModelHandle(path).config.rope_parameters == expected
+
+
 @pytest.mark.parametrize("kind", MODELS)
 def test_llama_cpp_sees_the_same_model(kind, tokenizer, tmp_path):
     """Its cache is in float16."""
@@ -94,7 +108,7 @@ def test_a_quantised_file_split_in_several(kind, tokenizer, tmp_path, request):
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "Q2_K", "IQ4_XS"])
-def test_block_types_are_widened_as_the_package_does(name, tmp_path, gpu):
+def test_block_types_are_dequantised_as_the_package_does(name, tmp_path, gpu):
     kind, path = gguf.GGMLQuantizationType[name], tmp_path / "blocks"
     values, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(0).integers(256, size=(9, 512 // values * size), dtype=np.uint8)
@@ -142,7 +156,7 @@ def test_the_real_model_as_llama_cpp_quantises_it(pretrained, tmp_path):
     path = write_gguf(model, tokenizer, tmp_path / "model.gguf", "BF16", rule="smollm")
     own, settings = ModelHandle(path).tokenizer, CPU | {"limit": 2}
     texts = [f"<|im_start|>{q.text}  1,024 é\n\n{q.choices}" for q in load_questions("sample").questions]
-    published = Tokenizer.from_pretrained(name)  # transformers' class leaves out its rule for digits
+    published = Tokenizer.from_pretrained(name)
     assert own(texts).input_ids == [published.encode(text).ids for text in texts]
     assert_scores(evaluate(path, **settings), torch.tensor([q.logprobs for q in evaluate(name, **settings).questions]))
 

@@ -109,3 +109,12 @@ def test_shards_are_fetched_side_by_side_at_the_resolved_commit(publish, llama, 
     monkeypatch.setattr(checkpoint.Checkpoint, "file", file)
     assert_scores(evaluate(NAME, **CPU), own_logprobs(llama, tokenizer))
     assert {path.split("/")[4] for _, path in server.requests if path.endswith(".safetensors")} == {COMMIT}
+
+
+@pytest.mark.parametrize("download", [True, False])
+def test_two_models_in_one_repository_are_refused(publish, download):
+    server = publish(make_model("llama", seed=1), "b" * 40, max_shard_size="1GB")
+    publish(make_model("llama"))
+    server.commits[NAME][COMMIT]["model.safetensors"] = server.commits[NAME]["b" * 40]["model.safetensors"]
+    with pytest.raises(ModelError, match="two different sets of weights"):
+        evaluate(NAME, download=download, **CPU)

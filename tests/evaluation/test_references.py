@@ -1,4 +1,7 @@
-"""Real models on the real questions, against answers recorded from lm-eval and the authors' script."""
+"""Real models on the real questions, against answers recorded from lm-eval and the authors' script.
+
+Those peers load their tokenizer with AutoTokenizer.
+"""
 
 import hashlib
 import json
@@ -30,8 +33,8 @@ def test_matches_the_peer(shared, pretrained, name):
     model = pretrained(reference["model"])
     settings = {key: reference[key] for key in ("subjects", "shots", "limit", "chat")}
     settings |= {"data": shared / "mmlu", "protocol": PROTOCOLS[reference["task"]]}
-    result = evaluate(model, dtype="float32", progress=False, **settings)
-    scorer, options = LocalScorer(Engine(ModelHandle(model))), TaskOptions(**settings)
+    result = evaluate(model, dtype="float32", auto_tokenizer=True, progress=False, **settings)
+    scorer, options = LocalScorer(Engine(ModelHandle(model, auto_tokenizer=True))), TaskOptions(**settings)
     task = Task(options, options.load(), scorer)
     prompts = tokenised(scorer.encoder, [task.prompter.prompt(0, q) for q in task.data.questions], task.prompts)
 

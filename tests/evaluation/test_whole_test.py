@@ -5,6 +5,7 @@ import transformers
 
 from mmlu_fast import evaluate
 from mmlu_fast.benchmark.peers import tokenised_task
+from mmlu_fast.engine import ModelHandle
 from tests.tiny import make_model
 
 pytestmark = pytest.mark.slow
@@ -20,7 +21,7 @@ ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_si
 )
 def test_tokens_are_those_of_whole_prompts(shared, pretrained, name, every):
     _, asked, requests = tokenised_task({"data": shared / "mmlu"}, pretrained(name))
-    tokenizer, queries = transformers.AutoTokenizer.from_pretrained(name), requests.queries[::every]
+    tokenizer, queries = ModelHandle(name).tokenizer, requests.queries[::every]
     cut = sum(tokenizer.model_max_length for q in requests.queries if len(q.context) > tokenizer.model_max_length)
     # A beginning is held once, but a prompt that has lost its first tokens shares none.
     assert len(requests.tokens) - cut < (requests.input_lengths.sum() - cut) / 5 or requests.encoder_decoder

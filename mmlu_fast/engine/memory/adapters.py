@@ -10,42 +10,45 @@ import torch
 
 from mmlu_fast.engine.memory.skeleton import blank, install
 from mmlu_fast.engine.memory.specs import WeightSpec, direct_specs
-from mmlu_fast.engine.model.checkpoint import BUILDING, Checkpoint, explained
+from mmlu_fast.engine.model.adapter_files import Adapter
+from mmlu_fast.engine.model.checkpoint import BUILDING, explained
 from mmlu_fast.engine.model.language_model import LanguageModel
-from mmlu_fast.engine.storage.stored import HostTensor, read_header
+from mmlu_fast.engine.storage.stored import HostTensor
 from mmlu_fast.errors import ModelError, import_extra
 
 
-def with_adapter(model: Any, checkpoint: Checkpoint, **options: Any) -> Any:
-    assert checkpoint.adapter
-    peft, (name, revision), weights = import_extra("peft", "peft"), checkpoint.adapter, checkpoint.adapter_files[1]
-    with BUILDING, explained(f"load the adapter {name}"), warnings.catch_warnings():
+def with_adapter(model: Any, adapter: Adapter, **options: Any) -> Any:
+    """The model inside a `PeftModel`. `options` are for its `from_pretrained`."""
+    peft = import_extra("peft", "peft")
+    with BUILDING, explained(f"load the adapter {adapter.name}"), warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*missing adapter keys")
-        adapted = peft.PeftModel.from_pretrained(model, name, revision=revision, **options)
-        # By their sizes, since peft renames and joins tensors as it loads them.
-        if weights and weights.suffix == ".safetensors":
-            state = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-            taken = {key: tensor for key, tensor in state.items() if "lora_" in key}
-            stored = {key: tensor for key, tensor in read_header(weights).items() if "lora_" in key}
-            if sum(math.prod(t.shape) for t in stored.values()) > sum(t.numel() for t in taken.values()):
-                raise ModelError(
-                    f"the adapter {name} has {min(stored.keys() - taken.keys())}, which its config would not use"
-                )
+        adapted = peft.PeftModel.from_pretrained(model, adapter.name, revision=adapter.revision, **options)
+        # peft renames and joins tensors as it loads them, so only their sizes show that one was passed over.
+        state = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        loaded = {key: tensor.numel() for key, tensor in state.items() if "lora_" in key}
+        stored = {key: math.prod(shape) for key, shape in adapter.shapes.items() if "lora_" in key}
+        if sum(stored.values()) > sum(loaded.values()):
+            unused = min(stored.keys() - loaded.keys())
+            raise ModelError(f"the adapter {adapter.name} has {unused}, which its config would not use")
     return adapted
 
 
 def adapted_skeleton(
-    skeleton: LanguageModel, specs: Mapping[str, WeightSpec], checkpoint: Checkpoint
+    skeleton: LanguageModel, specs: Mapping[str, WeightSpec], adapter: Adapter
 ) -> tuple[LanguageModel, dict[str, WeightSpec]]:
-    """The adapter's own weights wait in host memory. peft wraps the base's modules, which renames their parameters."""
+    """The skeleton with the adapter, and the specs of all its parameters. The adapter's weights wait in host memory.
+
+    peft wraps the base's modules, which renames their parameters. Their blanks are recognised by address.
+    """
     base, host = skeleton.base, torch.device("cpu")
     install(base, {name: blank(p.shape, p.dtype, host) for name, p in base.named_parameters(remove_duplicate=False)})
-    names = {p.data_ptr(): name for name, p in base.named_parameters()}
-    model = LanguageModel(with_adapter(base, checkpoint, low_cpu_mem_usage=True, torch_device="cpu"), skeleton.device)
-    found = dict(specs)
-    for name, p in model.base.named_parameters(remove_duplicate=False):
-        if p.data_ptr() not in names:
-            found |= direct_specs({name: HostTensor(name, p)})
-        elif (own := names[p.data_ptr()]) != name and own in specs:
-            found[name] = replace(specs[own], renamed=specs[own].renamed | {own: name})
-    return model, found
+    base_names = {parameter.data_ptr(): name for name, parameter in base.named_parameters()}
+    model = LanguageModel(with_adapter(base, adapter, low_cpu_mem_usage=True, torch_device="cpu"), skeleton.device)
+    all_specs = dict(specs)
+    for name, parameter in model.base.named_parameters(remove_duplicate=False):
+        base_name = base_names.get(parameter.data_ptr())
+        if base_name is None:
+            all_specs |= direct_specs({name: HostTensor(name, parameter)})
+        elif base_name != name and base_name in specs:
+            all_specs[name] = replace(specs[base_name], renamed=specs[base_name].renamed | {base_name: name})
+    return model, all_specs

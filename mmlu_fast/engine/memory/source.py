@@ -33,7 +33,11 @@ class WeightSource:
         """A new one to stream into, with how each of its parameters is made."""
         if checkpoint := self._checkpoint:
             model = LanguageModel(checkpoint.skeleton(self._structure.dtype), self._device)
-            return adapted_skeleton(model, self._specs, checkpoint) if checkpoint.adapter else (model, self._specs)
+            return (
+                adapted_skeleton(model, self._specs, adapter)
+                if (adapter := checkpoint.adapter)
+                else (model, self._specs)
+            )
         # A copy of the structure is streamed into, so that the caller's model is never touched.
         base = self._structure.base
         blanks = {id(p): nn.Parameter(p.detach().to("meta"), requires_grad=False) for p in base.parameters()}

@@ -5,32 +5,36 @@ import json
 import re
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import try_to_load_from_cache
 
 from mmlu_fast.engine.model import internals
+from mmlu_fast.engine.model.adapter_files import Adapter
+from mmlu_fast.engine.model.rope_settings import merge_rope_spellings
+from mmlu_fast.engine.model.weight_files import WeightFiles
 from mmlu_fast.engine.runtime.failures import is_out_of_memory
 from mmlu_fast.engine.storage.formats import FP8, Format, find_weights, format_of, method_of, quantisation_of
-from mmlu_fast.engine.storage.hub import CONNECTIONS, HubFile
 from mmlu_fast.engine.storage.quantised import Quantised, Weight
-from mmlu_fast.engine.storage.stored import FileTensor, Stamp, read_header, replaced
+from mmlu_fast.engine.storage.stored import FileTensor, Stamp, replaced
 from mmlu_fast.errors import BudgetError, MMLUFastError, ModelError
 
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # While it builds a model, transformers changes torch's default dtype and initialisers for the whole process.
 BUILDING = threading.RLock()
+
+# What DDP, torch.compile, activation checkpointing and FSDP add to the names in a state dict.
+_WRAPPER_NAMES = re.compile(r"^(_orig_mod\.|module\.)+|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_MODEL_FILES = ("config.json", "adapter_*", "*model*.safetensors*", "pytorch_model*")
 
 
 @contextmanager
 def explained(what: str) -> Iterator[None]:
-    """Loading fails in as many exception types as there are libraries under transformers."""
+    """Turn any error into one of ours: loading fails in as many ways as there are libraries under transformers."""
     try:
         yield
     except MMLUFastError:
@@ -41,47 +45,31 @@ def explained(what: str) -> Iterator[None]:
         raise ModelError(f"cannot {what}: {error}") from error
 
 
-def _stamps(folder: str) -> dict[Path, Stamp]:
-    patterns = ("config.json", "adapter_*", "*model*.safetensors*", "pytorch_model*") if Path(folder).is_dir() else ()
-    return {
-        path: Stamp.of(path.stat()) for pattern in patterns for path in Path(folder).glob(pattern) if path.is_file()
-    }
+def without_wrappers(name: str) -> str:
+    """A tensor's name as the model inside the training wrappers has it."""
+    return _WRAPPER_NAMES.sub("", name)
 
 
 class Checkpoint:
-    adapter: tuple[str, str | None] | None = None  # a PEFT adapter's name and revision
-    adapter_config: dict[str, Any] | None = None
+    """For an adapter, `name` and the config are those of its base."""
+
+    adapter: Adapter | None = None
     by_ranges = False  # its weights are read from the hub as they are needed
 
     def __init__(self, name: str, revision: str | None, trust_remote_code: bool, download: bool = True) -> None:
-        if name.startswith((".", "/", "~")) and not Path(name).expanduser().is_dir():
-            raise ModelError(f"there is no model folder at {name}")
-        self.name = str(Path(name).expanduser()) if name.startswith("~") else name
-        self.revision, self.trust_remote_code = revision, trust_remote_code
+        self.name, self.revision, self.trust_remote_code = _expanded(name), revision, trust_remote_code
         self._stamps = _stamps(self.name)
         with explained(f"read the config of {name}"):
-            if adapter_config := self.file("adapter_config.json"):
-                settings = json.loads(adapter_config.read_text(encoding="utf-8"))
-                self.adapter, self.adapter_config = (self.name, revision), settings
-                self.adapter_files = [
-                    adapter_config,
-                    self.file("adapter_model.safetensors") or self.file("adapter_model.bin"),
-                ]
-                self.own_tokenizer = self.file("tokenizer_config.json") is not None
-                if not settings.get("base_model_name_or_path"):
-                    raise ModelError(
-                        f"{adapter_config} names no base model; load the adapter yourself and pass the model"
-                    )
-                self.name, self.revision = settings["base_model_name_or_path"], settings.get("revision")
-                self._stamps |= _stamps(self.name)
-            if (path := self.file("config.json")) is None:
-                raise ModelError(
-                    f"found no config.json for {self.name}. Give a model's folder, or a hub name that can be reached"
-                )
+            self.adapter = Adapter.find(self.name, revision)
+            config_path = self._move_to_base(self.adapter) if self.adapter else self._config_path()
             self.config = transformers.AutoConfig.from_pretrained(self.name, **self.options)
-        self.commit = path.parent.name if path.parent.parent.name == "snapshots" else self.revision
-        if self.on_hub:  # a branch may move before the weights are fetched
-            self.revision, self.by_ranges = self.commit, not download
+            self._stated_config = json.loads(config_path.read_text(encoding="utf-8"))
+            merge_rope_spellings(self.config, self._stated_config, config_path)
+        is_in_hub_cache = config_path.parent.parent.name == "snapshots"
+        self.commit = config_path.parent.name if is_in_hub_cache else self.revision
+        if self.on_hub:
+            self.revision = self.commit  # a branch may move before the weights are fetched
+            self.by_ranges = not download
         if self.format and self.format.refusal:
             raise ModelError(f"{self.name} {self.format.refusal}; load it with that, and pass the model")
         if self.format and self.needs_its_library and not internals.has_quantiser(method_of(self.quantisation)):
@@ -89,13 +77,38 @@ class Checkpoint:
                 f"{self.name} is in a format that neither mmlu_fast nor transformers knows, {self.format.name}"
             )
 
+    def _config_path(self) -> Path:
+        if (path := self.file("config.json")) is None:
+            raise ModelError(
+                f"found no config.json for {self.name}. Give a model's folder, or a hub name that can be reached"
+            )
+        return path
+
+    def _move_to_base(self, adapter: Adapter) -> Path:
+        """Stand for the adapter's base from now on, and return the path of that model's config."""
+        try:
+            self.name, self.revision = _expanded(adapter.base), adapter.config.get("revision")
+            self._stamps |= _stamps(self.name)
+            return self._config_path()
+        except (ModelError, OSError, ValueError) as error:
+            raise adapter.base_not_found(error) from error
+
     @property
     def on_hub(self) -> bool:
         return not Path(self.name).exists()
 
     @property
     def options(self) -> dict[str, Any]:
+        """For transformers' `from_pretrained`."""
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    @property
+    def adapter_config(self) -> dict[str, Any] | None:
+        return self.adapter.config if self.adapter else None
+
+    @property
+    def adapter_files(self) -> list[Path | None]:
+        return [self.adapter.config_path, self.adapter.weights_path] if self.adapter else []
 
     @property
     def quantisation(self) -> dict[str, Any]:
@@ -103,16 +116,17 @@ class Checkpoint:
 
     @cached_property
     def format(self) -> Format | None:
-        """As its config states it."""
+        """The quantised format that the config states."""
         return format_of(self.quantisation)
 
     @cached_property
     def found_format(self) -> Format | None:
-        """FP8 may show only in the tensors."""
+        """The quantised format, judged by the tensors too: FP8 needs no config."""
         return self.format or (FP8 if any(isinstance(weight, Quantised) for weight in self.weights.values()) else None)
 
     @property
     def needs_its_library(self) -> bool:
+        """Whether it is quantised in a format that we cannot dequantise."""
         return self.format is not None and self.format.find is None
 
     @property
@@ -121,15 +135,19 @@ class Checkpoint:
 
     @property
     def is_at_hand(self) -> bool:
-        """Whether it is a folder or file with its weights in it, in a form that we read."""
+        """Whether it is a local folder or file with weights in a form that we read."""
         place = Path(self.name)
         return place.is_file() or any(place.glob("model*.safetensors"))
 
     def file(self, name: str) -> Path | None:
+        """The path of one of its files, which is downloaded if need be."""
         return internals.optional_file(self.name, name, self.revision)
 
     def require_unchanged(self, *, may_be_replaced: bool = False) -> None:
-        """Raise if a folder's files are not those first seen. Mapped ones `may_be_replaced`, but not written to."""
+        """Raise if a folder's files are not those first seen.
+
+        With `may_be_replaced`, only writing into a safetensors file counts, which changes weights mapped from it.
+        """
         for path, stamp in self._stamps.items():
             try:
                 now = Stamp.of(path.stat())
@@ -140,78 +158,105 @@ class Checkpoint:
                 raise replaced(path)
 
     @cached_property
+    def generation_config(self) -> Any:
+        """Its settings for `generate`, the end-of-turn tokens among them. An adapter's end tokens join its base's."""
+        with explained(f"read the generation config of {self.name}"):
+            settings = transformers.GenerationConfig.from_model_config(copy.deepcopy(self._stated_config))
+            end_tokens = _end_tokens(settings)
+            if path := self.file("generation_config.json"):
+                settings = transformers.GenerationConfig.from_pretrained(path.parent)
+                end_tokens = _end_tokens(settings) or end_tokens
+            if self.adapter and (path := self.adapter.file("generation_config.json")):
+                end_tokens += _end_tokens(transformers.GenerationConfig.from_pretrained(path.parent))
+        if set(end_tokens) != set(_end_tokens(settings)):
+            settings.eos_token_id = list(dict.fromkeys(end_tokens))
+        return settings
+
+    @cached_property
     def tensors(self) -> dict[str, FileTensor]:
-        """From the shards' headers; empty where the weights are not in safetensors."""
+        """From the shards' headers, by their stored names; empty where the weights are not in safetensors."""
         with explained(f"read the weights of {self.name}"):
-            if not self.file(_INDEX) if self.by_ranges else self.file(_WHOLE):
-                return self._header(_WHOLE)
-            if (index := self.file(_INDEX)) is None:
-                return {}
-            places = json.loads(index.read_text(encoding="utf-8"))["weight_map"]
-            with ThreadPoolExecutor(CONNECTIONS, "mmlu_fast-hub") as pool:
-                headers = list(pool.map(self._header, sorted(set(places.values()))))
-        tensors = {name: tensor for header in headers for name, tensor in header.items()}
-        if absent := [name for name in places if name not in tensors]:
-            raise ModelError(f"{absent[0]} is not in the shard {places[absent[0]]}, though {_INDEX} lists it there")
-        return tensors
+            files = WeightFiles(self.name, self.revision, by_ranges=self.by_ranges)
+            return files.tensors(named_file=self._stated_config.get("transformers_weights"))
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
-        """The tensors, with those that make one packed weight taken together."""
+        """The tensors under the model's names, with those that make one quantised weight taken together."""
+        renamed = [replace(tensor, name=without_wrappers(name)) for name, tensor in self.tensors.items()]
         with explained(f"read the weights of {self.name}"):
-            return find_weights(self.tensors, self.quantisation)
+            return find_weights({tensor.name: tensor for tensor in renamed}, self.quantisation)
 
     @cached_property
     def adapter_vocabulary(self) -> int | None:
-        """The size of a vocabulary that was resized for an adapter. peft then saves the embeddings whole."""
-        if not self.adapter or (path := self.adapter_files[1]) is None:
+        """The size of the vocabulary, if it was resized for the adapter."""
+        if self.adapter is None:
             return None
-        with explained(f"read the adapter {self.adapter[0]}"):
-            tensors = (
-                read_header(path) if path.suffix == ".safetensors" else torch.load(path, "meta", weights_only=True)
-            )
-        whole = r"\.(embed_tokens|wte|embed_in|word_embeddings|shared|lm_head|embed_out)(\.base_layer)?\.weight$"
-        rows = {tensor.shape[0] for name, tensor in tensors.items() if re.search(whole, name)}
-        return max(rows - {self.config.get_text_config(decoder=True).vocab_size}, default=None)
-
-    def _cached(self, shard: str) -> bool:
-        return isinstance(try_to_load_from_cache(self.name, shard, revision=self.commit), str)
-
-    def _header(self, shard: str) -> dict[str, FileTensor]:
-        if self.by_ranges and not self._cached(shard):
-            return HubFile(self.name, str(self.commit), shard).tensors()
-        if (path := self.file(shard)) is None:
-            raise ModelError(f"the shard {shard} is missing from {self.name}, though {_INDEX} lists it")
-        return read_header(path)
+        with explained(f"read the adapter {self.adapter.name}"):
+            sizes = self.adapter.saved_vocabularies()
+        return max(sizes - {self.config.get_text_config(decoder=True).vocab_size}, default=None)
 
     @cached_property
     def dtypes(self) -> set[torch.dtype]:
+        """Those that its matrices are stored in."""
         return {tensor.dtype for tensor in self.tensors.values() if len(tensor.shape) > 1}
 
+    @property
+    def attention_options(self) -> dict[str, Any]:
+        """For building the model. transformers would choose SDPA, which leaves out a soft cap on attention."""
+        has_softcap = getattr(self.config.get_text_config(decoder=True), "attn_logit_softcapping", None)
+        return {"attn_implementation": "eager"} if has_softcap else {}
+
     def skeleton(self, dtype: torch.dtype) -> Any:
-        """The model with its parameters on the meta device, and its buffers set up as loading would."""
+        """The model with its parameters on the meta device, and all else set up as loading would."""
         config = copy.deepcopy(self.config)
         for part in (config, config.get_text_config(decoder=True)):
             vars(part).pop("quantization_config", None)
         with BUILDING, explained(f"build {self.name} from its config"), torch.random.fork_rng([]):
+            auto_class = self.auto_class()
             with torch.device("meta"):
-                model = self.auto_class().from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+                model = auto_class.from_config(
+                    config, dtype=dtype, trust_remote_code=self.trust_remote_code, **self.attention_options
+                )
             for module in model.modules():
                 internals.mark_uninitialised(module)
                 for name, buffer in module.named_buffers(recurse=False):
                     fill = torch.nan if buffer.is_floating_point() else 0
                     module._buffers[name] = torch.full_like(buffer, fill, device="cpu")
             model.initialize_weights()
+        model.generation_config = copy.deepcopy(self.generation_config)
         return model.eval()
 
     def auto_class(self) -> Any:
-        kind, remote = type(self.config), getattr(self.config, "auto_map", None) or {}
+        """The `AutoModelFor...` that builds it."""
+        config_class, remote_classes = type(self.config), getattr(self.config, "auto_map", None) or {}
+        is_multimodal = config_class in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if getattr(self.config, "is_encoder_decoder", False):
             return transformers.AutoModelForSeq2SeqLM
-        if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote:
+        if is_multimodal and self.adapter and self.adapter.wraps_multimodal_class:
+            return transformers.AutoModelForImageTextToText
+        if config_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote_classes:
             if any(name.endswith("ForMaskedLM") for name in self.config.architectures or ()):
                 raise ModelError(f"{self.name} is a masked language model, and does not predict the next token")
             return transformers.AutoModelForCausalLM
-        if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        if is_multimodal:
             return transformers.AutoModelForImageTextToText
         raise ModelError(f"{self.name} is a {self.config.model_type} model, which does not generate text")
+
+
+def _expanded(name: str) -> str:
+    """A hub name as it is, or the path of a folder that exists."""
+    if name.startswith((".", "/", "~")) and not Path(name).expanduser().is_dir():
+        raise ModelError(f"there is no model folder at {name}")
+    return str(Path(name).expanduser()) if name.startswith("~") else name
+
+
+def _stamps(folder: str) -> dict[Path, Stamp]:
+    if not Path(folder).is_dir():
+        return {}
+    paths = [path for pattern in _MODEL_FILES for path in Path(folder).glob(pattern) if path.is_file()]
+    return {path: Stamp.of(path.stat()) for path in paths}
+
+
+def _end_tokens(generation_config: Any) -> list[int]:
+    stated = generation_config.eos_token_id
+    return [stated] if isinstance(stated, int) else list(stated or ())

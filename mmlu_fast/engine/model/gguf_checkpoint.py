@@ -5,35 +5,51 @@ from collections import Counter
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import transformers
 from torch import Tensor
 
 from mmlu_fast.engine.model.checkpoint import Checkpoint, explained
 from mmlu_fast.engine.model.gguf_config import ARCHITECTURES, gguf_config
-from mmlu_fast.engine.model.gguf_tokenizer import gguf_tokenizer
+from mmlu_fast.engine.model.gguf_tokenizer import end_of_turn_tokens, gguf_tokenizer
 from mmlu_fast.engine.storage.formats import Format
 from mmlu_fast.engine.storage.ggml import ggml_weight
-from mmlu_fast.engine.storage.quantised import Weight, then
+from mmlu_fast.engine.storage.quantised import Weight, transformed
 from mmlu_fast.engine.storage.stored import FileTensor, LocalFile, Stamp, damaged, read_whole
 from mmlu_fast.errors import ModelError, UsageError, import_extra
 
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_OUTSIDE_LAYERS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _IN_LAYER = {
-    "attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm",
-    "attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj", "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj", "attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm",
-    "ffn_gate": "mlp.gate_proj", "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj", "ffn_gate_inp": "mlp.gate",
-}  # fmt: skip
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+}
 _IN_GEMMA = {
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
+
+
+class _ExpertNames(NamedTuple):
+    qwen: str
+    mixtral: str
+
+
 _EXPERTS = {
-    "ffn_gate_exps": ("gate_proj", "w1"),
-    "ffn_up_exps": ("up_proj", "w3"),
-    "ffn_down_exps": ("down_proj", "w2"),
+    "ffn_gate_exps": _ExpertNames(qwen="mlp.experts.{}.gate_proj", mixtral="block_sparse_moe.experts.{}.w1"),
+    "ffn_up_exps": _ExpertNames(qwen="mlp.experts.{}.up_proj", mixtral="block_sparse_moe.experts.{}.w3"),
+    "ffn_down_exps": _ExpertNames(qwen="mlp.experts.{}.down_proj", mixtral="block_sparse_moe.experts.{}.w2"),
 }
 
 
@@ -45,7 +61,7 @@ class GgufCheckpoint(Checkpoint):
         self.name, self.commit, self.revision, self.trust_remote_code = str(self._paths[0]), None, None, False
         self._stamps = {path: Stamp.of(path.stat()) for path in self._paths}
         self._gguf, self._stored = import_extra("gguf", "gguf"), dict[str, Weight]()
-        self._types: Counter[str] = Counter()  # bytes
+        self._bytes_by_type: Counter[str] = Counter()
         self._metadata, *_ = (self._read(path) for path in self._paths)
         self._architecture = str(self._metadata.get("general.architecture"))
         if self._architecture not in ARCHITECTURES:
@@ -62,41 +78,55 @@ class GgufCheckpoint(Checkpoint):
     def format(self) -> Format:
         number = self._metadata.get("general.file_type")
         stated = next((kind.name for kind in self._gguf.LlamaFileType if kind == number), None)
-        kind = stated.partition("_")[2] if stated else self._types.most_common(1)[0][0]
-        return Format(f"gguf {kind}", None, lambda *_: [], bool(self._types.keys() - {"F32", "F16", "BF16"}))
+        kind = stated.partition("_")[2] if stated else self._bytes_by_type.most_common(1)[0][0]
+        is_quantised = bool(self._bytes_by_type.keys() - {"F32", "F16", "BF16"})
+        # `weights` has the quantised ones already, so there is nothing left to find.
+        return Format(f"gguf {kind}", bits=None, find=lambda *_: [], quantises_activations=is_quantised)
 
     @cached_property
     def tensors(self) -> dict[str, FileTensor]:
-        return {key: part for key, w in self._stored.items() for part in w.parts if isinstance(part, FileTensor)}
+        parts = ((key, part) for key, weight in self._stored.items() for part in weight.parts)
+        return {key: part for key, part in parts if isinstance(part, FileTensor)}
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
+        is_gemma, is_mixtral = self._architecture.startswith("gemma"), self.config.model_type == "mixtral"
+        in_layer = dict(_IN_LAYER)
+        if is_gemma:
+            in_layer |= _IN_GEMMA
+        if is_mixtral:
+            in_layer["ffn_gate_inp"] = "block_sparse_moe.gate"
+
         found: dict[str, Weight] = {}
-        gemma, mixtral = self._architecture.startswith("gemma"), self.config.model_type == "mixtral"
-        names = _IN_LAYER | (_IN_GEMMA if gemma else {"ffn_gate_inp": "block_sparse_moe.gate"} if mixtral else {})
         for key, weight in self._stored.items():
-            *layer, part, leaf = key.removeprefix("blk.").split(".")
-            stem = f"model.layers.{layer[0]}." if layer else ""
-            if gemma and part.endswith("norm"):  # stored with the 1 added that the model adds
-                weight = then(weight, lambda values: values - 1)
+            *layer, part, leaf = key.removeprefix("blk.").split(".")  # blk.7.attn_q.weight, or output.weight
+            prefix, modules = (f"model.layers.{layer[0]}.", in_layer) if layer else ("", _OUTSIDE_LAYERS)
+            if is_gemma and part.endswith("norm"):  # stored with the 1 added that the model adds
+                weight = transformed(weight, lambda values: values - 1)
             if self._architecture == "llama" and part in ("attn_q", "attn_k"):
-                weight = then(weight, partial(_half_against_half, self.config.head_dim), self.config.head_dim)
+                head_size = self.config.head_dim
+                weight = transformed(weight, partial(_undo_rope_permutation, head_size), rows_together=head_size)
             if part in _EXPERTS:
-                block = "block_sparse_moe" if mixtral else "mlp"
-                for i in range(weight.shape[0]):
-                    found[f"{stem}{block}.experts.{i}.{_EXPERTS[part][mixtral]}.{leaf}"] = _one_of(weight, i)
-            elif len(layer) > 1 or part not in (names if layer else _OUTER):
+                module = _EXPERTS[part].mixtral if is_mixtral else _EXPERTS[part].qwen
+                for expert in range(weight.shape[0]):
+                    found[f"{prefix}{module.format(expert)}.{leaf}"] = _one_expert(weight, expert)
+            elif len(layer) > 1 or part not in modules:
                 raise ModelError(f"{self.name} has {key}, which a {self.config.model_type} model would not use")
             else:
-                found[f"{stem}{(names if layer else _OUTER)[part]}.{leaf}"] = weight
+                found[f"{prefix}{modules[part]}.{leaf}"] = weight
         return {key: replace(weight, name=key) for key, weight in found.items()}  # type: ignore[type-var]
 
-    def tokenizer(self) -> Any:
+    @cached_property
+    def generation_config(self) -> Any:
         with explained(f"read the tokenizer of {self.name}"):
-            return gguf_tokenizer(self._metadata, self._paths[0])
+            return transformers.GenerationConfig(eos_token_id=end_of_turn_tokens(self._metadata) or None)
+
+    def tokenizer(self, *, auto_tokenizer: bool = False) -> Any:
+        with explained(f"read the tokenizer of {self.name}"):
+            return gguf_tokenizer(self._metadata, self._paths[0], auto_tokenizer=auto_tokenizer)
 
     def _read(self, path: Path) -> dict[str, Any]:
-        """Notes its tensors, and returns its metadata."""
+        """Record where one file's tensors lie, and return its metadata."""
         file = LocalFile(path, self._stamps[path])
         try:
             reader = self._gguf.GGUFReader(path)
@@ -104,28 +134,29 @@ class GgufCheckpoint(Checkpoint):
             raise damaged(path, error) from None
         if reader.byte_order != "I":
             raise ModelError(f"{path} is for a machine with the other byte order")
-        for t in reader.tensors:
-            shape = tuple(reversed(t.shape.tolist()))
-            self._stored[t.name] = ggml_weight(t.name, t.tensor_type, shape, file, int(t.data_offset))
-            self._types[t.tensor_type.name] += int(t.n_bytes)
+        for tensor in reader.tensors:
+            shape, offset = tuple(reversed(tensor.shape.tolist())), int(tensor.data_offset)
+            self._stored[tensor.name] = ggml_weight(tensor.name, tensor.tensor_type, shape, file, offset)
+            self._bytes_by_type[tensor.tensor_type.name] += int(tensor.n_bytes)
         return {key: field.contents() for key, field in reader.fields.items()}
 
 
 def _split_files(path: Path) -> list[Path]:
+    """All the parts of a model, given any one of them."""
     paths = [path]
     if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name):
         paths = [path.with_name(f"{split[1]}-{i + 1:05}-of-{split[2]}.gguf") for i in range(int(split[2]))]
-    if absent := [own for own in (path, *paths) if not own.is_file()]:
+    if absent := [part for part in (path, *paths) if not part.is_file()]:
         raise ModelError(f"there is no GGUF file at {absent[0]}")
     return paths
 
 
-def _half_against_half(head_size: int, rows: Tensor) -> Tensor:
+def _undo_rope_permutation(head_size: int, rows: Tensor) -> Tensor:
     """llama.cpp rotates neighbouring pairs, and orders a Llama's queries and keys to suit."""
     return rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
-def _one_of(stacked: Any, index: int) -> Weight:
+def _one_expert(stacked: Any, index: int) -> Weight:
     one = stacked.rows(index, index + 1)
     if isinstance(one, FileTensor):
         return replace(one, shape=one.shape[1:])

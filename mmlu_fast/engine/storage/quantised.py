@@ -79,12 +79,14 @@ def stored_by_rows(weight: Weight) -> bool:
     )
 
 
-def then(weight: Weight, change: Callable[[Tensor], Tensor], together: int = 1) -> Quantised:
-    """The weight with a change made to its float32 rows, so many `together`."""
+def transformed(weight: Weight, change: Callable[[Tensor], Tensor], *, rows_together: int = 1) -> Quantised:
+    """The weight with a change made to its float32 rows, which it must see `rows_together` at a time."""
     if not isinstance(weight, Quantised):
         weight = Quantised(weight.name, weight.shape, (weight,), (ROWS,), Tensor.float)
     dequantise, rest = weight.dequantise, weight.shape[1:]
-    return replace(weight, dequantise=lambda *parts: change(dequantise(*parts).reshape(-1, *rest)), together=together)
+    return replace(
+        weight, dequantise=lambda *parts: change(dequantise(*parts).reshape(-1, *rest)), together=rows_together
+    )
 
 
 def fields(words: Tensor, bits: int) -> Tensor:
