@@ -11,7 +11,7 @@ import torch
 from transformers import TrainerCallback
 
 from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
-from mmlu_fast.errors import ResultError, UsageError, check_count
+from mmlu_fast.errors import ModelError, ResultError, UsageError, check_count
 from mmlu_fast.evaluation.ranks import Ranks, launched_ranks
 from mmlu_fast.evaluation.run import run_task
 from mmlu_fast.evaluation.task import Task, TaskOptions
@@ -46,6 +46,7 @@ class MMLUCallback(TrainerCallback):
                 "the first argument is the Trainer: trainer.add_callback(MMLUCallback(trainer, every=500))"
             )
         check_count("every", every)
+        _refuse_sharding(trainer)
         self._trainer, self._every, self._output = trainer, every, None if output is None else Path(output).expanduser()
         self._engine = EngineOptions(pack_tokens=pack_tokens, trust_hooks=trust_hooks)
         task = TaskOptions.of(**{"logprobs": False} | options)
@@ -138,3 +139,14 @@ class MMLUCallback(TrainerCallback):
 
     def _scorer(self, tokenizer: Any) -> LocalScorer:
         return LocalScorer(Engine(ModelHandle(self._trainer.model, tokenizer), self._engine))
+
+
+def _refuse_sharding(trainer: Any) -> None:
+    """The trainer shards the weights only when training starts, so the model itself does not show it yet."""
+    deepspeed = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
+    uses_fsdp = trainer.args.fsdp or trainer.is_fsdp_enabled
+    if uses_fsdp or (deepspeed is not None and deepspeed.zero_stage == 3):
+        raise ModelError(
+            f"{'FSDP' if uses_fsdp else 'DeepSpeed ZeRO-3'} shards the model's weights across processes, so the "
+            "callback cannot score it. Save checkpoints, and run `mmlu-fast sweep` on the trainer's output folder"
+        )

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -55,6 +56,19 @@ def test_logs_every_n_steps_and_leaves_training_alone(tokenizer, tmp_path, monke
 def test_a_mistake_shows_before_training(tokenizer, tmp_path, options):
     with pytest.raises(MMLUFastError, match=r"every|anatomy"):
         MMLUCallback(make_trainer(tokenizer, tmp_path), data="sample", **options)
+
+
+@pytest.mark.parametrize("sharding", ["FSDP by argument", "FSDP by launcher", "ZeRO-3"])
+def test_weights_that_will_be_sharded_are_refused_before_training(tokenizer, tmp_path, sharding):
+    """Neither starts in one process on a CPU, so the trainer is given the state that each leaves in it."""
+    trainer, plugin = make_trainer(tokenizer, tmp_path), SimpleNamespace(zero_stage=2)
+    trainer.accelerator = SimpleNamespace(state=SimpleNamespace(deepspeed_plugin=plugin))
+    MMLUCallback(trainer, 2, **QUESTIONS)
+    trainer.args.fsdp = sharding == "FSDP by argument"
+    trainer.is_fsdp_enabled = sharding == "FSDP by launcher"
+    plugin.zero_stage = 3 if sharding == "ZeRO-3" else 2
+    with pytest.raises(MMLUFastError, match=f"{sharding.split()[0]} shards the model's weights"):
+        MMLUCallback(trainer, 2, **QUESTIONS)
 
 
 def test_the_start_and_the_end_are_scored_and_saved(tokenizer, tmp_path):
