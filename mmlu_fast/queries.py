@@ -94,6 +94,7 @@ class Answer(NamedTuple):
     tokens: Sequence[int] = ()  # of the prompt and of the generation, where they are counted one by one
     shortened: bool = False  # a server was asked a shorter prompt
     greedy: Sequence[bool] = ()  # where it is wanted: whether every token is the model's own first choice
+    filtered: bool = False  # a server's content filter refused the prompt or withheld the reply
 
 
 NO_LIMIT = 2**31 - 1  # a `max_length` where only the server knows its own
@@ -116,6 +117,7 @@ class PromptSet:
     wanted: Wanted
     first_token_only: bool = False  # of each continuation
     stop: Sequence[str] = ()  # texts that end a generation
+    thinking_off: bool = False  # whatever applies the chat template is to keep the model from thinking first
 
 
 class Stopping(NamedTuple):

@@ -28,6 +28,7 @@ def question_rows(result: Record) -> list[dict[str, Any]]:
         row |= {"text": question.text, "answer": question.answer, "prediction": question.prediction}
         optional: dict[str, Any] = {"prediction_norm": question.prediction_norm, "generation": question.generation}
         optional |= {"kl": question.kl, "top_agrees": question.top_agrees, "cut_off": question.cut_off}
+        optional |= {"filtered": question.filtered}
         row |= {name: value for name, value in optional.items() if value is not None}
         for name, values in (
             ("choice", question.choices),

@@ -224,5 +224,6 @@ def findings_record(result: Record) -> dict[str, Any]:
         "robustness": robustness and asdict(robustness),
         "divergence": divergence_record(result.divergence),
         "estimate": result.estimate and asdict(result.estimate),
-        **{name: getattr(result, name) for name in ("unanswered", "cut_off", "missing_letters")},
+        **{name: getattr(result, name) for name in ("unanswered", "cut_off", "missing_letters", "filtered")},
+        "cut_questions": result.stats.cut_questions or 0,
     }

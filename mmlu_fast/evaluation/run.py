@@ -97,6 +97,7 @@ def run_task(
                 prompt_tokens=facts.tokens or 0,
                 generated_tokens=sum(own[1] for own in counts) if counts else None,
                 shortened_prompts=facts.shortened,
+                cut_questions=facts.cut_questions or None,
                 seconds=time.perf_counter() - started,
             ),
             versions=dict(library_versions()),

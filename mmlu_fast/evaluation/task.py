@@ -122,7 +122,14 @@ class Task:
         logprobs = self.settings.logprobs or reader.scores_choices
         wanted = Wanted(room, logprobs=logprobs, states=has_reference, new_tokens=new_tokens)
         stop = () if chat else tuple(definition.stop or ())  # in a chat the turn ends by itself
-        self.prompts = PromptSet(self._groups, len(self.items), wanted, first_step, stop)
+        self.prompts = PromptSet(
+            self._groups,
+            len(self.items),
+            wanted,
+            first_token_only=first_step,
+            stop=stop,
+            thinking_off=bool(chat and chat.thinking_off),
+        )
 
     def announce(self) -> None:
         # They keep their numbers among the items all the same, as in the journals of release fe309a1.
@@ -169,6 +176,7 @@ class Task:
             turns = [answers[number] for number in numbers]
             read = [self.protocol.read(question, answer) for answer in turns]
             probs, logprobs = turns[0].probs, turns[0].logprobs
+            read[0]["filtered"] = turns[0].filtered or None
             if turns[0].divergence:
                 read[0]["kl"], read[0]["top_agrees"] = turns[0].divergence
                 if math.isnan(read[0]["kl"]):

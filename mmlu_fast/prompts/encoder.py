@@ -36,6 +36,22 @@ class QueryEncoder:
             found[i] = prompt, query._replace(shortened=True)
         return found
 
+    def cuts_question(self, prompt: Prompt, query: Query, max_length: int) -> bool:
+        """Whether the cut to `max_length` goes past the header and the shots, into the question itself."""
+        cut = query.fed_tokens(self.encoder_decoder) - max_length
+        if cut <= len(query.beginning):
+            return False
+        if prompt.is_messages:
+            call = json.loads(prompt.text)
+            last_question = max(i for i, message in enumerate(call["conversation"]) if message["role"] == "user")
+            call["conversation"] = call["conversation"][last_question:]
+            question_tokens = len(self._conversation(**call)) - 2  # less the BOS and the mark of the user's turn
+        else:
+            # After a new line, since some tokenizers mark the start of a text.
+            question_tokens = len(self._alone("\n" + prompt.ending.rstrip())) - len(self._alone("\n"))
+            question_tokens += len(self.tokens.closing_ids) if self.encoder_decoder else 0
+        return len(query.context) - cut < question_tokens
+
     def encode(self, prompts: Sequence[Prompt]) -> list[Query]:
         if prompts[0].is_messages:
             return list(map(self._from_messages, prompts))

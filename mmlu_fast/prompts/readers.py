@@ -34,6 +34,15 @@ class Reader:
 
     def review(self, results: Sequence[QuestionResult]) -> None:
         """Warn if the score may not mean what it seems to."""
+        answered = [q for q in results if not q.filtered]
+        if filtered := len(results) - len(answered):
+            warn(
+                f"the server's content filter refused {filtered:,} of {len(results):,} questions, which count as wrong"
+            )
+        if answered:
+            self._review(answered)
+
+    def _review(self, results: Sequence[QuestionResult]) -> None:
         tied = sum(q.prediction is not None and max(q.probs or ()) - min(q.probs or ()) < 1e-6 for q in results)
         if tied > len(results) / 2:
             warn(
@@ -52,8 +61,8 @@ class LikeliestLabel(Reader):
         )
         return picked | {"missing": missing}
 
-    def review(self, results: Sequence[QuestionResult]) -> None:
-        super().review(results)
+    def _review(self, results: Sequence[QuestionResult]) -> None:
+        super()._review(results)
         if lacking := [q for q in results if q.missing]:
             blank = sum(q.prediction is None for q in lacking)
             warn(
@@ -65,7 +74,8 @@ class LikeliestLabel(Reader):
         if results[0].logprobs and mass < _LITTLE_MASS:
             warn(
                 f"the letters hold almost none of the probability ({mass:.2%} on average), so the model is "
-                'not answering in this format. More shots, chat=True or protocol="continuation" may suit it'
+                'not answering in this format. More shots, chat=True or protocol="continuation" may suit it, '
+                'or protocol="cot" if it reasons first'
             )
 
 
@@ -85,7 +95,7 @@ class NamedLabel(Reader):
         prediction = None if answer.cut_off else named_label(answer.generation or "", *form)
         return {"prediction": prediction, "generation": answer.generation, "cut_off": answer.cut_off}
 
-    def review(self, results: Sequence[QuestionResult]) -> None:
+    def _review(self, results: Sequence[QuestionResult]) -> None:
         if cut := sum(bool(q.cut_off) for q in results):
             warn(f"{cut:,} of {len(results):,} answers were cut off, and count as wrong. Raise max_new_tokens")
         if blank := sum(q.prediction is None and not q.cut_off for q in results):
@@ -99,7 +109,7 @@ class NearestChoice(Reader):
         prediction = nearest_choice(answer.generation or "", question.choices)
         return {"prediction": prediction, "generation": answer.generation}
 
-    def review(self, results: Sequence[QuestionResult]) -> None:
+    def _review(self, results: Sequence[QuestionResult]) -> None:
         if blank := sum(q.prediction is None for q in results):
             warn(f"{blank:,} of {len(results):,} generated answers are empty or name no choice, and count as wrong")
 

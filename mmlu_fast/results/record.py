@@ -32,6 +32,7 @@ class QuestionResult:
     top_agrees: bool | None = None  # whether the two have the same top token there
     cut_off: bool | None = None  # `cot`: the text was stopped by its limit, and counts as wrong
     missing: tuple[int, ...] | None = None  # choices whose letters were not among a server's top tokens
+    filtered: bool | None = None  # True where a server's content filter refused it, which leaves it unanswered
 
     @property
     def correct(self) -> bool:
@@ -145,6 +146,7 @@ class Stats:
     streamed: bool = False
     shortened_prompts: int = 0
     generated_tokens: int | None = None  # in all its attempts, where they are counted
+    cut_questions: int | None = None  # the shortened prompts that lost part of the question itself, if any did
 
 
 @dataclass(frozen=True, repr=False)
@@ -230,15 +232,22 @@ class Record:
     @property
     def missing_letters(self) -> int:
         """How many were not among a server's top tokens."""
-        return sum(len(q.missing or ()) for q in self.questions)
+        return sum(len(q.missing or ()) for q in self.questions if not q.filtered)
+
+    @property
+    def filtered(self) -> int:
+        """How many of the unanswered were refused by a server's content filter."""
+        return sum(bool(q.filtered) for q in self.questions)
 
     @property
     def gaps(self) -> str:
-        """Those three counts in words, as far as there are any."""
+        """Those counts and the questions that were cut, in words, as far as there are any."""
         counts = {
             "with no answer, counted as wrong": self.unanswered,
+            "of those refused by the server's content filter": self.filtered,
             "cut off, counted as wrong": self.cut_off,
             "letters not among the server's top tokens": self.missing_letters,
+            "prompts lost part of the question itself to the length limit": self.stats.cut_questions,
         }
         return "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
 

@@ -44,8 +44,11 @@ class TokenisedPrompts:
     def _groups(self, fingerprint: bool) -> Iterator[list[Query]]:
         wanted, encoder_decoder = self.prompts.wanted, self.encoder.encoder_decoder
         everything: list[Query] = []
+        cut_questions: set[str] = set()
         for prompts in self.prompts.groups():
-            queries = [query for _, query in tokenised(self.encoder, prompts, self.prompts)]
+            pairs = tokenised(self.encoder, prompts, self.prompts)
+            queries = [query for _, query in pairs]
+            cut_questions |= {p.label for p, q in pairs if self.encoder.cuts_question(p, q, wanted.max_length)}
             for query in {query.continuations: query for query in reversed(queries)}.values():
                 query.check_lengths(wanted.max_length)
             self._engine.handle.check_ids(queries)
@@ -56,7 +59,7 @@ class TokenisedPrompts:
         in_order = sorted(everything, key=attrgetter("number"))
         decoder_start = self._engine.handle.decoder_start
         digest = tokens_fingerprint(in_order, wanted, decoder_start=decoder_start) if fingerprint else None
-        self._facts = PromptFacts(tokens, len(shortened), digest, spanning_warnings(in_order))
+        self._facts = PromptFacts(tokens, len(shortened), digest, spanning_warnings(in_order), len(cut_questions))
 
 
 class LocalScorer:

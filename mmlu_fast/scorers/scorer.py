@@ -14,6 +14,7 @@ class PromptFacts(NamedTuple):
     shortened: int  # labels whose prompts lost shots or tokens
     fingerprint: str | None  # of the tokens, if it was asked for
     warnings: Sequence[str] = ()
+    cut_questions: int = 0  # labels whose prompts lost part of the question itself
 
 
 class Submission(Protocol):

@@ -21,7 +21,7 @@ class Mock(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.models, self.bodies, self.headers, self.faults = ["toy"], [], [], []
-        self.owner = "vllm"
+        self.owner, self.listing_headers = "vllm", []
         self.rule = lambda handler, body: False
         self.top = lambda text, space: {space + k: v for k, v in logprobs_for(text).items()} | {"\n": -0.9}
         self.write = lambda text: {"content": "It is plain.\nAnswer: B"}
@@ -50,6 +50,7 @@ class Mock(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.listing_headers.append(self.headers)
         found = {"object": "list", "data": [{"id": name, "owned_by": self.server.owner} for name in self.server.models]}
         self.send(200, found) if self.path == "/v1/models" else self.refuse(404, "Not Found")
 

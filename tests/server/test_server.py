@@ -18,14 +18,6 @@ ONE = QUICK | {"subjects": ["anatomy"], "limit": 1}
 KEY = "sk-very-secret"
 
 
-@pytest.fixture
-def mock(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    server = Mock()
-    yield server
-    server.close()
-
-
 def expected_logprobs(protocol="lm-eval", shots=2, limit=4):
     data, own = load_questions("sample", subjects=QUICK["subjects"], limit=limit), PROTOCOLS[protocol]
     prompts = [own.prompt(q, list(map(own.turn, data.examples[q.subject][:shots]))) for q in data.questions]
@@ -57,7 +49,7 @@ def test_llama_cpp_gets_one_question_of_each_subject_at_a_time(mock):
 
 def test_chat_sends_messages(mock):
     protocol = {"header": "On {{ subject }}.", "question": "{{ question }}", "assistant_start": "It is"}
-    mock.top = lambda *_: {" A": -3.0, " B": -1.0, " C": -2.0, "ĠD": -4.0, "A": -0.5}
+    mock.top = lambda *_: {" A": -3.0, " B": -1.0, " C": -2.0, "ĠD": -4.0, "a": -0.5}
     settings = {"chat": True, "system_prompt": "Be {{ brief }}.", "chat_template_args": {"enable_thinking": False}}
     result = evaluate(mock.url, protocol=protocol, **ONE | settings | {"shots": 1})
     (body,), data = mock.bodies, load_questions("sample")
@@ -76,7 +68,11 @@ def test_chat_sends_messages(mock):
 
 @pytest.mark.parametrize(
     ("most", "complaint"),
-    [(20, "Requested sample logprobs of {}, which is greater than max allowed: 20"), (5, "Invalid value for logprobs")],
+    [
+        (20, "Requested sample logprobs of {}, which is greater than max allowed: 20"),
+        (5, "Invalid value for logprobs"),
+        (20, "top_logprobs must be between 0 and 20"),
+    ],
 )
 def test_the_servers_limit_on_top_tokens_is_learnt_once(mock, most, complaint):
     mock.rule = lambda own, body: body["logprobs"] > most and own.refuse(400, complaint.format(body["logprobs"]))
@@ -197,7 +193,7 @@ def test_a_reasoning_api_gets_the_arguments_that_it_takes(mock):
 
 
 def test_the_key_is_sent_but_never_saved_or_printed(mock, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY + "\n")
+    monkeypatch.setenv("MMLU_FAST_API_KEY", KEY + "\n")
     command = ["run", mock.url, "--data", "sample", "--limit", "1", "--concurrency", "2"]
     assert main([*command, "--json", "--output", str(tmp_path)]) == 0
     mock.rule = lambda own, _: own.refuse(401, f"Incorrect API key: {own.headers['Authorization']}")
@@ -254,7 +250,8 @@ def test_the_model_is_the_only_one_listed_or_is_named(mock):
 @pytest.mark.parametrize(
     "arguments",
     [{"url": "localhost/v1"}, {"url": f"http://me:{KEY}@host/v1"}, {"url": f"http://host/v1?key={KEY}"}]
-    + [{"url": "http://host/v1"} | own for own in ({"concurrency": 0}, {"timeout": 0}, {"api_key": f"{KEY}\nx"})],
+    + [{"url": "http://host/v1"} | own for own in ({"concurrency": 0}, {"timeout": 0}, {"api_key": f"{KEY}\nx"})]
+    + [{"url": "http://host/v1", "proxy": f"me:{KEY}@proxy"}, {"url": "https://host\\.api.openai.com/v1"}],
 )
 def test_a_bad_address_is_refused_without_quoting_it(arguments):
     with pytest.raises(UsageError) as refusal:

@@ -1,115 +1,156 @@
-"""One prompt, from its request to its Answer. What a server's refusals show of its limits is kept for the next."""
+"""One prompt, from its request to its Answer, with the checks that the reply is of this model and this prompt."""
 
-import json
-import re
-from typing import Any
+from functools import partial
 
 from mmlu_fast.errors import ServerError
+from mmlu_fast.prompts.thinking import opens_thinking
 from mmlu_fast.queries import Answer, Prompt, PromptSet
 from mmlu_fast.scorers.server.connection import Connection, Refusal
-from mmlu_fast.scorers.server.replies import Reply, letters_answer, read_reply
+from mmlu_fast.scorers.server.dialect import Body, Dialect, is_about_length, is_about_top_tokens
+from mmlu_fast.scorers.server.letters import is_letter, letters_answer, overwritten_letters
+from mmlu_fast.scorers.server.replies import Reply, read_reply
+from mmlu_fast.scorers.server.truncation import TruncationCheck
 
-_TOPS = (100, 20, 5)  # the paper's; the most that vLLM and OpenAI's chat give; that of OpenAI's completions
-_TOO_LONG = re.compile(r"context.(length|size|window)|max\w*.(model|allowed|input).len|too long|too large", re.I)
 _TO_COT = 'Have it write its answers instead, with protocol="cot" and chat=True (--protocol cot --chat)'
+_THINKS = f"the model starts by thinking, and the server does not turn that off, so no letter can be read. {_TO_COT}"
 
 
 class Asker:
     def __init__(self, connection: Connection, model: str, prompts: PromptSet) -> None:
-        self._connection, self._model, self._prompts = connection, model, prompts
-        self._top, self._limit_name = _TOPS[0], "max_tokens"
-        self.greedy = True
-        self.gave_logprobs = False
+        self._connection, self._prompts = connection, prompts
+        self._dialect = Dialect(model, prompts)
+        self._truncation = TruncationCheck(self._count_tokens)
+        self._answering_model: str | None = None  # as the first reply names it
+        self._gave_logprobs = False
+        self._answers_at_once = False  # a letter has been the likeliest token
         self.computed_tokens = 0
 
+    @property
+    def greedy(self) -> bool:
+        return self._dialect.greedy
+
     async def ask(self, prompt: Prompt) -> Answer:
-        shortened, longest = False, self._prompts.wanted.max_length
+        try:
+            asked, reply = await self._fitted_reply(prompt)
+            answer = await self._answer(asked, reply)
+        except Refusal as refusal:
+            raise ServerError(self._explained(prompt, refusal)) from None
+        except ServerError as error:
+            raise ServerError(f"{prompt.label}: {error}") from None
+        return answer._replace(tokens=(reply.prompt_tokens, reply.new_tokens), shortened=asked is not prompt)
+
+    async def _fitted_reply(self, prompt: Prompt) -> tuple[Prompt, Reply]:
+        """The longest form of the prompt that fits both the server and the protocol, and the reply to it."""
+        max_length = self._prompts.wanted.max_length
         while True:
             try:
-                reply = await self._reply(prompt)
-                if reply.prompt_tokens <= longest or not prompt.shorter:
-                    break
+                reply = await self._checked_reply(prompt)
             except Refusal as refusal:
-                if not (too_long := bool(_TOO_LONG.search(refusal.reason))) or not prompt.shorter:
-                    raise ServerError(self._explained(prompt, refusal, too_long)) from None
-            except ServerError as error:
-                raise ServerError(f"{prompt.label}: {error}") from None
-            prompt, shortened = prompt.shorter(), True
-        if reply.prompt_tokens > longest:
-            raise ServerError(
-                f"{prompt.label} has {reply.prompt_tokens:,} tokens, over the protocol's {longest:,}, and cannot be "
-                "cut without a tokenizer. Use a protocol with no limit of its own, or run the model locally"
-            )
-        return self._answer(prompt, reply)._replace(tokens=(reply.prompt_tokens, reply.new_tokens), shortened=shortened)
-
-    def _answer(self, prompt: Prompt, reply: Reply) -> Answer:
-        if not prompt.continuations:
-            return Answer(prompt.number, None, None, reply.text, cut_off=reply.cut_off)
-        # A first token that ends the text, or is part of a character, may come with none.
-        if len(reply.top or ()) < 2 and not (self.gave_logprobs and (reply.top or not reply.text.strip("\ufffd"))):
-            raise ServerError(f"the server gives no top log-probabilities for {prompt.label}. {_TO_COT}")
-        self.gave_logprobs, space = True, "" if prompt.is_messages else _last_spaces(prompt.text)
-        return letters_answer(prompt.number, reply.top or {}, [space + text for text in prompt.continuations])
-
-    async def _reply(self, prompt: Prompt) -> Reply:
-        while True:
-            body = self._body(prompt)
-            try:
-                path = "/chat/completions" if prompt.is_messages else "/completions"
-                reply = await self._connection.request(path, body, read_reply)
-            except Refusal as refusal:
-                if refusal.status not in (400, 403, 422) or not self._adapt(body, refusal.reason):
+                if not (is_about_length(refusal.reason) and prompt.shorter):
                     raise
             else:
-                self.computed_tokens += max(0, reply.prompt_tokens - reply.cached_tokens)
+                if reply.prompt_tokens <= max_length:
+                    return prompt, reply
+                if not prompt.shorter:
+                    raise ServerError(
+                        f"it has {reply.prompt_tokens:,} tokens, over the protocol's {max_length:,}, and cannot be cut "
+                        "without a tokenizer. Use a protocol with no limit of its own, or run the model locally"
+                    )
+            prompt = prompt.shorter()
+
+    async def _checked_reply(self, prompt: Prompt) -> Reply:
+        had_no_effort = self._dialect.sends_no_effort
+        reply = await self._reply(prompt)
+        if reply.from_ollama and not prompt.is_messages:
+            raise ServerError(
+                "this is Ollama, whose /v1/completions puts the prompt through the chat template, so the score would "
+                "not be the plain protocol's. Pass chat=True (--chat), or give the GGUF file itself as the model"
+            )
+        if self._prompts.thinking_off and self._thinks(prompt, reply):
+            if had_no_effort:
+                raise ServerError(_THINKS)
+            self._dialect.sends_no_effort = True
+            return await self._checked_reply(prompt)
+        if await self._truncation.was_cut(self._dialect.body(prompt), reply.prompt_tokens):
+            raise ServerError(
+                f"the server cut the prompt: it counts {reply.prompt_tokens:,} tokens with or without the first words. "
+                "Give the server a longer context (for Ollama, OLLAMA_CONTEXT_LENGTH), or use fewer shots"
+            )
+        return reply
+
+    def _thinks(self, prompt: Prompt, reply: Reply) -> bool:
+        likeliest = max(reply.top, key=lambda token: token.logprob, default=None)
+        if likeliest and is_letter(likeliest, prompt.continuations):
+            self._answers_at_once = True
+        if self._answers_at_once or reply.filtered:
+            return False
+        if likeliest is None:  # Ollama holds back a tag and its log-probabilities until it has seen what follows
+            return reply.has_reasoning or (reply.from_ollama and not reply.text)
+        return reply.has_reasoning or opens_thinking(likeliest.text)
+
+    async def _answer(self, prompt: Prompt, reply: Reply) -> Answer:
+        labels = prompt.continuations
+        if not labels:
+            return Answer(prompt.number, None, None, reply.text, cut_off=reply.cut_off, filtered=reply.filtered)
+        if reply.filtered:
+            return letters_answer(prompt.number, (), labels)._replace(filtered=True)
+        # A first token that ends the text, or is part of a character, may come with none.
+        may_lack_them = self._gave_logprobs and (reply.top or not reply.text.strip("\ufffd"))
+        if len(reply.top) < 2 and not may_lack_them:
+            on_chat = "" if prompt.is_messages else " Its chat endpoint may, as TGI's does: try chat=True (--chat)."
+            raise ServerError(f"the server gives no top log-probabilities.{on_chat} {_TO_COT}")
+        self._gave_logprobs = True
+        overwritten = await overwritten_letters(reply, labels, ask_for_top=partial(self._reply, prompt))
+        return letters_answer(prompt.number, [*reply.top, *overwritten], labels)
+
+    async def _reply(self, prompt: Prompt, top_count: int | None = None) -> Reply:
+        make_body = partial(self._dialect.body, prompt, top_count=top_count)
+        while True:
+            body = make_body()
+            try:
+                reply = await self._send(body)
+            except Refusal as refusal:
+                if "reasoning_effort" in body and "reasoning" in refusal.reason:
+                    raise ServerError(_THINKS) from None
+                may_adapt = refusal.status in (400, 403, 422)
+                # Another request's refusal may have taught the same already.
+                if not (may_adapt and (make_body() != body or self._dialect.adapt(body, refusal.reason))):
+                    raise
+            else:
+                self._dialect.was_accepted |= not reply.filtered
                 return reply
 
-    def _body(self, prompt: Prompt) -> dict[str, Any]:
-        body: dict[str, Any] = {"model": self._model, self._limit_name: self._prompts.wanted.new_tokens or 1}
-        body |= {"temperature": 0} if self.greedy else {}
-        body |= {"stop": list(self._prompts.stop)} if self._prompts.stop else {}
-        if not prompt.is_messages:
-            scored = {"prompt": prompt.text.rstrip(" "), "logprobs": self._top}  # a token takes the space before it
-            return body | (scored if prompt.continuations else {"prompt": prompt.text})
-        switches = json.loads(prompt.text)
-        body["messages"] = switches.pop("conversation")
-        if not switches.pop("add_generation_prompt", False):
-            body |= {"add_generation_prompt": False, "continue_final_message": switches.pop("continue_final_message")}
-        body |= {"chat_template_kwargs": switches} if switches else {}
-        return body | ({"logprobs": True, "top_logprobs": self._top} if prompt.continuations else {})
+    async def _count_tokens(self, body: Body) -> int:
+        return (await self._send(self._dialect.one_token(body))).prompt_tokens
 
-    def _adapt(self, body: dict[str, Any], reason: str) -> bool:
-        """Whether the refusal shows how to ask otherwise."""
-        asked = body.get("top_logprobs") or body.get("logprobs")
-        if asked and "logprob" in reason.lower():
-            stated = [n for n in map(int, re.findall(r"\b\d{1,3}\b", reason)) if 2 <= n < asked]
-            if fewer := stated or [n for n in _TOPS if n < asked]:
-                self._top = min(self._top, max(fewer))
-            return bool(fewer)
-        if "max_tokens" in body and "max_completion_tokens" in reason and not _TOO_LONG.search(reason):
-            self._limit_name = "max_completion_tokens"
-        elif "temperature" in body and "temperature" in reason:
-            self.greedy = False
-        else:
-            return False
-        return True
-
-    def _explained(self, prompt: Prompt, refusal: Refusal, too_long: bool) -> str:
-        if too_long:
-            fewer = (
-                "a lower max_new_tokens" if self._prompts.wanted.new_tokens else 'protocol="original", which drops some'
+    async def _send(self, body: Body) -> Reply:
+        path = "/chat/completions" if "messages" in body else "/completions"
+        try:
+            reply = await self._connection.request(path, body, read_reply)
+        except Refusal as refusal:
+            if not refusal.by_content_filter:
+                raise
+            return Reply(filtered=True)
+        self.computed_tokens += max(0, reply.prompt_tokens - reply.cached_tokens)
+        self._answering_model = self._answering_model or reply.model
+        if reply.model and reply.model != self._answering_model:
+            raise ServerError(
+                f"the server's model changed during the run, from {self._answering_model!r:.100} to "
+                f"{reply.model!r:.100}. Name one that stays the same, with Server(url, model) or --served-model"
             )
+        return reply
+
+    def _explained(self, prompt: Prompt, refusal: Refusal) -> str:
+        if is_about_length(refusal.reason):
+            generates = self._prompts.wanted.new_tokens
+            fewer = "a lower max_new_tokens" if generates else 'protocol="original", which drops some'
             return (
                 f"{prompt.label} is too long for the server, and cannot be cut without a tokenizer: {refusal}. "
                 f"Give the server a longer context, or use fewer shots, or {fewer}"
             )
-        if prompt.continuations and "logprob" in refusal.reason.lower():
+        if prompt.continuations and is_about_top_tokens(refusal.reason):
             return f"the server gives no log-probabilities: {refusal}. {_TO_COT}"
         if refusal.status in (404, 405, 501):
             other = "chat=False" if prompt.is_messages else "chat=True (--chat)"
             return f"{refusal}. Check that the URL ends in /v1, and the model's name; or try {other}"
         return f"{prompt.label}: {refusal}"
-
-
-def _last_spaces(text: str) -> str:
-    return text[len(text.rstrip(" ")) :]

@@ -81,21 +81,13 @@ class ServerRun:
     def answers(self, share: Share, progress: ProgressSink | None) -> Answers:
         prompts = [prompt for prompt in self._submission.prompts if prompt.number not in share.done]
         prompts = prompts[len(prompts) * share.rank // share.ranks : len(prompts) * (share.rank + 1) // share.ranks]
-        held: list[Answer] | None = None if share.done else []  # until one shows that the letters can be read
         with connected(self._server) as connection:
             self._asker, done = Asker(connection, self._model, self._submission.asked), 0
-            for answers in self._exchange(connection, prompts):
+            batches = self._exchange(connection, prompts)
+            for answers in batches if share.done else _once_a_letter_is_read(batches):
                 done += len(answers)
                 if progress:
                     progress.show(done, len(prompts), "prompts")
-                if held is not None:
-                    held += answers
-                    answers, held = (held, None) if any(map(_has_a_letter, held)) else ([], held)
-                if held and len(held) >= min(_PATIENCE, len(prompts)):
-                    raise ServerError(
-                        f"no letter is among the server's top tokens for any of the first {len(held)} questions. The "
-                        'model may think first, or a label may be several tokens. Try protocol="cot" with chat=True'
-                    )
                 yield answers
         if not self._asker.greedy:
             warn("the server refuses a temperature of 0, so its answers are sampled and will differ between runs")
@@ -113,16 +105,16 @@ class ServerRun:
         groups = deque(map(_in_order, grouped(prompts, lambda prompt: prompt.beginning).values()))
         waiting: deque[list[Prompt]] = deque()  # of each, only the first may be sent
         running: dict[Future[Answer], list[Prompt]] = {}  # with the prompts that wait for each
-        most = 1  # until the first answer has shown what the server accepts
+        max_running = 1  # until the first answer has shown what the server accepts
         while groups or waiting or running:
-            while len(running) < most and (waiting or (groups and (in_turn or not any(running.values())))):
+            while len(running) < max_running and (waiting or (groups and (in_turn or not any(running.values())))):
                 first, *others = (waiting or groups).popleft()
                 running[connection.start(self._asker.ask, first)] = others
             finished = wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done
             yield [future.result() for future in finished if not future.exception()]
             for future in finished:
                 future.result()  # an error is raised once the answers that came with it are saved
-                others, most = running.pop(future), self._server.concurrency
+                others, max_running = running.pop(future), self._server.concurrency
                 in_one_lane = in_turn and others and len(others[0].beginning) > _SHORT_BEGINNING
                 waiting += [others] if in_one_lane else [[prompt] for prompt in others]
 
@@ -131,6 +123,25 @@ def _in_order(prompts: list[Prompt]) -> list[Prompt]:
     """The longest first, so that one that is too long shows early; then those that go on alike together."""
     longest = max(prompts, key=lambda prompt: len(prompt.ending))
     return sorted(prompts, key=lambda prompt: (prompt is not longest, prompt.ending))
+
+
+def _once_a_letter_is_read(batches: Iterator[list[Answer]]) -> Iterator[list[Answer]]:
+    """The same answers, but those with no letter are held back until another shows that letters can be read."""
+    held: list[Answer] = []
+    for answers in batches:
+        if any(map(_has_a_letter, answers)):
+            yield held + answers
+            yield from batches
+            return
+        yield [answer for answer in answers if answer.filtered]
+        held += [answer for answer in answers if not answer.filtered]
+        if len(held) >= _PATIENCE:
+            break
+    if held:
+        raise ServerError(
+            f"no letter is among the server's top tokens for any of the first {len(held)} questions. The "
+            'model may think first, or a label may be several tokens. Try protocol="cot" with chat=True'
+        )
 
 
 def _has_a_letter(answer: Answer) -> bool:
