@@ -99,7 +99,14 @@ class LocalRun:
             return self._generated(share, progress)
         answers = self._run.score(share, progress)
         if self.reference:
-            return with_divergence(answers, self.reference, lambda: self._run.projection, self._scorer.engine.device)
+            engine = self._scorer.engine
+            return with_divergence(
+                answers,
+                self.reference,
+                model_head=lambda: self._run.projection,
+                token_count=engine.handle.token_count,
+                device=engine.device,
+            )
         return self._with_states_that_fit(answers) if wanted.states else answers
 
     def stats(self) -> Stats:

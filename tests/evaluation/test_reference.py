@@ -18,6 +18,7 @@ from mmlu_fast.errors import ModelError, ResultError, UsageError
 from mmlu_fast.prompts.protocols import PROTOCOLS
 from mmlu_fast.results.journal import Journal
 from tests.engine.families import FAMILIES
+from tests.engine.test_streaming import streamed
 from tests.gguf_files import write_gguf
 from tests.tiny import QUICK, make_model, make_tokenizer, saved
 
@@ -210,9 +211,21 @@ def test_a_sweep_computes_the_reference_once(llama, tokenizer, tmp_path, loads, 
         assert_kl(result, llama, models[result.model.name], tokenizer, shots=result.settings.shots)
 
 
+@pytest.mark.parametrize("sizes", [(704, 768), (768, 700)])
+def test_heads_padded_to_different_sizes_are_compared_on_the_tokenizers_tokens(llama, tokenizer, tmp_path, sizes):
+    models = llama, nudged(llama)
+    folders = []
+    for model, size in zip(map(copy.deepcopy, models), sizes, strict=True):
+        model.resize_token_embeddings(size, mean_resizing=False)
+        folders.append(saved(model, tokenizer, tmp_path / str(size)))
+    assert_kl(evaluate(folders[1], reference=folders[0], **QUICK), *models, tokenizer)
+    assert_kl(streamed(folders[1], reference=folders[0]), *models, tokenizer)
+
+
 def test_other_vocabularies_are_refused_before_any_work(llama, llama_folder, tokenizer, tmp_path, loads):
+    larger = saved(make_model("llama", vocab_size=710), make_tokenizer(size=710), tmp_path / "larger")
     with pytest.raises(ModelError, match="vocabularies have 700 and 710 tokens"):
-        evaluate(llama_folder, reference=make_model("llama", vocab_size=710), **QUICK)
+        evaluate(llama_folder, reference=larger, **QUICK)
     with pytest.raises(ModelError, match=r"differ in \d+ tokens; 4 is '!' and "):
         evaluate(llama_folder, reference=saved(llama, make_tokenizer("pieces"), tmp_path), **QUICK)
     with pytest.raises(ModelError, match=r"the reference: .*absent"):
