@@ -38,6 +38,10 @@ def plan_memory(engine: Engine, *, longest: int, path: str, from_config: bool = 
         return engine.source.why_not_streamed(engine.user_hooks, from_config=from_config)
 
     size, loading_bytes = _resident_size(engine, from_config=from_config)
+    if checkpoint and checkpoint.adapter and not engine.is_resident:
+        # peft reads the adapter's file whole, and then copies it into the model.
+        adapter_bytes = checkpoint.adapter.nbytes(engine.dtype)
+        size, loading_bytes = replace(size, weights=size.weights + adapter_bytes), max(loading_bytes, adapter_bytes)
     allowed = allowance(budget, held=size.weights if engine.is_resident else engine.kept_quantised_bytes)
     least_resident = None
     if engine.is_resident or checkpoint:

@@ -14,9 +14,10 @@ from mmlu_fast import evaluate
 from mmlu_fast.engine import ModelHandle
 from mmlu_fast.engine.layers.fused import FusedLayer
 from mmlu_fast.engine.model import handle
+from mmlu_fast.engine.runtime.sizes import parse_size
 from mmlu_fast.errors import ModelError
 from tests.engine.families import FAMILIES, rope
-from tests.engine.test_streaming import CPU, streamed
+from tests.engine.test_streaming import CPU, least_budget, streamed
 from tests.tiny import assert_scores, edit_config, make_model, own_logprobs, saved
 
 both = pytest.mark.parametrize("run", [lambda folder: evaluate(folder, **CPU), streamed], ids=["resident", "streamed"])
@@ -293,6 +294,21 @@ def test_an_adapter_of_the_image_and_text_class(tokenizer, tmp_path, run):
     whole = make_model("qwen3_5", sizes={}, auto=auto.__name__, text_config=text, vision_config=vision)
     model = lora_on(auto.from_pretrained(saved(whole, tokenizer, tmp_path / "base")), target_modules=["down_proj"])
     assert_scores(run(saved(model, tokenizer, tmp_path / "adapter")), own_logprobs(model, tokenizer), 5e-4)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"modules_to_save": ["embed_tokens", "lm_head"]}, {"r": 1024, "target_modules": "all-linear"}]
+)
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
+def test_an_adapters_weights_count_against_the_budget(tokenizer, tmp_path, settings):
+    base = saved(make_model("llama", vocab_size=2**14, tie_word_embeddings=True), tokenizer, tmp_path / "base")
+    model = lora_on(transformers.AutoModelForCausalLM.from_pretrained(base), **settings)
+    folder = saved(model, tokenizer, tmp_path / "adapter")
+    least = least_budget(folder)
+    assert parse_size(least, "max_memory") > (folder / "adapter_model.safetensors").stat().st_size
+    result = evaluate(folder, max_memory=least, **CPU)
+    assert result.stats.streamed or parse_size(least, "max_memory") > sum(p.nbytes for p in model.parameters())
+    assert_scores(result, own_logprobs(model, tokenizer))
 
 
 def test_a_loaded_models_revision_is_found_for_its_tokenizer(tokenizer, tmp_path, monkeypatch):

@@ -24,20 +24,18 @@ from mmlu_fast.engine.storage.stored import HostTensor
 
 
 class WeightSource:
-    """A checkpoint, or with none, the caller's own model in host memory."""
+    """A checkpoint, or with none, the caller's model in host memory. `structure` is that model or a skeleton."""
 
     def __init__(self, structure: LanguageModel, checkpoint: Checkpoint | None, device: torch.device) -> None:
         self._structure, self._checkpoint, self._device = structure, checkpoint, device
 
     def skeleton(self) -> tuple[LanguageModel, Mapping[str, WeightSpec]]:
-        """A new one to stream into, with how each of its parameters is made."""
+        """A new skeleton to stream into, and how each of its parameters is made."""
         if checkpoint := self._checkpoint:
             model = LanguageModel(checkpoint.skeleton(self._structure.dtype), self._device)
-            return (
-                adapted_skeleton(model, self._specs, adapter)
-                if (adapter := checkpoint.adapter)
-                else (model, self._specs)
-            )
+            if checkpoint.adapter:
+                return adapted_skeleton(model, self._specs, checkpoint.adapter)
+            return model, self._specs
         # A copy of the structure is streamed into, so that the caller's model is never touched.
         base = self._structure.base
         blanks = {id(p): nn.Parameter(p.detach().to("meta"), requires_grad=False) for p in base.parameters()}
@@ -45,43 +43,57 @@ class WeightSource:
 
     @cached_property
     def sizes(self) -> tuple[Footprint, StoredSize]:
-        """From the shards' headers."""
-        adapted = self._checkpoint and self._checkpoint.adapter
-        model, specs = self.skeleton() if adapted else (self._structure, self._specs)
-        parts, sizes, seen = streamed_parts(model, specs), {}, set()
+        """The model's size in memory and in its files, from the shards' headers."""
+        adapter = self._checkpoint.adapter if self._checkpoint else None
+        model, specs = self.skeleton() if adapter else (self._structure, self._specs)
+        parts = streamed_parts(model, specs)
+        stored_bytes, counted = {}, set()
         for name in parts.parameters:
             sources = specs[name].sources if name in specs else ()
-            sizes[name] = 0 if id(sources) in seen else sum(source.weight.nbytes for source in sources)
-            seen.add(id(sources))
-        packed = [s.weight for spec in specs.values() for s in spec.sources if isinstance(s.weight, Quantised)]
-        stored = StoredSize.of(parts, sizes, bool(packed))
-        at_once = max((weight.step * math.prod(weight.shape[1:]) for weight in packed), default=0)
-        return Footprint.of(model, parts), replace(stored, largest=stored.largest + at_once * DEQUANTISE_BYTES * 2 // 3)
+            is_tied = id(sources) in counted
+            stored_bytes[name] = 0 if is_tied else sum(source.weight.nbytes for source in sources)
+            counted.add(id(sources))
+
+        weights = (source.weight for spec in specs.values() for source in spec.sources)
+        quantised = [weight for weight in weights if isinstance(weight, Quantised)]
+        stored = StoredSize.of(parts, stored_bytes, bool(quantised))
+        # Rows that cannot be dequantised apart may need more than the plan's work space.
+        values_at_once = max((weight.step * math.prod(weight.shape[1:]) for weight in quantised), default=0)
+        stored = replace(stored, largest=stored.largest + values_at_once * DEQUANTISE_BYTES * 2 // 3)
+
+        footprint = Footprint.of(model, parts)
+        if adapter and self._device.type == "cpu":  # it waits in host memory, which is then the device's
+            footprint = replace(footprint, small=footprint.small + adapter.nbytes(model.dtype))
+        return footprint, stored
 
     @cached_property
     def estimated_sizes(self) -> tuple[Footprint, StoredSize]:
-        """With no download. Without the files, every matrix of a layer counts as quantised; in MXFP4, its experts."""
+        """`sizes` with no download. Every matrix of a layer counts as quantised; in MXFP4, only its experts."""
         model, checkpoint = self._structure, self._checkpoint
         if not checkpoint or (checkpoint.is_at_hand and not checkpoint.needs_its_library):
             return self.sizes
-        parts, seen = StreamedParts(model), set()
-        stated = checkpoint and checkpoint.format
-        plain = (checkpoint and checkpoint.stated_dtype) or model.dtype
-        narrowed = {name for layer in parts.experts for names in layer.values() for name in names}
-        narrowed |= set() if stated and stated.name == "mxfp4" else {name for layer in parts.layers for name in layer}
-        sizes = {}
-        for name, p in parts.parameters.items():
-            bits = stated and name in narrowed and p.ndim > 1 and not name.endswith("bias") and stated.bits
-            sizes[name] = 0 if id(p) in seen else p.numel() * (bits or 8 * plain.itemsize) / 8
-            seen.add(id(p))
-        return Footprint.of(model, parts), StoredSize.of(parts, sizes, bool(stated))
+        parts, stated = StreamedParts(model), checkpoint.format
+        quantised = {name for layer in parts.experts for names in layer.values() for name in names}
+        if not (stated and stated.name == "mxfp4"):
+            quantised |= {name for layer in parts.layers for name in layer}
+        plain_bits = 8 * (checkpoint.stated_dtype or model.dtype).itemsize
+        quantised_bits = stated.bits if stated and stated.bits else plain_bits
+
+        stored_bytes, counted = {}, set()
+        for name, parameter in parts.parameters.items():
+            is_quantised = name in quantised and parameter.ndim > 1 and not name.endswith("bias")
+            bits = quantised_bits if is_quantised else plain_bits
+            stored_bytes[name] = 0 if id(parameter) in counted else parameter.numel() * bits / 8
+            counted.add(id(parameter))
+        return Footprint.of(model, parts), StoredSize.of(parts, stored_bytes, bool(stated))
 
     def why_not_streamed(self, user_hooks: Sequence[UserHook], *, from_config: bool) -> str | None:
+        """The reason that this model cannot be streamed, if any. With `from_config`, no weight file is fetched."""
         model, checkpoint = self._structure, self._checkpoint
         if not model.blocks:
             return "it has no single list of layers"
         inner = {None, *model.base.modules()} - {model.base, model.base.get_output_embeddings()}
-        if outer := [code for code in user_hooks if code.module not in inner]:
+        if outer := [hook for hook in user_hooks if hook.module not in inner]:
             return f"it has {outer[0].description}, and a streamed head has no logits to give that"
         if checkpoint is None:
             if model.adapter_reads_prompt:

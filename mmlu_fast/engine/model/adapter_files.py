@@ -59,7 +59,7 @@ class Adapter:
         return {shape[0] for name, shape in self.shapes.items() if _EMBEDDING_OR_HEAD.search(name)}
 
     def nbytes(self, dtype: torch.dtype) -> int:
-        """Of its tensors, in a model of that dtype. peft upcasts all but whole modules to float32."""
+        """The most that its tensors take in a model of that dtype. peft upcasts LoRA's matrices to float32."""
         return sum(
             math.prod(shape) * (dtype.itemsize if _EMBEDDING_OR_HEAD.search(name) else torch.float32.itemsize)
             for name, shape in self.shapes.items()
