@@ -60,7 +60,7 @@ def load_whole(
         raise ModelError(f"{checkpoint.name} can be loaded only by transformers, which needs its files; allow download")
     else:
         if checkpoint.tensors and not checkpoint.quantisation:
-            with suppress(Failure):  # transformers' own report says much the same, but only once it has read them all
+            with suppress(Failure):  # transformers reports much the same, but only after reading every weight
                 checkpoint_specs(skeleton, checkpoint.weights)
         model = _with_transformers(checkpoint, skeleton, quiet=quiet)
         if checkpoint.quantisation:

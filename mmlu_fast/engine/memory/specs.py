@@ -1,6 +1,6 @@
 """How each of a model's parameters is made from a checkpoint's tensors.
 
-transformers renames keys and stacks experts as it loads, so its own conversions are applied here.
+transformers renames keys and stacks experts as it loads, so the same conversions are applied here.
 """
 
 import re
@@ -19,7 +19,7 @@ from mmlu_fast.engine.storage.quantised import Weight, stored_by_rows
 from mmlu_fast.engine.storage.stored import FileTensor
 from mmlu_fast.errors import ModelError
 
-# Tables that older checkpoints stored and models now compute, and the scales that a server narrows activations by.
+# Tables that older checkpoints stored and models now compute, and the scales that a server quantises activations by.
 _NO_WEIGHT = re.compile(
     r"(inv_freq|position_ids|(cos|sin)_cached|masked_bias|causal_mask|(attn|attention)\.bias|_extra_state"
     r"|\.(input|output|activation|kv|k|v|q|prob)_(scale|global_scale|scale_ub|zero_point))$"
@@ -33,6 +33,8 @@ class Source(NamedTuple):
 
 @dataclass
 class WeightSpec:
+    """The stored weights that make one parameter, or several through one of transformers' converters."""
+
     name: str  # the first parameter that it makes
     dtype: torch.dtype
     converter: Any = None
@@ -41,9 +43,11 @@ class WeightSpec:
 
     @property
     def by_rows(self) -> bool:
+        """Whether any one row of the parameter can be read by itself."""
         return self.converter is None and stored_by_rows(self.sources[0].weight)
 
     def make(self, model: Any, read: Callable[[Weight, torch.dtype], Tensor]) -> dict[str, Tensor]:
+        """The parameters by name. `read` gives a stored weight in a dtype."""
         if self.converter is None:
             return {self.renamed.get(self.name, self.name): read(self.sources[0].weight, self.dtype)}
         parts: Any = [(s.weight.name, s.pattern, partial(read, s.weight, self.dtype)) for s in self.sources]
@@ -51,16 +55,16 @@ class WeightSpec:
         return {self.renamed.get(name, name): tensor for name, tensor in made.items()}
 
     def by_expert(self, count: int) -> list["WeightSpec"]:
-        """The same for each expert, as a stack of one. They are stored either one by one, or already stacked."""
+        """A spec for each of `count` experts, as a stack of one. They are stored one by one, or already stacked."""
         roles: dict[str | None, list[Source]] = {}
         for source in self.sources:
             roles.setdefault(source.pattern, []).append(source)
-        for pattern, own in roles.items():
-            if len(own) != count:
-                if len(own) > 1 or own[0].weight.shape[0] != count or not stored_by_rows(own[0].weight):
+        for pattern, sources in roles.items():
+            if len(sources) != count:
+                if len(sources) > 1 or sources[0].weight.shape[0] != count or not stored_by_rows(sources[0].weight):
                     raise ModelError(f"{_described(self)} is not stored in a way that lets one expert be read alone")
-                roles[pattern] = [Source(own[0].weight.rows(e, e + 1), pattern) for e in range(count)]
-        return [replace(self, sources=list(own)) for own in zip(*roles.values(), strict=True)]
+                roles[pattern] = [Source(sources[0].weight.rows(e, e + 1), pattern) for e in range(count)]
+        return [replace(self, sources=list(sources)) for sources in zip(*roles.values(), strict=True)]
 
     def require_shape(self, model: Any, shape: torch.Size) -> None:
         if (made := _shapes(model, self)[self.name]) != shape:
@@ -68,21 +72,25 @@ class WeightSpec:
 
 
 def direct_specs(tensors: Mapping[str, Any]) -> dict[str, WeightSpec]:
-    return {name: WeightSpec(name, tensor.dtype, sources=[Source(tensor)]) for name, tensor in tensors.items()}
+    """Specs for tensors that already have their parameters' names and shapes."""
+    return {
+        name: WeightSpec(name=name, dtype=tensor.dtype, sources=[Source(tensor)]) for name, tensor in tensors.items()
+    }
 
 
 def checkpoint_specs(language_model: LanguageModel, weights: Mapping[str, Weight]) -> dict[str, WeightSpec]:
-    """By parameter name. From the headers alone, every shape is checked, and that no tensor is left over."""
+    """The specs by parameter name. Every shape is checked from the headers, and that no tensor is left over."""
     model = language_model.base
-    expected, is_wide = model.state_dict(), internals.kept_in_float32(model)
+    expected, stays_float32 = model.state_dict(), internals.kept_in_float32(model)
     found: dict[str, WeightSpec] = {}
     unused = {}
     for key, (name, converter, pattern) in internals.conversions(model, list(weights)).items():
         if name in expected:
-            stored, dtype = weights[key], torch.float32 if is_wide(name) else expected[name].dtype
+            stored, dtype = weights[key], torch.float32 if stays_float32(name) else expected[name].dtype
             if isinstance(stored, FileTensor) and dtype.is_floating_point and not stored.dtype.is_floating_point:
                 raise ModelError(f"{key} holds integers, and the config does not say how they were quantised")
-            found.setdefault(name, WeightSpec(name, dtype, converter)).sources.append(Source(stored, pattern))
+            spec = found.setdefault(name, WeightSpec(name=name, dtype=dtype, converter=converter))
+            spec.sources.append(Source(weight=stored, pattern=pattern))
         elif not internals.known_to_be_spare(model, key):
             unused[name] = weights[key]
     require_none_matters(language_model, unused)
@@ -95,28 +103,28 @@ def checkpoint_specs(language_model: LanguageModel, weights: Mapping[str, Weight
                     f"{_described(spec)} has shape {list(shape)}, but the config calls for {list(expected[name].shape)}"
                 )
             specs[name] = spec
-    # A checkpoint's own head wins over a config that says that it is tied.
+    # A head in the checkpoint wins over a config that says that it is tied.
     for pair in getattr(model, "all_tied_weights_keys", {}).items():
         for name, twin in (pair, pair[::-1]):
             if name not in specs and twin in specs:
-                specs[name] = WeightSpec(name, specs[twin].dtype, specs[twin].converter, specs[twin].sources)
+                specs[name] = replace(specs[twin], name=name)
     return specs
 
 
 def require_none_matters(model: LanguageModel, unused: Mapping[str, Weight | None]) -> None:
-    """A tensor that nothing takes matters if it is in a layer, or beside the weights of a module that runs.
+    """Raise if a tensor that the model does not use is in a layer, or beside the weights of a module that runs.
 
-    A branch that the model lacks altogether does not: a vision tower, a value head, layers that predict further ahead.
+    A branch that the model lacks altogether is harmless: a vision tower, a value head, multi-token prediction layers.
     """
     modules = dict(model.base.named_modules(remove_duplicate=False))
     stack = next((f"{name}." for name, module in modules.items() if module is model.layers), None)
-    ahead = getattr(model.text_config, "num_nextn_predict_layers", None)
+    prediction_layers = getattr(model.text_config, "num_nextn_predict_layers", None)
 
     def matters(name: str) -> bool:
         if name.endswith(".bias") and (stored := unused[name]) and _is_zero(stored):
             return False  # GPTQ's tools store such a bias for a layer that has none
         if stack and (layer := re.match(rf"{re.escape(stack)}(\d+)\.", name)):
-            return not ahead or int(layer[1]) < len(model.layers or ())
+            return not prediction_layers or int(layer[1]) < len(model.layers or ())
         owner = modules.get(name.rpartition(".")[0])
         return owner is not None and next(owner.parameters(recurse=False), None) is not None
 
@@ -129,7 +137,7 @@ def require_none_matters(model: LanguageModel, unused: Mapping[str, Weight | Non
 
 
 def _is_zero(stored: Weight) -> bool:
-    reader = Reader(torch.device("cpu"), 2**16, 2**20)
+    reader = Reader(torch.device("cpu"), chunk_bytes=2**16, dequantise_bytes=2**20)
     return not reader.read(stored, torch.float32).any()
 
 

@@ -20,22 +20,17 @@ class BareConfig(PreTrainedConfig):
 
 
 class BareModel(PreTrainedModel):
-    """Nothing is known of its inside, so it runs as its owner would run it: a whole prompt at a time."""
+    """Nothing is known of the module's structure, so it is given one whole prompt at a time."""
 
     config_class = BareConfig
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(BareConfig())
         self.module, self.training = module, module.training
-        holders = [module, *(getattr(module, name, None) for name in ("config", "args", "params"))]
-        stated = (
-            own.get(key) if isinstance(own, Mapping) else getattr(own, key, None) for own in holders for key in _LENGTHS
-        )
-        self.config.max_position_embeddings = next((n for n in stated if type(n) is int and n > 0), None)
+        self.config.max_position_embeddings = _stated_context_length(module)
         self.config.num_hidden_layers, self.config.hidden_size, self.config.num_attention_heads = 0, 1, 1
         like = next((x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()), torch.zeros(()))
-        takes: Any = {} if isinstance(module, torch.jit.ScriptModule) else inspect.signature(module.forward).parameters
-        self._keyword = "input_ids" in takes and takes["input_ids"].kind != inspect.Parameter.POSITIONAL_ONLY
+        self._takes_keyword = _takes_input_ids_by_keyword(module)
         self.config.vocab_size = self._vocabulary_size(like.device)
         stand_in = torch.zeros((self.config.vocab_size, 1), dtype=like.dtype, device=like.device)
         self._unregistered = [nn.Embedding.from_pretrained(stand_in)]  # tells the device, dtype and vocabulary
@@ -53,7 +48,7 @@ class BareModel(PreTrainedModel):
     def forward(self, input_ids: Tensor, **_: Any) -> CausalLMOutput:
         name, length = type(self.module).__name__, input_ids.shape[1]
         try:
-            output = self.module(input_ids=input_ids) if self._keyword else self.module(input_ids)
+            output = self.module(input_ids=input_ids) if self._takes_keyword else self.module(input_ids)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -77,3 +72,19 @@ class BareModel(PreTrainedModel):
         finally:
             for module, mode in modes.items():
                 module.training = mode
+
+
+def _stated_context_length(module: nn.Module) -> int | None:
+    for holder in (module, *(getattr(module, name, None) for name in ("config", "args", "params"))):
+        for key in _LENGTHS:
+            length = holder.get(key) if isinstance(holder, Mapping) else getattr(holder, key, None)
+            if type(length) is int and length > 0:
+                return length
+    return None
+
+
+def _takes_input_ids_by_keyword(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):  # its forward has no signature
+        return False
+    parameter = inspect.signature(module.forward).parameters.get("input_ids")
+    return parameter is not None and parameter.kind != inspect.Parameter.POSITIONAL_ONLY

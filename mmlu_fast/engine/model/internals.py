@@ -1,4 +1,4 @@
-"""The only module that uses transformers' private names. Should one go, it costs a feature and not every run."""
+"""The only module that uses transformers' private names. A rename there costs one feature, not every run."""
 
 import copy
 import importlib
@@ -21,7 +21,7 @@ def attention_name(config: Any) -> str | None:
 
 
 def implementations(config: Any) -> tuple[str | None, str | None]:
-    """Of attention and of experts, which a config's own dictionary leaves out."""
+    """The implementations of attention and of experts, which `config.to_dict()` leaves out."""
     return attention_name(config), getattr(config, "_experts_implementation", None)
 
 
@@ -56,7 +56,7 @@ def is_stateful(model: Any) -> bool:
 
 
 def are_gated_experts(module: Any) -> bool:
-    """Whether each expert is down(act_fn(gate(x)) * up(x)), stacked as transformers' own grouped products expect."""
+    """Whether each expert is down(act_fn(gate(x)) * up(x)), stacked as transformers' grouped matmuls expect."""
     usual = getattr(sys.modules.get("transformers.integrations.moe"), "_default_apply_gate", False)
     flags = [getattr(module, name, None) for name in ("has_gate", "is_transposed")]
     joined = getattr(module, "is_concatenated", True) and not getattr(module, "_is_expert_parallel", False)
@@ -91,20 +91,23 @@ def loaded_commit(config: Any) -> str | None:
 
 
 def mark_uninitialised(module: nn.Module) -> None:
+    """Make `initialize_weights` visit the module again."""
     vars(module).pop("_is_hf_initialized", None)
 
 
 def kept_in_float32(model: Any) -> Callable[[str], bool]:
-    """Whether a parameter, by name, stays wide when the model is loaded in its dtype."""
+    """Whether a parameter, by name, stays in float32 when the model is loaded in its dtype."""
     globs = model._get_dtype_plan(model.dtype) if hasattr(model, "_get_dtype_plan") else ()
     return lambda name: any(re.search(glob.replace("*", ".*"), name) for glob in globs)
 
 
 def known_to_be_spare(model: Any, key: str) -> bool:
+    """Whether the model's class lists this checkpoint key as one to ignore."""
     return any(re.search(pattern, key) for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
 
 
 def optional_file(source: str, name: str, revision: str | None) -> Path | None:
+    """The path of a file in a folder or hub repository, downloaded if need be. None if there is no such file."""
     try:
         path = cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False)
     except OSError as error:
@@ -123,7 +126,7 @@ class Conversion(NamedTuple):
 
 
 def conversions(model: Any, keys: list[str]) -> dict[str, Conversion]:
-    """By key, in the order in which experts are stacked."""
+    """The conversion of each of a checkpoint's keys, in the order in which experts are stacked."""
     expected, found = model.state_dict(), {}
     try:
         from transformers import core_model_loading as loading
@@ -138,7 +141,7 @@ def conversions(model: Any, keys: list[str]) -> dict[str, Conversion]:
             plain, _ = loading.rename_source_key(key, [], [], model.base_model_prefix, expected)
             if name not in expected and plain in expected:
                 name, pattern = plain, None
-            found[key] = Conversion(name, by_pattern.get(pattern), pattern)
+            found[key] = Conversion(name=name, converter=by_pattern.get(pattern), pattern=pattern)
     except (ImportError, AttributeError, TypeError) as error:
         raise Failure(
             f"this version of transformers converts weights in a way that mmlu_fast does not know ({error})"

@@ -7,20 +7,20 @@ from torch import nn
 
 
 def real_precision(model: nn.Module, dtype: torch.dtype) -> torch.dtype:
-    """The coarsest of `dtype` and what each kind of projection with weights of its own kind is seen to use."""
-    kinds = {
+    """The coarsest of `dtype` and the dtypes that the model's quantised linear layers are seen to compute in."""
+    one_of_each_kind = {
         (type(m), type(m._parameters.get("weight")), vars(m).get("compute_dtype")): m
         for m in model.modules()
         if isinstance(vars(m).get("in_features"), int)
         and next(m.children(), None) is None
         and not (type(m) is nn.Linear and type(m._parameters.get("weight")) is nn.Parameter)
     }
-    found = [_input_precision(module, dtype) for module in kinds.values()]
+    found = [_input_precision(module, dtype) for module in one_of_each_kind.values()]
     return max([dtype, *found], key=lambda kind: torch.finfo(kind).eps)
 
 
 def _input_precision(module: Any, dtype: torch.dtype) -> torch.dtype:
-    """Inputs of 1 and -1 are moved by a quarter of a last place. A layer that rounds them gives the same bits."""
+    """Inputs of 1 and -1 are moved by a quarter of an ulp. A layer that downcasts them gives the same bits."""
     held = next(iter([*module.parameters(), *module.buffers()]), None)
     if held is None or held.is_meta:
         return dtype

@@ -11,7 +11,7 @@ from mmlu_fast.engine.storage.formats import format_of, quantisation_of
 
 
 def why_unshared(model: LanguageModel, longest: int) -> str | None:
-    """Why no part of a prompt can be computed apart from the rest."""
+    """Why a prefix cannot be computed once and shared between prompts, or None if it can."""
     if model.encoder_decoder:
         return "it is an encoder-decoder"
     if model.adapter_reads_prompt:
@@ -22,7 +22,7 @@ def why_unshared(model: LanguageModel, longest: int) -> str | None:
 
 
 def why_no_tree(model: LanguageModel, *, follows_state: bool) -> str | None:
-    """With `follows_state`, our own blocks stand in for all its recurrent ones."""
+    """Why it cannot run on the token tree, or None. With `follows_state`, our kernels replace its recurrences."""
     if model.layers is None:
         return "it has no single list of layers"
     stated = internals.is_stateful(model.base) or "linear_attention" in (
@@ -38,7 +38,7 @@ def why_no_tree(model: LanguageModel, *, follows_state: bool) -> str | None:
 
 
 def quantisation_name(model: LanguageModel) -> str | None:
-    """Of a loaded model: as its config states it, or else the class of its weights."""
+    """A loaded model's quantised format: as its config states it, or else the class of its weights."""
     if stated := format_of(quantisation_of(model.config)):
         return stated.name
     kinds: set[type] = {type(p) for block in model.blocks for p in block.parameters()} - {nn.Parameter}
@@ -47,7 +47,7 @@ def quantisation_name(model: LanguageModel) -> str | None:
 
 
 def held_bytes(model: nn.Module) -> int:
-    """Of all that it would save, scales included. A tied weight counts once."""
+    """The bytes of its state dict, scales included. A tied weight counts once."""
 
     def size(tensor: Any) -> int:
         if hasattr(tensor, "__tensor_flatten__"):  # a quantised tensor made of plain ones
@@ -61,7 +61,7 @@ def held_bytes(model: nn.Module) -> int:
 def batch_dependence(model: nn.Module) -> str | None:
     """A warning, if quantisation makes a prompt's score depend on the prompts beside it."""
     for module in model.modules():
-        if cause := _cause(module):
+        if cause := _batch_wide_scaling(module):
             return (
                 f"this model's quantisation ({cause}) scales activations by the whole batch, so a score "
                 "depends slightly on the prompts that run beside it, here and in any other tool"
@@ -69,7 +69,7 @@ def batch_dependence(model: nn.Module) -> str | None:
     return None
 
 
-def _cause(module: Any) -> str | None:
+def _batch_wide_scaling(module: Any) -> str | None:
     if type(module).__name__ == "Linear8bitLt" and module.state.threshold > 0:
         return "LLM.int8"
     torchao = getattr(

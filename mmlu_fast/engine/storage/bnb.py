@@ -19,29 +19,44 @@ STATE = ".quant_state.bitsandbytes__"
 
 
 def bnb_weights(tensors: Mapping[str, FileTensor], _: Mapping[str, Any]) -> list[Quantised]:
+    """Each weight's shape and block size are in a tensor of JSON text beside it."""
     weights = []
     for tensor, text in read_whole(tensor for key, tensor in tensors.items() if STATE in key).items():
-        state, key = json.loads(text.numpy().tobytes()), tensor.name.partition(STATE)[0]
-        suffixes = ["", ".absmax", ".quant_map", *[".nested_absmax", ".nested_quant_map"] * ("nested_offset" in state)]
-        codes, *others = beside(tensors, tensor.name, key, suffixes)
-        shape, codes = tuple(state["shape"]), replace(codes, shape=(codes.nbytes,), dtype=torch.uint8)
-        count, columns, block = math.prod(shape), math.prod(shape[1:]), state["blocksize"]
-        require_shapes({codes: (-(-count // 2),), others[0]: (-(-count // block),)})
-        sizes = (2, block, None, block * state.get("nested_blocksize", 1), None)[: len(suffixes)]
-        cuts = tuple(Cut(0, Fraction(columns, size)) if size else None for size in sizes)
-        weights.append(Quantised(key, shape, (codes, *others), cuts, partial(_dequantise, state, columns)))
+        state, name = json.loads(text.numpy().tobytes()), tensor.name.partition(STATE)[0]
+        shape, block_size = tuple(state["shape"]), state["blocksize"]
+        count, columns = math.prod(shape), math.prod(shape[1:])
+        # By suffix, how many values share an entry; None for a table that every row needs.
+        values_per_entry = {"": 2, ".absmax": block_size, ".quant_map": None}
+        if "nested_offset" in state:
+            values_per_entry |= {".nested_absmax": block_size * state["nested_blocksize"], ".nested_quant_map": None}
+        codes, scales, *tables = beside(tensors, tensor.name, name, list(values_per_entry))
+        codes = replace(codes, shape=(codes.nbytes,), dtype=torch.uint8)
+        require_shapes({codes: (-(-count // 2),), scales: (-(-count // block_size),)})
+        weights.append(
+            Quantised(
+                name=name,
+                shape=shape,
+                parts=(codes, scales, *tables),
+                cuts=tuple(
+                    Cut(per_row=Fraction(columns, size)) if size else None for size in values_per_entry.values()
+                ),
+                dequantise=partial(_dequantise, state=state, columns=columns),
+            )
+        )
     return weights
 
 
 def _dequantise(
-    state: Mapping[str, Any], columns: int, pairs: Tensor, scales: Tensor, table: Tensor, *nested: Tensor
+    codes: Tensor, scales: Tensor, table: Tensor, *nested: Tensor, state: Mapping[str, Any], columns: int
 ) -> Tensor:
-    pairs, scales = pairs.flatten(), scales.flatten()
+    codes, scales = codes.flatten(), scales.flatten()
     if nested:
-        scales = _in_blocks(looked_up(nested[1], scales), nested[0], state["nested_blocksize"]) + state["nested_offset"]
-    values = looked_up(table.float(), torch.stack([pairs >> 4, pairs & 15], -1).flatten())
-    return _in_blocks(values, scales, state["blocksize"])[: len(values) // columns * columns]
+        nested_scales, nested_table = nested
+        scales = _scaled_by_block(looked_up(nested_table, scales), nested_scales, state["nested_blocksize"])
+        scales = scales + state["nested_offset"]
+    values = looked_up(table.float(), torch.stack([codes >> 4, codes & 15], -1).flatten())
+    return _scaled_by_block(values, scales, state["blocksize"])[: len(values) // columns * columns]
 
 
-def _in_blocks(values: Tensor, scales: Tensor, size: int) -> Tensor:
-    return values.mul_(scales.repeat_interleave(size)[: len(values)])
+def _scaled_by_block(values: Tensor, scales: Tensor, block_size: int) -> Tensor:
+    return values.mul_(scales.repeat_interleave(block_size)[: len(values)])

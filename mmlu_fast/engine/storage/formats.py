@@ -16,75 +16,100 @@ Finder = Callable[[Mapping[str, FileTensor], Mapping[str, Any]], list[Quantised]
 
 class Format(NamedTuple):
     name: str
-    bits: float | None  # about, for each weight of a layer and with the scales
-    find: Finder | None  # None where only its own library can load it
-    quantises_activations: bool = False  # a server would
+    bits: float | None  # roughly, for each weight of a layer, scales included
+    find: Finder | None  # None where only its maker's library can load it
+    quantises_activations: bool = False  # on a server; we never do
     refusal: str | None = None  # why neither we nor transformers may load it
 
 
 _OTHER_LAYOUTS = {"gptq_p", "marlin", "bitblas", "gemv", "gemv_fast", "llm-awq"}
-FP8 = Format("fp8", 8.01, fp8_weights, True)
+FP8 = Format("fp8", bits=8.01, find=fp8_weights, quantises_activations=True)
 
 
 def quantisation_of(config: Any) -> dict[str, Any]:
-    """A multimodal model may state it for its text side alone."""
-    own, of_text = (getattr(c, "quantization_config", None) for c in (config, config.get_text_config(decoder=True)))
-    found = own or of_text or {}
+    """A model's quantization_config, which a multimodal model may state for its text side alone."""
+    text_config = config.get_text_config(decoder=True)
+    found = getattr(config, "quantization_config", None) or getattr(text_config, "quantization_config", None) or {}
     return found if isinstance(found, dict) else found.to_dict()
 
 
 def method_of(config: Mapping[str, Any]) -> str:
-    """bitsandbytes' early configs name none, and nor do MLX's."""
-    early = config.get("load_in_4bit") or config.get("load_in_8bit")
-    return _plain(config.get("quant_method", "bitsandbytes" if early else "one with no quant_method"))
+    """Its quant_method. bitsandbytes' early configs name none, and nor do MLX's."""
+    is_bitsandbytes = config.get("load_in_4bit") or config.get("load_in_8bit")
+    return _plain(config.get("quant_method", "bitsandbytes" if is_bitsandbytes else "one with no quant_method"))
 
 
 def format_of(config: Mapping[str, Any]) -> Format | None:
+    """The format that a quantization_config describes, or None if that is empty."""
     if not config:
         return None
-    method, bits, group = method_of(config), config.get("bits"), config.get("group_size") or -1
+    method = method_of(config)
     if method in ("fp8", "fbgemm_fp8"):
         return FP8
     if method == "mxfp4":
-        return Format("mxfp4", 4.25, mxfp4_weights)
+        return Format("mxfp4", bits=4.25, find=mxfp4_weights)
     if method in ("gptq", "awq"):
-        find = (gptq_weights if method == "gptq" else awq_weights) if _is_usual_layout(method, config) else None
-        refusal = "is rotated at run time, which only gptqmodel's own loader does" if config.get("rotation") else None
-        size = bits and bits + (16 + bits) / group * (group > 0)
-        return Format(f"{method} {bits}-bit", size, find, bool(config.get("activation")), refusal)
+        return _gptq_or_awq_format(method, config)
     if method == "bitsandbytes":
         if not config.get("load_in_4bit"):
-            return Format("bitsandbytes int8", 8.01, None)
-        size = 4.13 if config.get("bnb_4bit_use_double_quant") else 4.5
-        return Format(f"bitsandbytes {config.get('bnb_4bit_quant_type', 'fp4')}", size, bnb_weights)
+            return Format("bitsandbytes int8", bits=8.01, find=None)
+        bits = 4.13 if config.get("bnb_4bit_use_double_quant") else 4.5
+        return Format(f"bitsandbytes {config.get('bnb_4bit_quant_type', 'fp4')}", bits=bits, find=bnb_weights)
     if method == "compressed-tensors":
-        groups = compressed.schemes(config)
-        weights = [group["weights"] for group in groups if group.get("weights")]
-        kinds = "+".join(dict.fromkeys(f"{_plain(own.get('type', 'int'))}{own['num_bits']}" for own in weights))
-        sizes = [own["num_bits"] + (16 / max(own["group_size"], 32) if own.get("group_size") else 0) for own in weights]
-        narrows = any(group.get("input_activations") for group in groups) or bool(config.get("kv_cache_scheme"))
-        find = compressed.compressed_weights if compressed.is_readable(config) else None
-        return Format(f"{method} {kinds}".strip(), max(sizes, default=None), find, narrows)
-    return Format(method, bits or config.get("nbits"), None)
+        return _compressed_tensors_format(config)
+    return Format(method, bits=config.get("bits") or config.get("nbits"), find=None)
 
 
 def find_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> dict[str, Weight]:
-    """By the names that the same model would have unquantised. FP8 needs no config to be recognised."""
+    """The weights, by the names that the same model would have unquantised. FP8 needs no config to be recognised."""
     find = (format_of(config) or FP8).find
-    packed = find(tensors, config) if find else []
-    taken = {part.name for weight in packed for part in weight.parts}
-    notes = {key for key in tensors if packed and (STATE in key or key.endswith(".weight_shape"))}
-    rest: dict[str, Weight] = {key: tensor for key, tensor in tensors.items() if key not in taken and key not in notes}
-    return rest | {weight.name: weight for weight in packed}
+    quantised = find(tensors, config) if find else []
+    taken = {part.name for weight in quantised for part in weight.parts}
+    if quantised:  # these tensors only describe a weight
+        taken |= {key for key in tensors if STATE in key or key.endswith(".weight_shape")}
+    plain: dict[str, Weight] = {key: tensor for key, tensor in tensors.items() if key not in taken}
+    return plain | {weight.name: weight for weight in quantised}
+
+
+def _gptq_or_awq_format(method: str, config: Mapping[str, Any]) -> Format:
+    code_bits, group_size = config.get("bits"), config.get("group_size") or -1
+    bits = code_bits
+    if code_bits and group_size > 0:  # each group has a 16-bit scale and a zero
+        bits = code_bits + (16 + code_bits) / group_size
+    find = gptq_weights if method == "gptq" else awq_weights
+    return Format(
+        f"{method} {code_bits}-bit",
+        bits=bits,
+        find=find if _is_usual_layout(method, config) else None,
+        quantises_activations=bool(config.get("activation")),
+        refusal="is rotated at run time, which only gptqmodel's own loader does" if config.get("rotation") else None,
+    )
+
+
+def _compressed_tensors_format(config: Mapping[str, Any]) -> Format:
+    groups = compressed.schemes(config)
+    names, bits = [], []
+    for scheme in (group["weights"] for group in groups if group.get("weights")):
+        names.append(f"{_plain(scheme.get('type', 'int'))}{scheme['num_bits']}")
+        scale_bits = 16 / max(scheme["group_size"], 32) if scheme.get("group_size") else 0
+        bits.append(scheme["num_bits"] + scale_bits)
+    quantises_inputs = any(group.get("input_activations") for group in groups)
+    return Format(
+        f"compressed-tensors {'+'.join(dict.fromkeys(names))}".strip(),
+        bits=max(bits, default=None),
+        find=compressed.compressed_weights if compressed.is_readable(config) else None,
+        quantises_activations=quantises_inputs or bool(config.get("kv_cache_scheme")),
+    )
 
 
 def _is_usual_layout(method: str, config: Mapping[str, Any]) -> bool:
-    """Others have tensors of the same names and shapes, with the bits in another order."""
+    """Other layouts have tensors of the same names and shapes, with the bits in another order."""
     layouts = {_plain(config[key]) for key in ("checkpoint_format", "format", "version") if config.get(key)}
-    widths = {own.get("bits", config.get("bits")) for own in (config, *(config.get("dynamic") or {}).values())}
-    usual, usual_widths = ({"gptq", "gptq_v2"}, {2, 3, 4, 8}) if method == "gptq" else ({"gemm"}, {4})
-    known = (not layouts or bool(layouts & usual)) and not layouts & _OTHER_LAYOUTS
-    return known and widths <= usual_widths and config.get("pack_dtype", "int32") == "int32"
+    overrides = (config.get("dynamic") or {}).values()  # for some of the layers
+    bits = {settings.get("bits", config.get("bits")) for settings in (config, *overrides)}
+    usual_layouts, usual_bits = ({"gptq", "gptq_v2"}, {2, 3, 4, 8}) if method == "gptq" else ({"gemm"}, {4})
+    is_known = (not layouts or bool(layouts & usual_layouts)) and not layouts & _OTHER_LAYOUTS
+    return is_known and bits <= usual_bits and config.get("pack_dtype", "int32") == "int32"
 
 
 def _plain(value: Any) -> str:

@@ -13,7 +13,7 @@ from mmlu_fast.engine.storage.stored import FileTensor
 
 
 def fp4_values(pairs: Tensor, scales: Tensor, divisor: Tensor | None = None) -> Tensor:
-    """[..., bytes] and [..., groups] give [..., values]."""
+    """Dequantise codes of [..., bytes] with scales of [..., groups], to float32 [..., values]."""
     codes = torch.arange(16, device=pairs.device)
     exponent, half = (codes >> 1 & 3).float(), (codes & 1) / 2
     table = torch.where(exponent > 0, (1 + half) * 2 ** (exponent - 1), half) * (1 - 2 * (codes >> 3))
@@ -23,6 +23,7 @@ def fp4_values(pairs: Tensor, scales: Tensor, divisor: Tensor | None = None) -> 
 
 
 def as_exponents(scales: FileTensor) -> FileTensor:
+    """A scale that is stored as a plain byte is a power of two."""
     return replace(scales, dtype=torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
 
 
@@ -32,6 +33,17 @@ def mxfp4_weights(tensors: Mapping[str, FileTensor], _: Mapping[str, Any]) -> li
     for stem, (blocks, scales) in siblings(tensors, "_blocks", "_scales"):
         require_shapes({blocks: (*scales.shape, 16)})
         experts, outputs, groups = scales.shape
-        shape, parts = (experts, 32 * groups, outputs), (blocks, as_exponents(scales))
-        weights.append(Quantised(stem, shape, parts, (ROWS, ROWS), lambda b, s: fp4_values(b.flatten(-2), s).mT))
+        weights.append(
+            Quantised(
+                name=stem,
+                shape=(experts, 32 * groups, outputs),
+                parts=(blocks, as_exponents(scales)),
+                cuts=(ROWS, ROWS),
+                dequantise=_dequantise_experts,
+            )
+        )
     return weights
+
+
+def _dequantise_experts(blocks: Tensor, scales: Tensor) -> Tensor:
+    return fp4_values(blocks.flatten(-2), scales).mT

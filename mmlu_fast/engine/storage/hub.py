@@ -24,27 +24,38 @@ class HubFile(NamedTuple):
     name: str
 
     def tensors(self) -> dict[str, FileTensor]:
-        """From its safetensors header, once it is known that the file holds them all."""
+        """The tensors in its safetensors header, once it is known that the file holds them all."""
         first, size = self._fetch(0, 8)
         start, where = 8 + int.from_bytes(first, "little"), f"{self.name} of {self.repository}"
         if start > min(size, _MOST_HEADER):
             raise damaged(where, "its header is longer than the file")
         entries = json.loads(self._fetch(8, start)[0])
         entries.pop("__metadata__", None)
-        tensors = {k: safetensor(k, e["dtype"], e["shape"], e["data_offsets"], self, start) for k, e in entries.items()}
+        tensors = {
+            name: safetensor(
+                name,
+                dtype=entry["dtype"],
+                shape=entry["shape"],
+                span=entry["data_offsets"],
+                file=self,
+                data_start=start,
+            )
+            for name, entry in entries.items()
+        }
         if (end := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=start)) != size:
             raise damaged(where, f"it has {size:,} bytes, and its header calls for {end:,}")
         return tensors
 
     def read_into(self, pieces: Pieces) -> None:
-        cut = [
+        """Fetch the pieces in parallel. Large ones are split, and near neighbours share a request."""
+        chunks = [
             (start + at, buffer.numpy()[at : at + _MOST_BYTES])
             for start, buffer in sorted(pieces, key=lambda piece: piece[0])
             for at in range(0, len(buffer), _MOST_BYTES)
         ]
         requests: list[list[tuple[int, np.ndarray]]] = []
         end = 0
-        for start, buffer in cut:
+        for start, buffer in chunks:
             if not requests or start - end > _MOST_GAP or start + len(buffer) - requests[-1][0][0] > _MOST_BYTES:
                 requests.append([])
             requests[-1].append((start, buffer))

@@ -1,4 +1,4 @@
-"""Finding the tensors that make one packed weight, and naming any that is missing or misshapen."""
+"""Finding the tensors that make one quantised weight, and naming any that is missing or misshapen."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -7,7 +7,7 @@ from mmlu_fast.errors import ModelError
 
 
 def siblings(tensors: Mapping[str, FileTensor], *suffixes: str) -> Iterator[tuple[str, list[FileTensor]]]:
-    """For each name with the first suffix: what comes before it, and the tensors with each suffix."""
+    """For each name that ends in the first suffix: its stem, and the tensors of that stem with each suffix."""
     for key in tensors:
         if key.endswith(suffixes[0]):
             stem = key.removesuffix(suffixes[0])
@@ -15,6 +15,7 @@ def siblings(tensors: Mapping[str, FileTensor], *suffixes: str) -> Iterator[tupl
 
 
 def beside(tensors: Mapping[str, FileTensor], found: str, stem: str, suffixes: Sequence[str]) -> list[FileTensor]:
+    """The tensors of `stem` with each suffix, which the tensor named `found` cannot do without."""
     if absent := [stem + suffix for suffix in suffixes if stem + suffix not in tensors]:
         raise ModelError(f"the checkpoint has {found} but no {absent[0]}")
     return [tensors[stem + suffix] for suffix in suffixes]

@@ -37,9 +37,10 @@ def fp8_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) ->
 def scaled(
     tensor: FileTensor, scale: FileTensor, blocks: Sequence[Sequence[int]], *zero: FileTensor, divides: bool = False
 ) -> Quantised:
-    """The scale is for the whole tensor, for each row or column, or for each of one of the kinds of `blocks`.
+    """A weight of one byte a value, with its scale and perhaps its zero point.
 
-    Whatever its name it multiplies, except in what gptqmodel writes.
+    The scale's shape shows whether it is for the whole tensor, for each row or column, or for blocks of one of the
+    sizes in `blocks`. Whatever its name it multiplies, except in what gptqmodel writes, where it `divides`.
     """
     *lead, rows, columns = tensor.shape
     shape = scale.shape
@@ -48,18 +49,24 @@ def scaled(
     elif shape in (tensor.shape[:-1], tuple(lead)):
         shape += (1,) * (len(tensor.shape) - len(shape))
     kinds = [*blocks, (rows, columns), (1, columns), *([(rows, 1)] if lead else [])]
-    counts = [(*lead, -(-rows // height), -(-columns // width)) for height, width in kinds]
+    counts = [(*lead, -(-rows // block_rows), -(-columns // block_columns)) for block_rows, block_columns in kinds]
     if math.prod(shape) > 1 and shape not in counts:
         size = "×".join(map(str, kinds[0]))
         raise ModelError(f"{scale.name} has shape {list(scale.shape)}, but {size} blocks need {list(counts[0])}")
     block = kinds[counts.index(shape)] if shape in counts else (rows, columns)
-    cut = None if shape[0] == 1 else ROWS if lead else Cut(0, Fraction(1, block[0]))
+    cut = None if shape[0] == 1 else ROWS if lead else Cut(per_row=Fraction(1, block[0]))
 
     def dequantise(values: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
-        wide = values.float()
+        upcast = values.float()
         if zeros is not None:
-            wide -= spread(zeros.float(), wide.shape, block)
-        return (wide.div_ if divides else wide.mul_)(spread(scales.float(), wide.shape, block))
+            upcast -= spread(zeros.float(), upcast.shape, block)
+        return (upcast.div_ if divides else upcast.mul_)(spread(scales.float(), upcast.shape, block))
 
     others = [replace(part, shape=shape) for part in (scale, *zero)]
-    return Quantised(tensor.name, tensor.shape, (tensor, *others), (ROWS, *[cut] * len(others)), dequantise)
+    return Quantised(
+        name=tensor.name,
+        shape=tensor.shape,
+        parts=(tensor, *others),
+        cuts=(ROWS, *[cut] * len(others)),
+        dequantise=dequantise,
+    )

@@ -18,11 +18,24 @@ from mmlu_fast.errors import ModelError
 Pieces = Sequence[tuple[int, Tensor]]  # uint8 buffers to fill, each with its byte offset
 
 _DTYPES = {
-    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
-    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8,
-    "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64, "BOOL": torch.bool, "C64": torch.complex64,
-}  # fmt: skip
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+}
 
 
 class Stamp(NamedTuple):
@@ -49,13 +62,15 @@ def damaged(shard: object, how: object) -> ModelError:
 
 
 class Shard(Protocol):
+    """A file of tensors, on disk or on the hub."""
+
     @property
     def name(self) -> str: ...
 
     def read_into(self, pieces: Pieces) -> None: ...
 
     def announce(self, offset: int, size: int) -> None:
-        """These bytes will soon be read."""
+        """Hint that these bytes will soon be read."""
 
 
 class LocalFile(NamedTuple):
@@ -92,6 +107,8 @@ class LocalFile(NamedTuple):
 
 @dataclass(frozen=True)
 class FileTensor:
+    """Where a tensor lies in a file. It holds no values."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -118,6 +135,8 @@ class FileTensor:
 
 
 class HostTensor:
+    """A tensor in host memory, read like one in a file."""
+
     def __init__(self, name: str, tensor: Tensor) -> None:
         self.name, self.shape, self.dtype, self.nbytes = name, tuple(tensor.shape), tensor.dtype, tensor.nbytes
         self._tensor = tensor.detach()
@@ -142,7 +161,7 @@ Stored = FileTensor | HostTensor
 
 
 def read_whole(tensors: Iterable[FileTensor], *, pinned: bool = False) -> dict[FileTensor, Tensor]:
-    """Into host memory, each file's together: on the hub, neighbours then share a request."""
+    """Read tensors into host memory, each file's together: on the hub, neighbours then share a request."""
     made = {t: torch.empty(t.nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned) for t in tensors}
     for file in dict.fromkeys(tensor.file for tensor in made):
         file.read_into([(tensor.offset, raw) for tensor, raw in made.items() if tensor.file == file])
@@ -158,10 +177,18 @@ def read_header(path: Path) -> dict[str, FileTensor]:
     except SafetensorError as error:
         raise damaged(path, error) from None
     start = file.stamp.size - max((entry.data_offsets[1] for entry in entries.values()), default=0)
-    return {name: safetensor(name, e.dtype, e.shape, e.data_offsets, file, start) for name, e in entries.items()}
+    return {
+        name: safetensor(
+            name, dtype=entry.dtype, shape=entry.shape, span=entry.data_offsets, file=file, data_start=start
+        )
+        for name, entry in entries.items()
+    }
 
 
-def safetensor(name: str, dtype: str, shape: Sequence[int], span: Sequence[int], file: Shard, start: int) -> FileTensor:
-    if dtype not in _DTYPES:  # what is packed below a byte is seen as bytes: transformers may load it, but we cannot
+def safetensor(
+    name: str, *, dtype: str, shape: Sequence[int], span: Sequence[int], file: Shard, data_start: int
+) -> FileTensor:
+    """A tensor from its entry in a safetensors header. `span` counts from the end of that header, `data_start`."""
+    if dtype not in _DTYPES:  # a dtype of less than a byte is seen as bytes: transformers may load it, but we cannot
         dtype, shape = "U8", [span[1] - span[0]]
-    return FileTensor(name, tuple(shape), _DTYPES[dtype], file, start + span[0])
+    return FileTensor(name=name, shape=tuple(shape), dtype=_DTYPES[dtype], file=file, offset=data_start + span[0])
