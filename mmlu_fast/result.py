@@ -14,8 +14,9 @@ from mmlu_fast.analysis.findings import divergence_tables, estimate_text, other_
 from mmlu_fast.analysis.letters import LetterBias, Robustness, letter_bias_of, robustness_of
 from mmlu_fast.analysis.notebook import result_html
 from mmlu_fast.errors import UsageError
+from mmlu_fast.results.journal import save_unless_taken
 from mmlu_fast.results.record import Record, Score
-from mmlu_fast.results.storage import load_record, save_record, write_atomically
+from mmlu_fast.results.storage import load_record, write_atomically
 from mmlu_fast.terminal import printable, table
 
 if TYPE_CHECKING:
@@ -60,9 +61,12 @@ class Result(Record):
         """The figures that are printed under the accuracy, with their labels."""
         return other_scores(self)
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write `result.json` in `folder`, atomically, and return its path."""
-        return save_record(self, folder)
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write `result.json` in `folder`, atomically, and return its path.
+
+        A folder that holds another run, finished or not, is refused with a `ResultError` unless `overwrite` is set.
+        """
+        return save_unless_taken(self, folder, overwrite=overwrite)
 
     def report(self, path: str | os.PathLike[str], *, mistakes: int = 500) -> Path:
         """Write the HTML report, listing the `mistakes` most confident wrong answers."""

@@ -6,6 +6,7 @@ docs/architecture.md walks through one.
 
 from mmlu_fast.engine.divergence import Projection, ReferenceStates, with_divergence
 from mmlu_fast.engine.engine import Engine
+from mmlu_fast.engine.model.fingerprint import greedy_generation_config
 from mmlu_fast.engine.model.handle import ModelHandle
 from mmlu_fast.engine.options import EngineOptions
 from mmlu_fast.engine.packing.requests import tokens_fingerprint
@@ -24,6 +25,7 @@ __all__ = [
     "ReferenceStates",
     "Run",
     "estimate_run",
+    "greedy_generation_config",
     "tokens_fingerprint",
     "with_divergence",
 ]

@@ -115,8 +115,10 @@ class Engine:
         may_generate = self.handle.encoder_decoder and self.device.type == "cuda" and unconstrained
         return checkpoint.needs_its_library or (may_generate and str(self.quantisation).startswith("bitsandbytes"))
 
-    def fingerprint(self, *, portable: bool = False) -> str:
-        return model_fingerprint(self.handle, self.user_hooks, portable=portable)
+    @cached_property
+    def fingerprint(self) -> str:
+        """Taken once, since it reads every weight."""
+        return model_fingerprint(self.handle, self.user_hooks)
 
     def fallback_order(self) -> FallbackOrder:
         return FallbackOrder(

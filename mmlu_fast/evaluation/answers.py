@@ -13,7 +13,7 @@ def answer_all(
     run: PlannedRun, submission: Submission, shared: SharedRun | None, *, progress: bool
 ) -> dict[int, Answer]:
     """Every prompt's answer, by its number."""
-    answers, share = (dict(shared.saved), shared.share) if shared else ({}, Share())
+    answers, share = (shared.saved_answers, shared.share) if shared else ({}, Share())
     with (
         closing(ProgressBar()) as bar,
         closing(run.answers(share, bar if progress and share.rank == 0 else None)) as own,

@@ -17,8 +17,10 @@ from mmlu_fast.errors import MMLUFastError, ModelError, UsageError, recorded_war
 from mmlu_fast.evaluation.answers import answer_all
 from mmlu_fast.evaluation.progress import ProgressBar
 from mmlu_fast.evaluation.ranks import Ranks
-from mmlu_fast.evaluation.shared_run import SharedRun
+from mmlu_fast.evaluation.shared_run import SharedRun, earlier_tokens_fingerprint
 from mmlu_fast.evaluation.task import Task
+from mmlu_fast.queries import PromptSet
+from mmlu_fast.results.journal import REFERENCE_FOLDER
 from mmlu_fast.results.record import ModelInfo
 from mmlu_fast.scorers.local import LocalRun, LocalScorer
 from mmlu_fast.scorers.scorer import PlannedRun, Scorer, Submission
@@ -62,7 +64,7 @@ class Reference:
         """What is known with no weights fetched."""
         with _said_of_the_reference():
             engine = Engine(self._handle, self._options)
-            fingerprint = None if self._output is None else engine.fingerprint()
+            fingerprint = None if self._output is None else engine.fingerprint
             return ModelInfo(self._handle.name, None, engine.dtype_name, fingerprint=fingerprint)
 
     def attach(
@@ -73,20 +75,39 @@ class Reference:
         if (tokens := str(submission.facts().fingerprint)) not in self._found:
             with _said_of_the_reference():
                 self._run(scorer, ranks, progress)
-            gc.collect()  # its weights go before the other model's come
-            torch.cuda.empty_cache()
+            _release_weights()
         assert self._measured
         run.reference = self._found[tokens]
         return self._measured
 
+    def states_for(self, scorer: Scorer, submission: Submission, some: PromptSet) -> ReferenceStates:
+        """The states of `some` of a submission's prompts. Unless all are at hand, only those are computed."""
+        assert isinstance(scorer, LocalScorer)
+        if found := self._found.get(str(submission.facts().fingerprint)):
+            return found
+        with _said_of_the_reference():
+            found = self._run_only(some, scorer)
+        _release_weights()
+        return found
+
     def discard_journals(self) -> None:
         """For when every run that needs them is saved."""
         if self._output:
-            shutil.rmtree(self._output / ".reference", ignore_errors=True)
+            shutil.rmtree(self._output / REFERENCE_FOLDER, ignore_errors=True)
 
-    def _run(self, beside: LocalScorer, ranks: Ranks, progress: bool) -> None:
+    def _scorer(self, beside: LocalScorer) -> LocalScorer:
         scorer = LocalScorer(Engine(self._handle, self._options))
         scorer.encoder = beside.encoder  # tokenizers with one vocabulary may still split a text in two ways
+        return scorer
+
+    def _run_only(self, prompts: PromptSet, beside: LocalScorer) -> ReferenceStates:
+        scorer = self._scorer(beside)
+        with closing(scorer.submit(prompts)) as submission:
+            run = scorer.plan(submission)
+            return run.as_reference(answer_all(run, submission, None, progress=False), None)
+
+    def _run(self, beside: LocalScorer, ranks: Ranks, progress: bool) -> None:
+        scorer = self._scorer(beside)
         head = next((found.head for found in self._found.values()), None)
         for task in self._tasks:
             with ExitStack() as stack:
@@ -94,15 +115,35 @@ class Reference:
                 if (tokens := str(submission.facts().fingerprint)) in self._found:
                     continue
                 run = scorer.plan(submission)
-                folder, shared = self._output and self._output / ".reference" / tokens[:16], None
-                if folder or ranks.size > 1:
-                    shared = stack.enter_context(SharedRun(task, scorer, submission, ranks, folder))
+                shared = None
+                if self._output or ranks.size > 1:
+                    folder = self._output and _journal_folder(self._output / REFERENCE_FOLDER, tokens, task, scorer)
+                    shared = stack.enter_context(
+                        SharedRun(task, scorer, submission, ranks, output=folder, fingerprint=self.identity.fingerprint)
+                    )
+                    shared.recheck()
                 if progress and ranks.rank == 0:
                     ProgressBar().note(f"First the reference, {task.settings.shots}-shot")
                 answers = answer_all(run, submission, shared, progress=progress)
                 self._found[tokens] = run.as_reference(answers, head)
                 head = self._found[tokens].head
         self._measured = replace(scorer.identity(), fingerprint=self.identity.fingerprint)
+
+
+def _journal_folder(journals: Path, tokens: str, task: Task, scorer: Scorer) -> Path:
+    """It is named after the tokens' fingerprint, since a sweep's runs with the same prompts share it."""
+    folder = journals / tokens[:16]
+    if journals.exists() and not folder.exists():
+        earlier = earlier_tokens_fingerprint(task, scorer)
+        if earlier and (journals / earlier[:16]).exists():
+            return journals / earlier[:16]
+    return folder
+
+
+def _release_weights() -> None:
+    """The reference's weights go before the other model's come."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 
 from mmlu_fast import __version__
@@ -51,24 +51,23 @@ def run_task(
         run = scorer.plan(submission)  # a budget that is too small is refused before any folder is made
         shared = None
         if is_shared:
-            shared = stack.enter_context(
-                SharedRun(task, scorer, submission, ranks, output, reference.identity if reference else None)
-            )
-        if shared and (shared.finished or shared.saved) and shared.model.server:
-            warn(
-                f"{output} holds answers from a server's {scorer.name}, and they are kept. Its weights cannot be "
-                "checked, so choose another folder if they have changed"
-            )
-        if shared and shared.finished:
-            for message in shared.finished.warnings:
+            base = reference.identity if reference else None
+            shared = stack.enter_context(SharedRun(task, scorer, submission, ranks, output=output, reference=base))
+        finished = shared.finished if shared else None
+        measured_from = None
+        if reference and not finished:  # before the recheck, which loads the model
+            measured_from = reference.attach(scorer, run, submission, ranks, progress)
+        if shared:
+            shared.recheck(partial(reference.states_for, scorer, submission) if reference else None)
+        if shared and finished:
+            for message in finished.warnings:
                 warn(message)
-            model = shared.finished.model.called(name).at(training)
-            if (finished := replace(shared.finished, model=model)) != shared.finished:
-                shared.finish(finished)
+            renamed = replace(finished, model=finished.model.called(name).at(training))
+            if renamed != finished:
+                shared.finish(renamed)
             stats = replace(finished.stats, computed_tokens=0, seconds=time.perf_counter() - started)
-            return Result.of(replace(finished, stats=stats))
+            return Result.of(replace(renamed, stats=stats))
 
-        measured_from = reference.attach(scorer, run, submission, ranks, progress) if reference else None
         answers = answer_all(run, submission, shared, progress=progress)
         questions, facts = task.results(answers), submission.facts()
         counts = [answer.tokens for answer in answers.values() if answer.tokens]
@@ -85,14 +84,13 @@ def run_task(
             warn(f"{facts.shortened:,} of {len(questions):,} prompts were shortened to {limit}, {how}")
         for message in facts.warnings:
             warn(message)
+        model = shared.with_fingerprints(scorer.identity()) if shared else scorer.identity()
         result = Result(
-            questions,
-            replace(scorer.identity(), fingerprint=shared.model.fingerprint if shared else None)
-            .called(name)
-            .at(training),
-            replace(task.data_info, tokens_fingerprint=facts.fingerprint),
-            task.settings,
-            replace(
+            questions=questions,
+            model=model.called(name).at(training),
+            data=replace(task.data_info, tokens_fingerprint=facts.fingerprint),
+            settings=task.settings,
+            stats=replace(
                 _together([Stats(**stats) for stats, _ in reports]),
                 prompt_tokens=facts.tokens or 0,
                 generated_tokens=sum(own[1] for own in counts) if counts else None,

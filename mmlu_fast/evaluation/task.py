@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, Literal, Self
 
@@ -113,17 +113,16 @@ class Task:
             subset=len(data.questions) if options.subset else None,
             seed=int(options.seed) if options.subset else None,
             system_prompt=options.system_prompt,
-            # Release fe309a1's runs of unifiedqa record none, and must resume.
-            max_new_tokens=None if not new_tokens or (overlaps and not options.max_new_tokens) else new_tokens,
+            max_new_tokens=new_tokens or None,
             definition=json.loads(json.dumps(asdict(definition))),
         )
-        self.items = [(q, turn) for q in data.questions for turn in range(len(q.choices) if options.permute else 1)]
+        self.items = [(q, turn) for q in data.questions for turn in range(len(q.choices) if self._rotates(q) else 1)]
         room = int(limit) - new_tokens * (not encoder_decoder) if limit else NO_LIMIT
         logprobs = self.settings.logprobs or reader.scores_choices
         wanted = Wanted(room, logprobs=logprobs, states=has_reference, new_tokens=new_tokens)
         stop = () if chat else tuple(definition.stop or ())  # in a chat the turn ends by itself
         self.prompts = PromptSet(
-            self._groups,
+            partial(self._groups, dict(enumerate(self.items))),
             len(self.items),
             wanted,
             first_token_only=first_step,
@@ -131,8 +130,11 @@ class Task:
             thinking_off=bool(chat and chat.thinking_off),
         )
 
+    def prompts_for(self, items: Mapping[int, tuple[Question, int]]) -> PromptSet:
+        """Like `prompts`, for other items: a few of its own, say. They are given by number, subject after subject."""
+        return replace(self.prompts, groups=partial(self._groups, items), count=len(items))
+
     def announce(self) -> None:
-        # They keep their numbers among the items all the same, as in the journals of release fe309a1.
         if self.settings.permute and (fixed := sum(refers_to_positions(q.choices) for q in self.data.questions)):
             warn(f'{fixed:,} questions have a choice such as "all of the above", and are left out of the rotations')
         if chat := self.prompter.chat:
@@ -181,7 +183,7 @@ class Task:
                 read[0]["kl"], read[0]["top_agrees"] = turns[0].divergence
                 if math.isnan(read[0]["kl"]):
                     raise ModelError(f"row {question.index} of {question.subject} has NaN logits in one of the models")
-            if self.settings.permute and not refers_to_positions(question.choices):
+            if self._rotates(question):
                 picks = enumerate(own["prediction"] for own in read)
                 read[0]["rotations"] = tuple(None if x is None else (x + turn) % len(read) for turn, x in picks)
             kept = tuple(logprobs) if logprobs and self.settings.logprobs else None
@@ -190,20 +192,23 @@ class Task:
             )
         return tuple(results)
 
-    def _groups(self) -> Iterator[list[Prompt]]:
+    def _rotates(self, question: Question) -> bool:
+        return self.settings.permute and not refers_to_positions(question.choices)
+
+    def _groups(self, items: Mapping[int, tuple[Question, int]]) -> Iterator[list[Prompt]]:
         """Parts of subjects, in which questions that begin alike stay together.
 
         Those with the longest prompts come first, so that one plan and one self-check serve all that follow.
         """
-        questions, groups = [question for question, _ in self.items], []
-        for subject, numbers in groupby(range(len(questions)), key=lambda number: questions[number].subject):
+        questions, groups = {number: question for number, (question, _) in items.items()}, []
+        for subject, numbers in groupby(questions, key=lambda number: questions[number].subject):
             ordered = sorted(numbers, key=lambda number: questions[number].text)
             shots = sum(map(_characters, self.data.examples.get(subject, ())[: self.settings.shots]))
             for start in range(0, len(ordered), _GROUP_ITEMS):
                 group = ordered[start : start + _GROUP_ITEMS]
                 groups.append((shots + max(_characters(questions[number]) for number in group), group))
         for _, group in sorted(groups, key=lambda entry: -entry[0]):
-            yield [self.prompter.prompt(number, *self.items[number]) for number in group]
+            yield [self.prompter.prompt(number, *items[number]) for number in group]
 
 
 def _chat(options: TaskOptions, data: QuestionSet, scorer: Scorer) -> Chat:

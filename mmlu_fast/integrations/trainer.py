@@ -114,7 +114,7 @@ class MMLUCallback(TrainerCallback):
             result = run_task(self._task, scorer, ranks, submission=self._submission, training=(self._series, step))
         self.result, self._scored = replace(result, model=result.model.called(f"{self._series}, step {step}")), step
         if self._output and ranks.rank == 0:
-            self.result.save(self._output / f"step-{step}")
+            self.result.save(self._output / f"step-{step}", overwrite=True)  # a resumed training repeats steps
 
     def _metrics(self) -> dict[str, float]:
         result = self.result

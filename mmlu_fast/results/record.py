@@ -67,13 +67,27 @@ class ModelInfo:
     parameters: int | None
     dtype: str
     revision: str | None = None
-    fingerprint: str | None = None  # of its weights and config; taken only with output=
+    fingerprint: str | None = None  # a hash of its weights, ending in "+code" if that is not all; only with output=
     quantisation: str | None = None  # the format of its weights, such as "awq 4-bit"
     weight_bytes: int | None = None
     given_as: str | None = None  # its hub name or path, where the caller chose its `name`
     server: str | None = None  # the URL that it was served at
     series: str | None = None  # the training run that it is a checkpoint of
     step: int | None = None
+    # Only with output=, and where it generates: what in its generation config shapes the text, and for a model with
+    # "+code", its log-probabilities on a few prompts. Texts alone cannot tell rounding from a change.
+    generation_config: dict[str, Any] | None = None
+    probe_logprobs: tuple[tuple[float, ...], ...] | None = None
+
+    @property
+    def weights_fingerprint(self) -> str | None:
+        return self.fingerprint and self.fingerprint.removesuffix("+code")
+
+    @property
+    def is_fully_fingerprinted(self) -> bool:
+        """Whether equal fingerprints mean equal scores. Otherwise saved answers are checked by asking again."""
+        fingerprint = self.fingerprint or ""
+        return fingerprint.startswith("files:") and not fingerprint.endswith("+code")
 
     def at(self, training: tuple[str, int] | None) -> "ModelInfo":
         return self if training is None else replace(self, series=training[0], step=training[1])
@@ -82,9 +96,9 @@ class ModelInfo:
         return self if name is None else replace(self, name=name, given_as=self.given_as or self.name)
 
     def has_weights_of(self, other: "ModelInfo") -> bool:
-        """As far as records tell. A loaded model's fingerprint has a "+", and differs from its checkpoint's."""
+        """As far as records tell. Fingerprints decide if they were taken in one way: both of files, say."""
         ours, theirs = self.fingerprint, other.fingerprint
-        if ours and theirs and ("+" in ours) == ("+" in theirs):
+        if ours and theirs and _fingerprint_form(ours) == _fingerprint_form(theirs):
             return ours == theirs
         origins = {(own.given_as or own.name, own.quantisation, own.parameters) for own in (self, other)}
         return len(origins) == 1 and len({self.revision, other.revision} - {None}) < 2
@@ -277,6 +291,11 @@ class Record:
     def _grouped(self, group_of: Callable[[str], str | None]) -> dict[str, Score]:
         groups = grouped(self.subjects, group_of)
         return {group: pooled_score(self.subjects[name] for name in groups[group]) for group in sorted(groups)}
+
+
+def _fingerprint_form(fingerprint: str) -> tuple[str, bool]:
+    method, _, _ = fingerprint.rpartition(":")
+    return method, "+" in fingerprint
 
 
 def shots_text(shots: int) -> str:

@@ -25,7 +25,7 @@ _LOGIT_ROUNDING = 0.125  # half a bfloat16 step at logits below 64, by which a l
 _ADDED = (
     *("quantisation", "weight_bytes", "given_as", "server", "reference", "kl", "top_agrees", "cut_off", "missing"),
     *("system_prompt", "max_new_tokens", "definition", "generated_tokens", "series", "step", "subset", "seed"),
-    *("sizes", "reading", "skipped_rows", "filtered", "cut_questions"),
+    *("sizes", "reading", "skipped_rows", "filtered", "cut_questions", "generation_config", "probe_logprobs"),
 )
 _OPTIONAL_OUTPUTS = ("probs", "logprobs", "prediction_norm", "kl", "top_agrees", "cut_off")
 

@@ -74,8 +74,8 @@ class LocalScorer:
         weights = engine.quantisation, engine.weight_bytes
         return ModelInfo(self.name, engine.parameters, engine.dtype_name, engine.handle.revision, None, *weights)
 
-    def fingerprint(self, *, portable: bool = False) -> str:
-        return self.engine.fingerprint(portable=portable)
+    def fingerprint(self) -> str:
+        return self.engine.fingerprint
 
     def submit(self, prompts: PromptSet, *, fingerprint: bool = False) -> TokenisedPrompts:
         return TokenisedPrompts(self.engine, self.encoder, prompts, fingerprint)

@@ -48,8 +48,8 @@ class Scorer(Protocol):
 
     def identity(self) -> ModelInfo: ...
 
-    def fingerprint(self, *, portable: bool = False) -> str:
-        """A `portable` one is the same for copies of the model on other machines."""
+    def fingerprint(self) -> str:
+        """The same for copies of the model on other machines."""
 
     def submit(self, prompts: PromptSet, *, fingerprint: bool = False) -> Submission: ...
 

@@ -14,7 +14,9 @@ def test_every_analysis_takes_it(tmp_path, capsys):
         return result_of([replace(q, probs=None, logprobs=None, generation="") for q in made], protocol="unifiedqa")
 
     answered, silent = run(0, 1), run(None, 1)
-    versions = [json.loads(result.save(tmp_path).read_text())["format_version"] for result in (answered, silent)]
+    versions = [
+        json.loads(result.save(tmp_path, overwrite=True).read_text())["format_version"] for result in (answered, silent)
+    ]
     assert versions == [1, 2] and load_result(tmp_path) == silent
     assert (silent.accuracy, silent.letter_bias.letters["A"].picked) == (0, 0)
     assert compare(answered, silent).flip_table().rows == [["sums", "0", "A", "A", "-", "lost"]]

@@ -1,4 +1,3 @@
-import json
 import socket
 import time
 from pathlib import Path
@@ -94,15 +93,6 @@ def test_what_the_hubs_own_client_downloaded_serves_offline(hub, monkeypatch):
     snapshot_download("cais/mmlu", repo_type="dataset")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert read("cais/mmlu") == EXPECTED
-
-
-def test_a_cache_filled_by_release_fe309a1_serves_offline(hub, monkeypatch):
-    hub.publish("us/quiz", OLD, {"test.csv": delimited(ROWS)})
-    folder = Path(hf_hub_download("us/quiz", "test.csv", repo_type="dataset", revision=OLD)).parents[2] / "mmlu_fast"
-    folder.mkdir()
-    (folder / "main.json").write_text(json.dumps({"commit": OLD, "sizes": {"test.csv": 200}}))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert read("us/quiz") == EXPECTED
 
 
 def test_files_that_another_client_cached_without_a_listing_serve_offline(hub, monkeypatch):

@@ -161,7 +161,7 @@ def test_the_libraries_own_hooks_are_not_foreign(llama, tokenizer):
 
 class Steerer:
     def __init__(self):
-        self.strength = 1.0
+        self.strength = 1.5
 
     def __call__(self, module, args, output):
         return output * self.strength
@@ -184,7 +184,7 @@ def test_a_saved_run_is_not_given_for_a_model_that_behaves_otherwise(llama, toke
         "a table": lambda: llama.model.rotary_emb.inv_freq.mul_(0.5),
         "a class": lambda: setattr(layer.mlp, "__class__", other),
     }[change]()
-    with pytest.raises(ResultError, match=r"differs in code \(hooks"):
+    with pytest.raises(ResultError, match="differs in behaviour"):
         evaluate(llama, tokenizer, output=tmp_path, **QUICK)
 
 
@@ -210,7 +210,7 @@ def test_wherever_the_steering_is_kept(llama, tokenizer, tmp_path, monkeypatch, 
         assert evaluate(llama.train(), tokenizer, output=tmp_path, **QUICK).stats.computed_tokens == 0
     change = {"in a class": (Settings, "strength", 2.0), "as a switch": (mlp, "switched_on", False)}
     monkeypatch.setattr(*change.get(kept, (mlp, "vector", -torch.ones(32))))
-    with pytest.raises(ResultError, match="differs in code"):
+    with pytest.raises(ResultError, match="differs in behaviour"):
         evaluate(llama, tokenizer, output=tmp_path, **QUICK)
 
 

@@ -5,42 +5,19 @@ import subprocess
 import sys
 
 import pytest
+from filelock import FileLock
 
 from mmlu_fast import evaluate, load_result
 from mmlu_fast.errors import ResultError
-from mmlu_fast.results.journal import Journal
+from tests.evaluation.interrupted import contents, interrupt
 from tests.tiny import QUICK, assert_scores, make_model, make_tokenizer, own_logprobs, saved
 
 SMALL_PACKS = QUICK | {"pack_tokens": 64}
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-@pytest.fixture
-def interrupt(monkeypatch):
-    """Runs an evaluation that is stopped by Ctrl-C once it has saved three times."""
-
-    def run(*args, **settings):
-        own, calls = Journal.append, []
-
-        def append(self, entries):
-            own(self, entries)
-            calls.append(1)
-            if len(calls) == 3:
-                raise KeyboardInterrupt
-
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Journal, "append", append)
-            evaluate(*args, **settings)
-
-    return run
-
-
 @pytest.mark.parametrize("damage", ["none", "torn end", "flipped digit"])
 @pytest.mark.parametrize("settings", [{}, {"permute": True}, {"protocol": "continuation", "pack_tokens": 32}])
-def test_an_interrupted_run_goes_on(llama, tokenizer, tmp_path, interrupt, damage, settings):
+def test_an_interrupted_run_goes_on(llama, tokenizer, tmp_path, damage, settings):
     settings = SMALL_PACKS | settings
     whole = evaluate(llama, tokenizer, **settings)
     interrupt(llama, tokenizer, output=tmp_path, **settings)
@@ -93,7 +70,7 @@ def test_a_full_disk_loses_nothing(llama, tokenizer, tmp_path, room):
 @pytest.mark.parametrize("finished", [False, True])
 @pytest.mark.parametrize("by_name", [False, True])
 @pytest.mark.parametrize("change", ["weights", "config", "questions", "shots", "tokenizer"])
-def test_another_run_is_refused_and_left_whole(tokenizer, tmp_path, interrupt, finished, by_name, change):
+def test_another_run_is_refused_and_left_whole(tokenizer, tmp_path, finished, by_name, change):
     def given(model):
         return saved(model, tokenizer, tmp_path / "model") if by_name else model
 
@@ -117,8 +94,12 @@ def test_a_copied_checkpoint_is_the_same_model(llama_folder, tmp_path):
 
 
 def test_a_folder_in_use_is_refused(llama, tokenizer, tmp_path):
-    with Journal(tmp_path, {}), pytest.raises(ResultError, match="in use"):
-        evaluate(llama, tokenizer, output=tmp_path, **QUICK)
+    result = evaluate(llama, tokenizer, **QUICK)
+    with FileLock(tmp_path / ".lock"):
+        with pytest.raises(ResultError, match="in use"):
+            evaluate(llama, tokenizer, output=tmp_path, **QUICK)
+        with pytest.raises(ResultError, match="in use"):
+            result.save(tmp_path, overwrite=True)
 
 
 def test_an_output_that_is_a_file_is_refused_at_once(llama, tokenizer):

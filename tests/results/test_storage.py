@@ -53,7 +53,7 @@ def test_a_result_survives_the_round_trip(result, tmp_path):
 @given(st.text(st.characters(exclude_categories=["Cs"])))
 def test_any_text_survives_and_is_safe_to_print(tmp_path, text):
     result = result_of([question(subject=text, text=text + "\udc80")], name=text)
-    assert load_result(result.save(tmp_path)) == result
+    assert load_result(result.save(tmp_path, overwrite=True)) == result
     assert record_to_json(result).isascii() and record_to_json(result).replace("\n", "").isprintable()
 
 
@@ -153,7 +153,7 @@ def test_a_result_that_could_not_be_read_back_is_not_written(tmp_path):
         result_of([question()], chat_template_args={"tools": object()}),
     ):
         with pytest.raises(ResultError, match="cannot be saved"):
-            unsound.save(tmp_path)
+            unsound.save(tmp_path, overwrite=True)
     assert load_result(tmp_path) == sound
 
 

@@ -138,9 +138,9 @@ def test_a_run_resumes_and_counts_all_its_tokens(mock, tmp_path):
     with pytest.raises(ServerError, match="503: gone"):
         evaluate(Server(mock.url, concurrency=1, retries=0), output=tmp_path, **QUICK)
     mock.rule, mock.bodies = lambda *_: False, []
-    with pytest.warns(UserWarning, match="weights cannot be checked"):
-        resumed = evaluate(mock.url, output=tmp_path, **QUICK)
-    assert len(mock.bodies) == 3 and resumed.questions == whole.questions
+    resumed = evaluate(mock.url, output=tmp_path, **QUICK)
+    assert len(mock.bodies) == 5 + 3  # the saved answers are checked, and then the rest asked
+    assert resumed.questions == whole.questions
     assert resumed.stats.computed_tokens < resumed.stats.prompt_tokens == whole.stats.prompt_tokens
     mock.models = ["another"]
     with pytest.raises(ResultError, match="differs in model"):

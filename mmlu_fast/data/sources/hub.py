@@ -1,11 +1,9 @@
 """A data set's files on the Hugging Face hub, cached so that later runs need no network."""
 
-import json
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 from tqdm import tqdm
 
@@ -99,7 +97,7 @@ def _ask_hub(repo: str, revision: str, *, advice: str, or_main: bool) -> _Listin
 
 
 def _cached_listing(repo: str, revision: str) -> _Listing | None:
-    from huggingface_hub import constants, errors, get_cached_repo_tree, snapshot_download
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
     with suppress(errors.CachedRepoTreeNotFoundError, OSError, ValueError):
         files = get_cached_repo_tree(repo, repo_type="dataset", revision=revision)
@@ -107,9 +105,6 @@ def _cached_listing(repo: str, revision: str) -> _Listing | None:
             repo, repo_type="dataset", revision=revision, local_files_only=True, allow_patterns=[]
         )
         return _Listing(Path(folder).name, {file.path: file.size for file in files})
-    with suppress(OSError, TypeError, ValueError):  # where release fe309a1 kept it
-        earlier = Path(constants.HF_HUB_CACHE, "datasets--" + repo.replace("/", "--"), "mmlu_fast")
-        return _Listing(**json.loads((earlier / f"{quote(revision, safe='')}.json").read_bytes()))
     return None
 
 

@@ -1,168 +1,151 @@
-"""Telling one model from another, so that a run is never resumed with other weights or other hooks."""
+"""Telling one model from another by a hash of all its weights, so that a run is never resumed with other ones.
 
-import hashlib
+Nothing here depends on a file's name or time, or on the defaults that a version of transformers fills in.
+"""
+
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
-from itertools import chain
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from xxhash import xxh3_128
 
+from mmlu_fast.engine.model.checkpoint import Checkpoint
 from mmlu_fast.engine.model.handle import ModelHandle
-from mmlu_fast.engine.model.user_hooks import UserHook, forward_of, is_user_code
+from mmlu_fast.engine.model.user_hooks import UserHook
 from mmlu_fast.engine.storage.stored import LocalFile
 
-_HASHED_WHOLE = 2**31  # bytes; a larger checkpoint is known by samples and its files' times
+# A file's fingerprint is a hash of its segments' hashes, so their size is part of the stored format.
+_SEGMENT_BYTES = 2**28
+_READ_BYTES = 2**20  # stays in the processor's cache between the read and the hash
+_READERS = 8  # one thread cannot keep an NVMe drive or a network file system busy
+_STAGING_BYTES = 2**25  # of pinned memory, through which a GPU's tensors pass
+
 _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache", "architectures"}
-_TORCHS_OWN = {*vars(nn.Module()), "max_seq_len_cached"}
-_ADAPTER_STATE = ("scaling", "_active_adapter", "_disable_adapters")
+_ADAPTER_STATE = ("scaling", "active_adapters", "disable_adapters")  # which of peft's weights are in force
+# The settings of a generation config that still act under greedy decoding with no repetition penalty.
+_GREEDY_SETTINGS = (
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "encoder_no_repeat_ngram_size",
+    "encoder_repetition_penalty",
+    "exponential_decay_length_penalty",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "guidance_scale",
+    "min_new_tokens",
+    "sequence_bias",
+    "suppress_tokens",
+)
 
 
-def model_fingerprint(handle: ModelHandle, user_hooks: Sequence[UserHook], *, portable: bool = False) -> str:
-    """Of the config and weights, then after a "+" of whatever else shapes the scores.
+def model_fingerprint(handle: ModelHandle, user_hooks: Sequence[UserHook]) -> str:
+    """`files:HASH` for a model given by name, with its config, and `tensors:HASH` for a loaded one.
 
-    A `portable` one leaves out what may differ between ranks: the files' times, and that second part.
+    It ends in `+code` where the scores also depend on code that no hash covers: a loaded model's modules and config,
+    user hooks, or remote code. Saved answers of such a model have to be checked by scoring some again.
     """
-    weights = _loaded_parts(handle.loaded.module) if handle.loaded else _stored_parts(handle, portable)
-    fingerprint = _digest(chain([config_text(handle.config).encode()], weights))
-    if portable or not (handle.loaded or user_hooks):
-        return fingerprint
-    modules = list(handle.loaded.outermost.modules()) if handle.loaded else []
-    seen = {id(module): module for module in modules}
-    own_classes = [module for module in modules if is_user_code(forward_of(type(module)))]
-    code = [(found.description, found.code) for found in user_hooks] + [
-        forward_of(type(module)) for module in own_classes
-    ]
-    # Such code may keep its settings on any module: a steering vector as a plain attribute, say.
-    attributes = [_attributes(module) for module in (modules if user_hooks else own_classes)]
-    parts = chain(*map(_settings, modules), _state(code, seen), _state(attributes, seen))
-    return f"{fingerprint}+{'hooked-' if user_hooks else ''}{_digest(parts)[:16]}"
+    if handle.loaded:
+        return f"tensors:{_hash(_loaded_parts(handle.loaded.module))}+code"
+    checkpoint = handle.checkpoint
+    assert checkpoint
+    runs_remote_code = checkpoint.trust_remote_code and getattr(handle.config, "auto_map", None)
+    return f"files:{_hash(_stored_parts(checkpoint))}{'+code' if user_hooks or runs_remote_code else ''}"
 
 
-def _digest(parts: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
+def greedy_generation_config(handle: ModelHandle) -> dict[str, Any]:
+    """The end tokens, and whatever else in the model's generation config changes the text that it writes."""
+    config = getattr(handle.loaded.base if handle.loaded else handle.checkpoint, "generation_config", None)
+    stated = [getattr(config, "eos_token_id", None), handle.tokenizer.eos_token_id]
+    end_tokens = sorted({int(token) for ids in stated if ids is not None for token in np.ravel(ids)})
+    others = {name: value for name in _GREEDY_SETTINGS if (value := getattr(config, name, None)) is not None}
+    if isinstance(others.get("sequence_bias"), dict):  # its keys are tuples, which JSON cannot hold
+        others["sequence_bias"] = list(others["sequence_bias"].items())
+    return json.loads(json.dumps({"eos_token_id": end_tokens} | others))
+
+
+def config_text(config: Any) -> str:
+    """A config as this version of transformers has filled it in, for comparisons within one process."""
+    return json.dumps({name: value for name, value in config.to_dict().items() if name not in _INCIDENTAL}, default=str)
+
+
+def _hash(parts: Iterable[bytes]) -> str:
+    digest = xxh3_128()
     for part in parts:
         digest.update(part)
     return digest.hexdigest()
 
 
-def config_text(config: Any) -> str:
-    return json.dumps({name: value for name, value in config.to_dict().items() if name not in _INCIDENTAL}, default=str)
-
-
-def _settings(module: nn.Module) -> Iterator[bytes]:
-    """What can be changed on a module without touching a weight: its class, its numbers, its computed tables."""
-    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float) and name[0] != "_"}
-    numbers.pop("max_seq_len_cached", None)
-    tables = [dict(module._buffers.items()).get(name) for name in sorted(module._non_persistent_buffers_set)]
-    sums = [f"{table.cpu().double().sum():.4g}" for table in tables if table is not None and not table.is_meta]
-    if numbers or sums:  # so that a wrapper makes no difference
-        yield repr((type(module).__name__, sorted(numbers.items()), sums)).encode()
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    """Those of simple kinds, apart from the bookkeeping of torch and of a transformers model as a whole."""
-    kinds = (Tensor, np.ndarray, int, float, str, list, tuple, dict)
-    own = {name: value for name, value in vars(module).items() if isinstance(value, kinds) and name not in _TORCHS_OWN}
-    if isinstance(module, PreTrainedModel):
-        return {name: value for name, value in own.items() if isinstance(value, Tensor | np.ndarray)}
-    return own
-
-
-def _state(value: Any, seen: dict[int, Any], depth: int = 12) -> Iterator[bytes]:
-    """Code, and the values that it can reach: a steering vector is as much part of a hook as its text."""
-    inner: Iterable[Any] = ()
-    if value is None or isinstance(value, int | float | str | bytes | np.generic):
-        yield repr(value).encode()
-    elif id(value) in seen or depth == 0 or isinstance(value, type | ModuleType):
-        return
-    elif isinstance(value, Tensor):
-        yield from () if value.is_meta else _checksums(value.detach().to_dense().contiguous())
-    elif isinstance(value, np.ndarray):
-        yield value.tobytes()
-    elif isinstance(value, CodeType):
-        inner = value.co_code, value.co_names, value.co_consts
-    elif isinstance(value, FunctionType):
-        reached = _reached_by(value) if is_user_code(value) else None
-        inner = reached, value.__code__, value.__defaults__, value.__kwdefaults__, vars(value)
-    elif isinstance(value, MethodType):
-        inner = value.__func__, value.__self__
-    elif isinstance(value, partial):
-        inner = value.func, value.args, value.keywords
-    elif isinstance(value, set | frozenset):
-        inner = sorted(value, key=repr)
-    elif isinstance(value, Mapping | list | tuple):
-        inner = chain(*value.items()) if isinstance(value, Mapping) else value
-    else:
-        inner = getattr(value, "__dict__", None), type(value).__call__ if callable(value) else None
-    seen[id(value)] = value  # kept alive, so that its id is not another's
-    for part in inner:
-        yield from _state(part, seen, depth - 1)
-
-
-def _reached_by(function: FunctionType) -> list[Any]:
-    """Its closure and the globals that it names, and the plain values that it names in such classes and modules."""
-    names: list[str] = []
-    codes = [function.__code__]
-    while codes:  # its comprehensions and inner functions too
-        names += codes[0].co_names
-        codes = codes[1:] + [inner for inner in codes[0].co_consts if isinstance(inner, CodeType)]
-    values = [function.__globals__.get(name) for name in names]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # an empty cell
-            values.append(cell.cell_contents)
-    holders = [vars(value) for value in values if isinstance(value, type | ModuleType)]
-    return values + [own[name] for own in holders for name in names if name in own and not callable(own[name])]
-
-
-def _stored_parts(handle: ModelHandle, portable: bool) -> Iterator[bytes]:
-    checkpoint = handle.checkpoint
-    assert checkpoint
-    files = () if checkpoint.on_hub else {tensor.file for tensor in checkpoint.tensors.values()}
-    paths = sorted(file.path for file in files if isinstance(file, LocalFile))
-    if not paths and checkpoint.commit is None and (config := checkpoint.file("config.json")):
-        paths = sorted(config.parent.glob("*.bin"))
-    if checkpoint.commit and checkpoint.on_hub:
+def _stored_parts(checkpoint: Checkpoint) -> Iterator[bytes]:
+    paths: list[Path] = []
+    if checkpoint.on_hub and checkpoint.commit:  # the hub's own hash of every file, so none has to be fetched
         yield checkpoint.commit.encode()
-    elif sum(path.stat().st_size for path in paths) > _HASHED_WHOLE:
-        yield repr([(path.stat().st_size, portable or path.stat().st_mtime_ns) for path in paths]).encode()
-        for tensor in checkpoint.tensors.values():
-            sample = torch.empty(min(tensor.nbytes, 4096), dtype=torch.uint8, device="cpu")
-            tensor.read_into([(0, sample)])
-            yield sample.numpy().tobytes()
-        paths = []
-    for path in filter(None, [*paths, *(checkpoint.adapter_files if checkpoint.adapter else ())]):
-        with path.open("rb") as file:
-            yield hashlib.file_digest(file, "sha256").digest()
+    else:
+        files = {tensor.file for tensor in checkpoint.tensors.values()}
+        paths = sorted(file.path for file in files if isinstance(file, LocalFile))
+        if not Path(checkpoint.name).is_file() and (config := checkpoint.file("config.json")):  # GGUF holds its own
+            stated = json.loads(config.read_bytes())
+            yield json.dumps({name: stated[name] for name in stated.keys() - _INCIDENTAL}, sort_keys=True).encode()
+            paths = paths or sorted(config.parent.glob("pytorch_model*.bin"))
+    if checkpoint.adapter:
+        paths += filter(None, checkpoint.adapter_files)
+    segments = [(path, start) for path in paths for start in range(0, path.stat().st_size, _SEGMENT_BYTES)]
+    with ThreadPoolExecutor(_READERS, "mmlu_fast-hash") as pool:
+        yield from pool.map(lambda segment: _hash_of_segment(*segment), segments)
     checkpoint.require_unchanged()
 
 
+def _hash_of_segment(path: Path, start: int) -> bytes:
+    digest = xxh3_128()
+    with path.open("rb") as file:
+        file.seek(start)
+        for _ in range(_SEGMENT_BYTES // _READ_BYTES):
+            if not (block := file.read(_READ_BYTES)):
+                break
+            digest.update(block)
+    return digest.digest()
+
+
 def _loaded_parts(model: nn.Module) -> Iterator[bytes]:
-    for name, module in model.named_modules():
-        yield repr((name, [vars(module).get(key) for key in _ADAPTER_STATE])).encode()
+    """Tensors count by their order and not by their names, which versions of transformers change."""
+    for module in model.modules():
+        if hasattr(module, "adapter_layer_names"):  # a layer of peft's
+            yield repr([getattr(module, name, None) for name in _ADAPTER_STATE]).encode()
         with align_module_device(module):  # brings in what accelerate has offloaded
-            kept = (
-                b for key, b in module.named_buffers(recurse=False) if key not in module._non_persistent_buffers_set
-            )
-            for tensor in (*module.parameters(recurse=False), *kept):
-                yield from _checksums(tensor.detach())
+            for tensor in _weights_of(module):
+                yield from map(_hash_of_tensor, _plain_tensors(tensor.detach()))
 
 
-def _checksums(tensor: Any) -> Iterator[bytes]:
-    """Sums of the raw bits along both sides of a grid, taken where the tensor lies: any one change shows."""
-    if hasattr(tensor, "__tensor_flatten__"):  # a quantised tensor made of plain ones
-        for name in tensor.__tensor_flatten__()[0]:
-            yield from _checksums(getattr(tensor, name))
-        return
-    raw = tensor.as_subclass(Tensor).reshape(-1).view(torch.uint8)
-    whole = len(raw) // 4096 * 4096
-    grid = (raw[:whole].clone() if raw.storage_offset() % 4 else raw[:whole]).view(torch.int32).view(-1, 1024)
-    for part in (grid.sum(0, dtype=torch.int32), grid.sum(1, dtype=torch.int32), raw[whole:]):
-        yield part.cpu().numpy().tobytes()
+def _weights_of(module: nn.Module) -> list[Tensor]:
+    """What a checkpoint would hold of a module, apart from its children's."""
+    if next(module.children(), None) is None:  # only the state dict has a bitsandbytes layer's scales
+        return [value for value in module.state_dict().values() if isinstance(value, Tensor)]
+    buffers = module.named_buffers(recurse=False)
+    persistent = [buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set]
+    return [*module.parameters(recurse=False), *persistent]
+
+
+def _plain_tensors(tensor: Any) -> Iterator[Tensor]:
+    if hasattr(tensor, "__tensor_flatten__"):  # a quantised tensor, as torchao's are
+        inner_names, _ = tensor.__tensor_flatten__()
+        for name in inner_names:
+            yield from _plain_tensors(getattr(tensor, name))
+    else:
+        yield tensor.as_subclass(Tensor)
+
+
+def _hash_of_tensor(tensor: Tensor) -> bytes:
+    """The same on any device."""
+    raw = tensor.contiguous().view(-1).view(torch.uint8)
+    if raw.device.type == "cpu":
+        return xxh3_128(raw.numpy().data).digest()
+    digest = xxh3_128()
+    staging = torch.empty(min(len(raw), _STAGING_BYTES), dtype=torch.uint8, device="cpu", pin_memory=raw.is_cuda)
+    for chunk in raw.split(_STAGING_BYTES):
+        digest.update(staging[: len(chunk)].copy_(chunk).numpy().data)
+    return digest.digest()

@@ -58,7 +58,7 @@ class ServerScorer:
         )
         return ModelInfo(self.name, parameters, "", weight_bytes=size, server=self._server.url)
 
-    def fingerprint(self, *, portable: bool = False) -> str:
+    def fingerprint(self) -> str:
         """All that the server tells of the model. Its address may change between attempts."""
         facts = [self.name, self._entry.get("root"), self._meta.get("n_params"), self._meta.get("size")]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
