@@ -8,6 +8,7 @@ It has one device, no clock and none of CUDA's own kernels, so it says nothing o
 import contextlib
 import os
 import threading
+from collections import Counter
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -22,9 +23,13 @@ NAME = "simulated GPU"
 
 
 class SimulatedGPU:
-    def __init__(self, capability, memory, interpret):
-        self.capability, self.interpret = capability, interpret
+    def __init__(self, capability, memory, interpret, arithmetic):
+        self.capability, self.interpret, self.arithmetic = capability, interpret, arithmetic
         self.timeline, self.allocator = Timeline(), Allocator(memory)
+        self.bus_bytes = Counter()  # "to device" and "to host"
+        # If set, it is called for each operation or kernel with its name, its tensors, how many launches it takes,
+        # and its memory traffic outside matmuls in bytes.
+        self.on_launch = None
 
     @property
     def races(self):
@@ -41,8 +46,12 @@ class SimulatedGPU:
 
 
 @contextlib.contextmanager
-def simulated_gpu(capability=(9, 0), memory=80 * 2**30, interpret=False):
-    """Triton kernels run in the interpreter if `interpret`; otherwise much quicker CPU code stands in for them."""
+def simulated_gpu(capability=(9, 0), memory=80 * 2**30, interpret=False, arithmetic=contextlib.nullcontext):
+    """Simulate a card with this compute capability and so many bytes of memory.
+
+    Triton kernels run in the interpreter if `interpret`; otherwise much quicker CPU code stands in for them.
+    `arithmetic` makes a dispatch mode under which the CPU does all the device's work, for taking short cuts.
+    """
     os.environ["TRITON_INTERPRET"] = "1"
     # These look at torch.cuda as they are imported, and keep what they find.
     import torch._dynamo
@@ -50,10 +59,10 @@ def simulated_gpu(capability=(9, 0), memory=80 * 2**30, interpret=False):
 
     from mmlu_fast.kernels import dispatch, tuning
 
-    gpu, run = SimulatedGPU(capability, memory, interpret), threading.Thread.run
+    gpu, run = SimulatedGPU(capability, memory, interpret, arithmetic), threading.Thread.run
 
     def run_with_modes(thread):  # torch keeps modes for each thread
-        with Placement(gpu), Operations(gpu):
+        with arithmetic(), Placement(gpu), Operations(gpu):
             run(thread)
 
     def forget():
@@ -73,6 +82,7 @@ def simulated_gpu(capability=(9, 0), memory=80 * 2**30, interpret=False):
         stack.enter_context(patch.multiple(torch.accelerator, **_accelerator_functions()))
         stack.enter_context(patch.object(threading.Thread, "run", run_with_modes))
         stack.enter_context(launching(gpu))
+        stack.enter_context(arithmetic())
         stack.enter_context(Placement(gpu))
         stack.enter_context(Operations(gpu))
         forget()

@@ -5,6 +5,7 @@ from unittest.mock import patch
 import torch
 
 from tests.simulated_gpu.tensors import on_device, tensors_in, undisguised, uses_of
+from tests.simulated_gpu.traffic import kernel_traffic
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _WRITES = {
@@ -33,7 +34,9 @@ def launching(gpu):
                 raise RuntimeError("Triton Error [CUDA]: invalid argument")
             written = [named[argument] for argument in _WRITES[name]]
             gpu.timeline.enqueue(name, uses_of(tensors_in(args, constants)), uses_of(tensors_in(written)))
-            with undisguised(), torch.no_grad():
+            if gpu.on_launch:
+                gpu.on_launch(name, tensors_in(args, constants), 1, kernel_traffic(name, named))
+            with undisguised(), gpu.arithmetic(), torch.no_grad():
                 if gpu.interpret:
                     return interpreted(kernel, grid)(*args, **constants)
                 for target, values in zip(written, _stand_in(name, named), strict=False):

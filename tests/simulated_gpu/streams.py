@@ -82,13 +82,13 @@ class Timeline:
         for stream in self.streams:
             self.wait_for(stream.clock)
 
-    def enqueue(self, name, reads, writes):
+    def enqueue(self, name, reads, writes, *, launches=1):
         """An operation on the current stream, with the `Uses` of the storages that it touches."""
         with self.lock:
             stream, where = self.current, place() if len(self.streams) > 1 or name == "copy_" else "earlier work"
             stream.clock |= self.host
             stream.clock[stream] += 1
-            self.launches[name] += 1
+            self.launches[name] += launches
             for writing, touched in ((False, reads), (True, writes)):
                 for uses in touched:
                     uses.check(stream, writing, where)

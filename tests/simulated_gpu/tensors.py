@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from tests.simulated_gpu.streams import Uses, place
+from tests.simulated_gpu.traffic import operation_traffic
 
 Base, CPU, CUDA = torch._C.TensorBase, torch.device("cpu"), torch.device("cuda", 0)
 # Their result, or its size, is needed on the host.
@@ -85,6 +86,11 @@ def _mark(gpu, tensor, *, on_device):
         storage = Base.untyped_storage(tensor)
         storage.simulated = Memory(gpu, storage.nbytes(), on_device=on_device)
     return tensor
+
+
+def adopt(gpu, tensor):
+    """Take a CPU tensor to be on the device from now on, without copying it."""
+    return _mark(gpu, tensor, on_device=True)
 
 
 def _device_named(name):
@@ -192,8 +198,15 @@ class Operations(TorchDispatchMode):
         made = [tensor for tensor in tensors_in(result) if not any(tensor is other for other in given)]
         if (_thread.target or CUDA) == CUDA and kwargs.get("device", CPU) == CPU:
             written += [_mark(self.gpu, tensor, on_device=True) for tensor in made]
+        if name == "copy_" and on_device(args[0]) != on_device(args[1]):
+            self.gpu.bus_bytes["to device" if on_device(args[0]) else "to host"] += args[0].nbytes
         if "empty" not in name:
-            timeline.enqueue(name, uses_of(given), uses_of(written))
+            launches = len(named["offs"]) if self._loops_over_groups(name, args, named) else 1
+            timeline.enqueue(name, uses_of(given), uses_of(written), launches=launches)
+            if self.gpu.on_launch:
+                crosses_bus = name == "copy_" and not all(map(on_device, given))
+                traffic = 0 if crosses_bus else operation_traffic(name, given, tensors_in(result), named.get("out"))
+                self.gpu.on_launch(name, given, launches, traffic)
         if waits:
             timeline.current.synchronize()
         return result
@@ -212,4 +225,20 @@ class Operations(TorchDispatchMode):
             )
         if name in ("mm", "addmm", "bmm") and not given[0].is_floating_point():
             raise RuntimeError(f"{name} is not implemented for integers on CUDA (simulated)")
-        return name in _WAITING
+        if name == "histc":  # without a range it fetches the least and greatest values, as with a single expert
+            return named.get("min", 0) == named.get("max", 0) and args[0].numel() > 0
+        if name == "repeat_interleave":  # the sum of the repeats is the size of its result
+            return named.get("output_size") is None
+        return name in _WAITING or self._loops_over_groups(name, args, named)
+
+    def _loops_over_groups(self, name, args, named):
+        """Whether a grouped matmul fetches its offsets and then launches one matmul for each group.
+
+        torch has a single kernel only for bfloat16 on compute capabilities 9 and 10: see `_grouped_mm_cuda` in its
+        GroupedBlas.cpp, and `_grouped_mm_fallback` in GroupedMMUtils.h. Without offsets the fallback is one `bmm`.
+        Before Ampere, transformers has a loop of its own.
+        """
+        if name not in ("_grouped_mm", "grouped_mm_fallback") or named.get("offs") is None:
+            return False
+        has_kernel = name == "_grouped_mm" and self.gpu.capability[0] in (9, 10) and args[0].dtype == torch.bfloat16
+        return not has_kernel

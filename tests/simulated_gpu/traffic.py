@@ -1,0 +1,51 @@
+"""Memory traffic outside matmuls: the bytes that a launch reads and writes on the device, with no cache hits.
+
+A matmul's own operands and result are not counted, because its time is that of its arithmetic. Attention is a matmul
+in this sense. A batched matmul is counted, because its matrices are too small to hide their traffic.
+"""
+
+import math
+
+import torch
+
+# For each Triton kernel, the arguments that it moves outside its matmuls, once for each read and once for each write.
+# An entry may instead be a function that takes the arguments by name and returns bytes.
+# A kernel that is not listed moves each of its tensor arguments once.
+KERNEL_TRAFFIC = {
+    "_rotary_kernel": ["states", "states", "cos", "sin"],
+    "_gated_activation_kernel": ["gate", "gate", "up"],
+    "_tree_attention_kernel": [],
+}
+
+_MATMULS = {"mm", "addmm", "addmm_", "_grouped_mm", "grouped_mm_fallback"}
+_GATHERS = {"index", "index_select", "embedding", "gather"}
+_SCATTERS = {"index_put_": 2, "_index_put_impl_": 2, "index_copy_": 2, "index_add_": 3}  # passes over their values
+_OVERWRITES = {"copy_", "zero_", "fill_"}
+
+
+def size_of(tensor):
+    """Its bytes, where a dimension that is broadcast counts once."""
+    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not size)
+    return math.prod(sizes) * tensor.element_size()
+
+
+def kernel_traffic(name, arguments):
+    moved = KERNEL_TRAFFIC.get(name, arguments)
+    if callable(moved):
+        return moved(arguments)
+    return sum(size_of(arguments[argument]) for argument in moved if isinstance(arguments[argument], torch.Tensor))
+
+
+def operation_traffic(name, inputs, outputs, out):
+    """Of one of torch's operations. `out` is its argument of that name, if any, which is last among the inputs."""
+    if name in _MATMULS or "scaled_dot_product" in name:
+        return 0
+    if name in _GATHERS:  # only the chosen rows are read
+        return 2 * size_of(outputs[0])
+    if name in _SCATTERS:
+        return _SCATTERS[name] * size_of(inputs[-1])
+    if out is not None:
+        inputs = inputs[:-1]
+    if name in _OVERWRITES or name.endswith("_like") or name.startswith("new_"):  # the first argument is not read
+        inputs = inputs[1:]
+    return sum(map(size_of, [*inputs, *outputs]))
