@@ -6,6 +6,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from bench.counts.record import read_record
+
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "performance.md"
 
@@ -201,6 +203,37 @@ def shapes():
     return table(["Shape", "Layers", "Checkpoint", "Path", "Tokens", "`max_memory`", "Peak reserved", "On"], rows)
 
 
+def counts():
+    recorded = read_record()["cases"]
+    resident = [
+        [
+            name,
+            f"`{own['path']}`",
+            f"{own['launches']:g}",
+            f"{own['host_waits']:g}",
+            f"{own['traffic_bytes'] / 1e3:,.0f} KB",
+            f"{own['bus_bytes']:,} B",
+        ]
+        for name, own in recorded.items()
+    ]
+    streamed = [
+        [
+            name,
+            f"{own['streamed_weight_bytes'] / 1e6:,.0f} MB",
+            f"{own['streamed_to_device_bytes'] / 1e6:,.0f} MB",
+            f"{own['streamed_to_host_bytes'] / 1e3:,.1f} KB",
+        ]
+        for name, own in recorded.items()
+        if "streamed_weight_bytes" in own
+    ]
+    per_layer = ["Launches a layer", "Host waits a layer", "Traffic outside matmuls, a token and layer"]
+    return (
+        table(["Resident", "Path", *per_layer, "Over the bus, a token"], resident)
+        + "\n"
+        + table(["Streamed", "Its layers' weights", "Sent to the device", "Sent back, a token and layer"], streamed)
+    )
+
+
 def backend():
     rows = [
         [
@@ -252,6 +285,6 @@ def fill(path, *sections):
 
 
 if __name__ == "__main__":
-    fill(PAGE, evaluation, limit, profile, kernels, scans, host, streaming, shapes, backend, server)
+    fill(PAGE, evaluation, limit, profile, kernels, scans, host, streaming, shapes, counts, backend, server)
     fill(PAGE.with_name("quantisation.md"), study)
     plot()
