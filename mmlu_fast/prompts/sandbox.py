@@ -166,7 +166,7 @@ def _length(value: Any) -> int:
     return len(value) if isinstance(value, str | tuple | list | range) else 0
 
 
-def _filtered(node: nodes.Expr, name: str) -> nodes.Filter:
+def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 

@@ -74,6 +74,12 @@ def test_a_prompt_that_the_server_cuts_is_an_error(mock, chat, context, system_p
         evaluate(mock.url, chat=chat, system_prompt=system_prompt, **QUICK)
 
 
+def test_a_server_that_ignores_the_name_is_not_scored_under_it(mock):
+    edit_replies(mock, lambda _, reply: reply.update(model="toy"))
+    with pytest.warns(UserWarning, match="lists toy"), pytest.raises(ServerError, match="with 'toy', not 'large'"):
+        evaluate(Server(mock.url, "large"), **ONE)
+
+
 def test_shots_that_ollama_drops_from_a_chat_are_an_error(mock):
     def drop_first_shot(body, reply):
         kept = [body["messages"][0], *body["messages"][3:]]

@@ -63,7 +63,7 @@ def _free_in_cgroups() -> Iterator[int]:
     groups = re.findall(r"^\d+:([^:]*):/(.*)$", _read(Path("/proc/self/cgroup")), re.M)
     own_group = {name: Path(path) for controllers, path in groups for name in controllers.split(",")}
     for files in (_CGROUP_V2, _CGROUP_V1):
-        own = own_group.get(files.controller, Path())
+        own = own_group.get(files.controller, Path("."))
         for group in (own, *own.parents):  # a container may see only the last, which is then its own
             folder = Path("/sys/fs/cgroup", files.controller, group)
             if (limit := _read(folder / files.limit)).isdigit():

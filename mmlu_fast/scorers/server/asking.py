@@ -16,8 +16,10 @@ _THINKS = f"the model starts by thinking, and the server does not turn that off,
 
 
 class Asker:
-    def __init__(self, connection: Connection, model: str, prompts: PromptSet) -> None:
+    def __init__(self, connection: Connection, model: str, prompts: PromptSet, *, other_model: str | None) -> None:
+        """`other_model` is the only one that the server lists, if that is not the one asked for."""
         self._connection, self._prompts = connection, prompts
+        self._model, self._other_model = model, other_model
         self._dialect = Dialect(model, prompts)
         self._truncation = TruncationCheck(self._count_tokens)
         self._answering_model: str | None = None  # as the first reply names it
@@ -132,13 +134,21 @@ class Asker:
                 raise
             return Reply(filtered=True)
         self.computed_tokens += max(0, reply.prompt_tokens - reply.cached_tokens)
+        self._check_model(reply)
+        return reply
+
+    def _check_model(self, reply: Reply) -> None:
+        if reply.model and reply.model == self._other_model:
+            raise ServerError(
+                f"the server answers with {reply.model!r:.100}, not {self._model!r}. To score that model, leave the "
+                "served model's name out; `name` (--name) says what the result calls it"
+            )
         self._answering_model = self._answering_model or reply.model
         if reply.model and reply.model != self._answering_model:
             raise ServerError(
                 f"the server's model changed during the run, from {self._answering_model!r:.100} to "
                 f"{reply.model!r:.100}. Name one that stays the same, with Server(url, model) or --served-model"
             )
-        return reply
 
     def _explained(self, prompt: Prompt, refusal: Refusal) -> str:
         if is_about_length(refusal.reason):

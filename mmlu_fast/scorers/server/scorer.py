@@ -49,6 +49,7 @@ class ServerScorer:
             raise UsageError(f"{server.url} lists {has}. Name one with Server(url, model), or --served-model")
         self.name: str = server.model or next(iter(listed))
         self._unlisted = f"{server.url} lists {names}, not {self.name}" if listed and self.name not in listed else None
+        self._other_model = next(iter(listed)) if self._unlisted and len(listed) == 1 else None
         self._entry = listed.get(self.name, {})
         self._meta = self._entry["meta"] if isinstance(self._entry.get("meta"), dict) else {}  # llama.cpp's
 
@@ -70,19 +71,27 @@ class ServerScorer:
         if self._unlisted:
             warn(f"{self._unlisted}. A server that ignores the name answers with the model that it has")
         return ServerRun(
-            self._server, submission, model=self.name, is_llama_cpp=self._entry.get("owned_by") == "llamacpp"
+            self._server,
+            submission,
+            model=self.name,
+            other_model=self._other_model,
+            is_llama_cpp=self._entry.get("owned_by") == "llamacpp",
         )
 
 
 class ServerRun:
-    def __init__(self, server: Server, submission: TextPrompts, *, model: str, is_llama_cpp: bool) -> None:
+    def __init__(
+        self, server: Server, submission: TextPrompts, *, model: str, other_model: str | None, is_llama_cpp: bool
+    ) -> None:
         self._server, self._submission, self._model, self._is_llama_cpp = server, submission, model, is_llama_cpp
+        self._other_model = other_model
 
     def answers(self, share: Share, progress: ProgressSink | None) -> Answers:
         prompts = [prompt for prompt in self._submission.prompts if prompt.number not in share.done]
         prompts = prompts[len(prompts) * share.rank // share.ranks : len(prompts) * (share.rank + 1) // share.ranks]
         with connected(self._server) as connection:
-            self._asker, done = Asker(connection, self._model, self._submission.asked), 0
+            self._asker = Asker(connection, self._model, self._submission.asked, other_model=self._other_model)
+            done = 0
             batches = self._exchange(connection, prompts)
             for answers in batches if share.done else _once_a_letter_is_read(batches):
                 done += len(answers)
