@@ -37,7 +37,7 @@ else()
   endif()
 endif()
 
-# With GCC on Linux, libgomp is the pool that torch already runs, so our loops and its matrix products
+# With GCC on Linux, libgomp is the pool that torch already runs, so our loops and its matmuls
 # take turns on the same threads. Elsewhere a second OpenMP runtime would clash with torch's.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   find_package(OpenMP)

@@ -13,7 +13,7 @@ constexpr int tile_vectors = 3, tile_rows = tile_vectors * LANES, unrolled = LAN
 using TileRow = Floats[tile_vectors];
 
 // In pairs, a key's word holds two of its values, and a value's word holds one column of two neighbouring keys.
-inline bool in_pairs(const TreeAttention& a) { return has_pair_products && a.dtype == Dtype::bfloat16; }
+inline bool in_pairs(const TreeAttention& a) { return has_bfloat16_dot && a.dtype == Dtype::bfloat16; }
 inline int64_t key_words(const TreeAttention& a) { return in_pairs(a) ? ceil_div(a.key_size, 2) : a.key_size; }
 inline int64_t couple_words(const TreeAttention& a) { return 2 * key_words(a) + (in_pairs(a) ? 1 : 2) * a.value_size; }
 inline int64_t attention_words(const TreeAttention& a) { return a.kv_heads * ceil_div(a.keys, 2) * couple_words(a); }
@@ -39,9 +39,6 @@ inline Floats paired(Bits first, Bits second) { return bit_cast<Floats>(first >>
 inline void arrange_keys(const TreeAttention& a, int64_t first_couple, int64_t last_couple) {
     with_type(a.dtype, [&](auto stored) {
         using T = decltype(stored);
-        const auto widen = [](float* to, const T* from, int64_t size) {
-            by_vectors(size, [&](int64_t i, int64_t count) { store(to + i, load(from + i, count), count); });
-        };
         for (int64_t key = 2 * first_couple; key < 2 * last_couple; ++key)
             for (int64_t head = 0; head < a.kv_heads; ++head) {
                 const Arranged to = arranged(a, head);
@@ -49,8 +46,8 @@ inline void arrange_keys(const TreeAttention& a, int64_t first_couple, int64_t l
                 float* words = to.keys + key * key_words(a);
                 const T* value = head_at<T>(a.value, source, head);
                 if (!in_pairs(a)) {
-                    widen(words, head_at<T>(a.key, source, head), a.key_size);
-                    widen(to.values + key * a.value_size, value, a.value_size);
+                    to_float32(words, head_at<T>(a.key, source, head), a.key_size);
+                    to_float32(to.values + key * a.value_size, value, a.value_size);
                     continue;
                 }
                 words[key_words(a) - 1] = 0;
@@ -65,13 +62,13 @@ inline void arrange_keys(const TreeAttention& a, int64_t first_couple, int64_t l
     });
 }
 
-// scores[k] = keys[k] . queries * scale, for `unrolled` keys
+// scores[k] = keys[k] . queries * scale, for `unrolled` keys. Queries in float32 have been scaled already.
 template <bool pairs>
 inline void score_keys(const TileRow* queries, const float* const* keys, int64_t words, float scale, TileRow* scores) {
     Floats sums[unrolled][tile_vectors] = {};
     multiply<pairs>(sums, *queries, words, [&](int k, int64_t d) { return keys[k] + d; });
     UNROLLED for (int k = 0; k < unrolled; ++k) {
-        UNROLLED for (int v = 0; v < tile_vectors; ++v) scores[k][v] = sums[k][v] * scale;
+        UNROLLED for (int v = 0; v < tile_vectors; ++v) scores[k][v] = pairs ? sums[k][v] * scale : sums[k][v];
     }
 }
 
@@ -116,6 +113,14 @@ inline void weigh(TileRow* scores, int count, TileRow& row_max, TileRow& sum_exp
     }
 }
 
+// Whether the tile's rows, which end at `last_row` and reach the position `deepest`, all see a whole block of earlier keys.
+inline bool sees_whole_block(const TreeAttention& a, int64_t first_key, int32_t last_row, int32_t deepest, int32_t window) {
+    int32_t slack = 0;  // negative once a condition fails
+    for (int64_t key = first_key; key < first_key + attention_key_block; ++key)
+        slack |= (a.subtree_end[key] - 1 - last_row) | (a.positions[key] - deepest + (window - 1));
+    return slack >= 0;
+}
+
 template <bool pairs, typename T>
 void attend_as(const TreeAttention& a, int64_t kv_head, int64_t first, int64_t last, float* scratch) {
     constexpr int together = pairs ? 2 : 1;  // keys that share a word of values, and so are visited together
@@ -123,14 +128,14 @@ void attend_as(const TreeAttention& a, int64_t kv_head, int64_t first, int64_t l
     TileRow* queries = reinterpret_cast<TileRow*>(scratch);  // [words]
     TileRow* totals = queries + words;                       // [value_size]
     TileRow* scores = totals + a.value_size;                 // [attention_key_block]
-    const T* own_queries[tile_rows];
+    const T* query_heads[tile_rows];
     T* outputs[tile_rows];
     int32_t rows[tile_rows], positions[tile_rows], lowest = INT32_MAX, deepest = 0;
     TileRow row_max, sum_exp, decay;
     float sinks[tile_rows];
     for (int lane = 0; lane < tile_rows; ++lane) {
         const int64_t row = least(first + lane, last - 1), query = row / a.group, head = kv_head * a.group + row % a.group;
-        own_queries[lane] = head_at<T>(a.query, query, head);
+        query_heads[lane] = head_at<T>(a.query, query, head);
         outputs[lane] = head_at<T>(a.output, query, head);
         rows[lane] = a.query_rows[query];
         positions[lane] = a.positions[rows[lane]];
@@ -139,7 +144,7 @@ void attend_as(const TreeAttention& a, int64_t kv_head, int64_t first, int64_t l
         sinks[lane] = a.sinks ? a.sinks[head] * log2_e : -INFINITY;
     }
     for (int v = 0; v < tile_vectors; ++v) {
-        to_panel<pairs>(own_queries + v * LANES, a.key_size, *queries + v, tile_vectors);
+        to_panel<pairs>(query_heads + v * LANES, a.key_size, *queries + v, tile_vectors);
         const Floats sink = load(sinks + v * LANES);
         row_max[v] = sink == -INFINITY ? splat(-1e30f) : sink;
         sum_exp[v] = sink == -INFINITY ? Floats{} : splat(1);
@@ -150,10 +155,22 @@ void attend_as(const TreeAttention& a, int64_t kv_head, int64_t first, int64_t l
     const int32_t first_row = rows[0], last_row = rows[tile_rows - 1];
     const int32_t window = least(a.window, 1 << 30), window_less_one = window - 1;
     const float scale = a.softcap > 0 ? a.scale / a.softcap : a.scale * log2_e;
+    if constexpr (!pairs)
+        for (int64_t d = 0; d < words; ++d)
+            for (Floats& query : queries[d]) query *= scale;
+
     for (int32_t next = 0; next <= last_row;) {
         int32_t chosen[attention_key_block];
         const float *keys[attention_key_block + unrolled], *values[attention_key_block];
         int count = 0;
+        // Most blocks lie in the prefix that the rows share, and need no choosing and no mask.
+        const bool unmasked = next <= first_row - attention_key_block && sees_whole_block(a, next, last_row, deepest, window);
+        if (unmasked) {
+            count = attention_key_block;
+            for (int64_t k = 0; k < count; ++k) keys[k] = head.keys + (next + k) * words;
+            for (int64_t k = 0; k < count / together; ++k) values[k] = head.values + (next / together + k) * a.value_size;
+            next += count;
+        }
         while (next <= last_row && count < attention_key_block) {
             const int32_t key = next++, end = a.subtree_end[key];
             if (end <= first_row) {
@@ -168,10 +185,11 @@ void attend_as(const TreeAttention& a, int64_t kv_head, int64_t first, int64_t l
         for (int k = count; k < count + unrolled; ++k) keys[k] = keys[0];
         for (int k = 0; k < count; k += unrolled) score_keys<pairs>(queries, keys + k, words, scale, scores + k);
 
-        for (int k = 0; k < count; ++k) {
-            const int32_t key = chosen[k], known = least(key, last_row), end = a.subtree_end[known], position = a.positions[known];
-            if (a.softcap > 0)
+        if (a.softcap > 0)
+            for (int k = 0; k < count; ++k)
                 for (Floats& score : scores[k]) score = tanh_of(score) * (a.softcap * log2_e);
+        for (int k = 0; k < count && !unmasked; ++k) {
+            const int32_t key = chosen[k], known = least(key, last_row), end = a.subtree_end[known], position = a.positions[known];
             if (key <= first_row && last_row < end && deepest - position < window) continue;
             for (int v = 0; v < tile_vectors; ++v) {
                 Ints row, depth;
@@ -198,7 +216,7 @@ void attend_as(const TreeAttention& a, int64_t kv_head, int64_t first, int64_t l
 }
 
 inline void attend(const TreeAttention& a, int64_t kv_head, int64_t first, int64_t last, float* scratch) {
-    a.dtype == Dtype::bfloat16 ? attend_as<has_pair_products, Bfloat16>(a, kv_head, first, last, scratch)
+    a.dtype == Dtype::bfloat16 ? attend_as<has_bfloat16_dot, Bfloat16>(a, kv_head, first, last, scratch)
                                : attend_as<false, float>(a, kv_head, first, last, scratch);
 }
 

@@ -12,21 +12,25 @@ struct Bfloat16 {
 
 #if LANES == 1
 using Halves = uint16_t;
-inline Bits widened(Halves x) { return x; }
+inline Bits zero_extended(Halves x) { return x; }
 inline Halves truncated(Bits x) { return static_cast<Halves>(x); }
 #else
 using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
-inline Bits widened(Halves x) { return __builtin_convertvector(x, Bits); }
+#if LANES == 8 && defined(__AVX2__)  // GCC would convert each half by itself
+inline Bits zero_extended(Halves x) { return bit_cast<Bits>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(x))); }
+#else
+inline Bits zero_extended(Halves x) { return __builtin_convertvector(x, Bits); }
+#endif
 inline Halves truncated(Bits x) { return __builtin_convertvector(x, Halves); }
 #endif
 
 #ifdef __AVX512BF16__
-constexpr bool has_pair_products = true;
+constexpr bool has_bfloat16_dot = true;
 inline Floats from_halves(Halves x) { return bit_cast<Floats>(bit_cast<Bits>(_mm512_cvtepu16_epi32(bit_cast<__m256i>(x))) << 16); }
 inline Halves to_halves(Floats x) { return bit_cast<Halves>(_mm512_cvtneps_pbh(x)); }
 #else
-constexpr bool has_pair_products = false;
-inline Floats from_halves(Halves x) { return bit_cast<Floats>(widened(x) << 16); }
+constexpr bool has_bfloat16_dot = false;
+inline Floats from_halves(Halves x) { return bit_cast<Floats>(zero_extended(x) << 16); }
 
 // To the nearest, ties to even.
 inline Halves to_halves(Floats x) {
@@ -44,6 +48,11 @@ inline Floats load(const Bfloat16* from, int64_t count = LANES) {
 inline void store(Bfloat16* to, Floats x, int64_t count = LANES) {
     const Halves halves = to_halves(x);
     memcpy(to, &halves, count * sizeof(Bfloat16));
+}
+
+template <typename T>
+inline void to_float32(float* to, const T* from, int64_t size) {
+    by_vectors(size, [&](int64_t i, int64_t count) { store(to + i, load(from + i, count), count); });
 }
 
 inline float as_float(float x) { return x; }

@@ -127,15 +127,15 @@ void tree_attention(TreeAttention attention, int threads) {
     });
 }
 
-void linear(const Product& product, int threads) {
+void linear(const Matmul& matmul, int threads) {
     const VectorLoops& loops = *chosen().loops;
-    const int64_t blocks = ceil_div(product.outputs, product_outputs), tasks = ceil_div(product.tokens, product_tokens) * blocks;
-    const int64_t panel_floats = product_tokens * loops.product_words(product);
-    share_rows(tasks, 1, threads, panel_floats + (2 * product_tokens + product_depth) * product_outputs,
+    const int64_t blocks = ceil_div(matmul.outputs, matmul_outputs), tasks = ceil_div(matmul.tokens, matmul_tokens) * blocks;
+    const int64_t panel_floats = matmul_tokens * loops.matmul_words(matmul);
+    share_rows(tasks, 1, threads, panel_floats + (2 * matmul_tokens + matmul_depth) * matmul_outputs,
                [&, in_panels = int64_t{-1}](int64_t task, int64_t, float* scratch) mutable {
-                   const int64_t token = task / blocks * product_tokens;
-                   if (token != in_panels) loops.make_panels(product, in_panels = token, scratch);
-                   loops.multiply_block(product, token, task % blocks * product_outputs, scratch, scratch + panel_floats);
+                   const int64_t token = task / blocks * matmul_tokens;
+                   if (token != in_panels) loops.make_panels(matmul, in_panels = token, scratch);
+                   loops.multiply_block(matmul, token, task % blocks * matmul_outputs, scratch, scratch + panel_floats);
                });
 }
 

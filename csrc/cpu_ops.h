@@ -55,25 +55,25 @@ struct TreeAttention {
     int64_t queries, keys, kv_heads, group, key_size, value_size;
     int32_t window;  // INT32_MAX is none
     float scale, softcap;
-    float* arranged = nullptr;  // work space
+    float* arranged = nullptr;  // work space, for the keys and values laid out head by head
 };
 
 struct Projection {
-    const void* weight;  // [outputs, width], each row contiguous
+    const void* weight;  // [outputs, inputs], each row contiguous
     int64_t stride;
     const void* bias;  // may be null
 };
 
-// output = projection(states), times activation(gate(states)) if the gate has a weight, plus output if it `adds`.
-struct Product {
+// output = projection(input), times activation(gate(input)) if the gate has a weight, plus output if `accumulate`.
+struct Matmul {
     Dtype dtype, output_dtype;
-    const void* states;  // [tokens, width], each row contiguous
-    int64_t states_stride;
+    const void* input;  // [tokens, inputs], each row contiguous
+    int64_t input_stride;
     Projection projection, gate;
-    bool gelu, adds;
+    bool gelu, accumulate;
     void* output;  // contiguous [tokens, outputs]
-    int64_t tokens, width, outputs;
-    // By token, and each may be null: its row of the states, its row of the output (no two alike), and its factor.
+    int64_t tokens, inputs, outputs;
+    // By token, and each may be null: its row of the input, its row of the output (no two alike), and its factor.
     const int64_t *from_rows, *to_rows;
     const float* scales;
 };
@@ -118,7 +118,7 @@ struct GatedActivation {
 
 constexpr int max_choices = 26;
 constexpr int attention_key_block = 64;
-constexpr int product_tokens = 128, product_outputs = 96, product_depth = 1024;  // a block, the last in words
+constexpr int matmul_tokens = 128, matmul_outputs = 96, matmul_depth = 1024;  // the largest block; depth is in words
 
 // One instruction set's loops. Most do the rows [first, last) of their operation. Scratch is aligned to 64 bytes.
 struct VectorLoops {
@@ -127,16 +127,17 @@ struct VectorLoops {
     void (*sum_rows)(const LogitTile&, int64_t first, int64_t last);
 
     int attention_rows;                                // the most (query, head) rows in one call of `attend`
-    int64_t (*attention_words)(const TreeAttention&);  // of work space
+    int64_t (*attention_words)(const TreeAttention&);  // the size of `arranged`
+    // Fills `arranged`. A couple is two neighbouring keys.
     void (*arrange_keys)(const TreeAttention&, int64_t first_couple, int64_t last_couple);
     // scratch: (key_size + value_size + attention_key_block) * attention_rows floats
     void (*attend)(const TreeAttention&, int64_t kv_head, int64_t first, int64_t last, float* scratch);
 
-    int64_t (*product_words)(const Product&);  // for each token
-    // For a block of tokens. panels: product_tokens * product_words floats
-    void (*make_panels)(const Product&, int64_t token, float* panels);
-    // scratch: (2 * product_tokens + product_depth) * product_outputs floats
-    void (*multiply_block)(const Product&, int64_t token, int64_t output, const float* panels, float* scratch);
+    int64_t (*matmul_words)(const Matmul&);  // in a panel, for each token (see panel.h)
+    // For a block of tokens. panels: matmul_tokens * matmul_words floats
+    void (*make_panels)(const Matmul&, int64_t token, float* panels);
+    // scratch: (2 * matmul_tokens + matmul_depth) * matmul_outputs floats
+    void (*multiply_block)(const Matmul&, int64_t token, int64_t output, const float* panels, float* scratch);
 
     // scratch: 2 * key_size + value_size floats
     void (*recur)(const DeltaRule&, int64_t head, float* scratch);
@@ -151,7 +152,7 @@ const char* instruction_set();
 void choice_softmax(const ChoiceHead& head, int threads);
 void sum_logits(const LogitTile& tile, int threads);
 void tree_attention(TreeAttention attention, int threads);
-void linear(const Product& product, int threads);
+void linear(const Matmul& matmul, int threads);
 void gated_delta_rule(const DeltaRule& rule, int threads);
 void rms_norm(const RmsNorm& norm, int64_t rows, int threads);
 void rotary(const Rotary& rotation, int64_t tokens, int threads);

@@ -1,4 +1,4 @@
-// What lies between a Llama-shaped layer's matrix products, each in one pass over its rows.
+// What lies between a Llama-shaped layer's matmuls, each in one pass over its rows.
 // In bfloat16 they round where the models do.
 #pragma once
 

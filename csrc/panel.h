@@ -1,4 +1,4 @@
-// The step that products and attention share. One operand is turned into a panel, with its rows across the
+// The micro-kernel that matmuls and attention share. One operand is turned into a panel, with its rows across the
 // lanes. The other is read where it lies, a word at a time, so weights need no packed copy.
 // A word is one float32 or, where the processor multiplies such `pairs`, two neighbouring bfloat16 values.
 #pragma once
@@ -8,9 +8,19 @@
 #if defined(__GNUC__)
 #define UNROLLED _Pragma("GCC unroll 16")
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define NEVER_INLINE __attribute__((noinline))
 #else
 #define UNROLLED
 #define ALWAYS_INLINE inline
+#define NEVER_INLINE
+#endif
+
+// With AVX2 a step of the micro-kernel has 12 multiply-adds, too few to hide the loop's own instructions.
+// AVX-512 has 24, and SSE would run out of registers.
+#if defined(__GNUC__) && LANES == 8
+#define UNROLLED_FOR_AVX2 _Pragma("GCC unroll 4")
+#else
+#define UNROLLED_FOR_AVX2
 #endif
 
 namespace {
@@ -33,7 +43,7 @@ inline Floats multiply_add(Floats total, Floats a, Floats b) {
 // sums[r][v] += word_at(r, k) * panel[k][v], over k. The sums stay in registers.
 template <bool pairs, int rows, int vectors, typename WordAt>
 ALWAYS_INLINE void multiply(Floats (&sums)[rows][vectors], const Floats* panel, int64_t depth, WordAt word_at) {
-    for (int64_t k = 0; k < depth; ++k, panel += vectors) {
+    UNROLLED_FOR_AVX2 for (int64_t k = 0; k < depth; ++k, panel += vectors) {
         UNROLLED for (int r = 0; r < rows; ++r) {
             float word;
             memcpy(&word, word_at(r, k), sizeof word);
@@ -46,8 +56,10 @@ ALWAYS_INLINE void multiply(Floats (&sums)[rows][vectors], const Floats* panel, 
 #define LOW_HALVES 0, 4, 1, 5
 #define HIGH_HALVES 2, 6, 3, 7
 #elif LANES == 8
-#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
-#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#define FIRST_FOURS 0, 1, 2, 3, 8, 9, 10, 11
+#define SECOND_FOURS 4, 5, 6, 7, 12, 13, 14, 15
+#define LOW_HALVES 0, 8, 1, 9, 4, 12, 5, 13  // of each four
+#define HIGH_HALVES 2, 10, 3, 11, 6, 14, 7, 15
 #elif LANES == 16
 #define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
@@ -58,17 +70,33 @@ ALWAYS_INLINE void multiply(Floats (&sums)[rows][vectors], const Floats* panel, 
 #define INTERLEAVE(a, b, lanes) __builtin_shuffle(a, b, Ints{lanes})
 #endif
 
-// Interleaving its two halves log2(LANES) times transposes a square.
-ALWAYS_INLINE void transpose(Floats (&square)[LANES]) {
+// Interleaving its two halves log2(size) times transposes a square.
+template <int size>
+ALWAYS_INLINE void transpose_by_interleaving(Floats* square) {
 #if LANES > 1
-    UNROLLED for (int done = 1; done < LANES; done *= 2) {
-        Floats mixed[LANES];
-        UNROLLED for (int i = 0; i < LANES / 2; ++i) {
-            mixed[2 * i] = INTERLEAVE(square[i], square[LANES / 2 + i], LOW_HALVES);
-            mixed[2 * i + 1] = INTERLEAVE(square[i], square[LANES / 2 + i], HIGH_HALVES);
+    UNROLLED for (int done = 1; done < size; done *= 2) {
+        Floats mixed[size];
+        UNROLLED for (int i = 0; i < size / 2; ++i) {
+            mixed[2 * i] = INTERLEAVE(square[i], square[size / 2 + i], LOW_HALVES);
+            mixed[2 * i + 1] = INTERLEAVE(square[i], square[size / 2 + i], HIGH_HALVES);
         }
-        UNROLLED for (int i = 0; i < LANES; ++i) square[i] = mixed[i];
+        UNROLLED for (int i = 0; i < size; ++i) square[i] = mixed[i];
     }
+#endif
+}
+
+ALWAYS_INLINE void transpose(Floats (&square)[LANES]) {
+#if LANES == 8
+    // AVX2 interleaves only within four lanes. So two of the four quarters change places, and then each is transposed.
+    UNROLLED for (int i = 0; i < 4; ++i) {
+        const Floats upper = square[i], lower = square[4 + i];
+        square[i] = INTERLEAVE(upper, lower, FIRST_FOURS);
+        square[4 + i] = INTERLEAVE(upper, lower, SECOND_FOURS);
+    }
+    transpose_by_interleaving<4>(square);
+    transpose_by_interleaving<4>(square + 4);
+#else
+    transpose_by_interleaving<LANES>(square);
 #endif
 }
 

@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#ifdef __AVX512F__
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
@@ -64,7 +64,7 @@ constexpr float log2_e = 1.44269504f;
 constexpr float rounder = 12582912.0f + 127;  // 1.5 * 2^23 rounds to an integer; 127 is the exponent's bias
 
 // 2^x for x <= 0, by minimax fits: within 1e-7, or 1e-4 if it is `rough`, for values that go on in bfloat16.
-// NaN stays NaN. Below -86 it gives exactly 0, which keeps slow subnormal numbers out of the products that follow.
+// NaN stays NaN. Below -86 it gives exactly 0, which keeps slow subnormal numbers out of the matmuls that follow.
 template <bool rough>
 inline Floats exp2_negative(Floats x) {
     const Floats shifted = x + rounder, whole = shifted - rounder, r = x - whole;
