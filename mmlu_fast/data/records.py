@@ -16,6 +16,7 @@ class Record:
     fields: Mapping[str, Any]
     hint: str = ""  # ends a message about this row's answer
     problem: str = ""  # why it has no fields
+    from_pandas: bool = False  # which reads the texts None, NA and null as missing values
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,8 @@ class _RowReader:
         if columns.adds_passage and parts[0].strip():
             self._notes.setdefault("passage", []).append(place)
         choices = self._choices([fields[name] for name in columns.choices], place)
+        if record.from_pandas and fields[columns.choices[-1]] is None:
+            self._notes.setdefault("missing in pandas", []).append(place)
         for name in columns.other_choices:
             if (
                 isinstance(other := fields[name], list | tuple)
@@ -132,6 +134,11 @@ class _RowReader:
         if places := self._notes.get("repaired"):
             warn(f"{places[0]}: an empty choice is read as {self._quirks.lost_choice!r} ({len(places)} such rows)")
         if 0 < 20 * len(places := self._notes.get("shortened", [])) <= count:  # more likely a loss than a design
+            if missing := self._notes.get("missing in pandas"):
+                raise DataError(
+                    f"{missing[0]}: the last choice is a missing value, which is what pandas makes of a choice such "
+                    'as None or NA. Read the table with keep_default_na=False, or call fillna("") if it is truly empty'
+                )
             warn(f"{places[0]}: the last choice is empty and left out, as in only {len(places)} row(s)")
         if places := self._notes.get("passage"):
             remedy = named("columns", f"question={columns.question[-1]}")

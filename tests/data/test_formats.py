@@ -1,5 +1,6 @@
 import datetime
 import gzip
+import io
 import json
 import sys
 from contextlib import nullcontext
@@ -200,6 +201,15 @@ def test_a_short_file_is_decoded_rightly(save, text, encoding):
 def test_another_code_page_is_not_guessed(save, text, encoding):
     with pytest.raises(DataError, match=r"line 301: .*--encoding"):
         read(save(("Why?,x,y,A\n" * 300 + f"{text},x,y,A\n").encode(encoding)))
+
+
+def test_a_last_choice_that_pandas_took_for_a_missing_value_is_refused():
+    pandas = pytest.importorskip("pandas")
+    text = "question,A,B,C,answer\n" + "Why?,x,y,z,A\nHow?,x,y,z,B\n" * 10 + "Which?,x,y,None,A\n"
+    with pytest.raises(DataError, match=r"item 21: the last choice is a missing value.*keep_default_na=False"):
+        load_questions(pandas.read_csv(io.StringIO(text)))
+    found = load_questions(pandas.read_csv(io.StringIO(text), keep_default_na=False))
+    assert found.questions[-1].choices == ("x", "y", "None")
 
 
 def test_a_rare_missing_last_choice_is_announced():

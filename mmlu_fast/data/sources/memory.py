@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,7 @@ def _records(table: Any, name: str, settings: ReadOptions) -> Iterable[Record]:
     if hasattr(table, "to_batches"):
         return batch_records(table.to_batches(512), table.schema, name)
     if hasattr(table, "iloc") and hasattr(table, "columns"):
-        table = table.astype(object).where(table.notna(), None).to_dict("records")
+        rows = table.astype(object).where(table.notna(), None).to_dict("records")
+        return (replace(record, from_pandas=True) for record in object_records(numbered(rows, name), settings))
     items = unwrap(table, name, name) if isinstance(table, Mapping) else numbered(table, name)
     return object_records(items, settings)
