@@ -126,7 +126,7 @@ def _sentencepiece(stated: Mapping[str, Any]) -> Tokenizer:
     merges = _merges_by_score(vocabulary, stated.get("scores") or [0.0] * len(tokens))
     unknown = tokens[stated["unknown_token_id"]]
     backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    normalise = [normalizers.Replace(" ", _SPACE)]
+    normalise: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decode = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if stated.get("add_space_prefix", True):  # at the start of the text, and after each special token
         normalise.insert(0, normalizers.Prepend(_SPACE))
