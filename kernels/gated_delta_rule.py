@@ -1,49 +1,35 @@
-"""The gated delta rule (Yang, Kautz and Hatamizadeh, 2024) over a pack of the token tree, on a CPU.
+"""The gated delta rule (Yang, Kautz and Hatamizadeh, 2024) with its short convolution, over a pack of the token tree.
 
-Tokens are taken in the tree's depth-first order. The state is kept at each fork on the way down, and a later branch
-starts from that copy, so nothing is padded and nothing is computed twice.
+The recurrent state is kept at each fork, and each branch starts from that copy, so a shared prefix is computed once.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmlu_fast.kernels.backends import NATIVE_DTYPES, Backend, address, check_tensor, native, native_dtype
+from mmlu_fast.kernels.backends import (
+    NATIVE_DTYPES,
+    Backend,
+    address,
+    check_device,
+    check_tensor,
+    native,
+    native_dtype,
+)
+from mmlu_fast.kernels.delta_rule_chunks import DeltaSizes, run_chunks
+from mmlu_fast.kernels.delta_rule_plan import StateSlots, slots_for
 from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
-from mmlu_fast.kernels.operators import Operator
+from mmlu_fast.kernels.operators import Operator, is_traced
 
-_FIRST_FORK = 2  # slot 0 is the running state, and slot 1 the empty one that a root starts from
-
-
-class StateSlots(NamedTuple):
-    """By token: the slot that it starts from, and the one that keeps its state. 0 is none."""
-
-    loads: np.ndarray
-    stores: np.ndarray
-
-    @classmethod
-    def of(cls, positions: np.ndarray, subtree_end: np.ndarray, forks: np.ndarray, prefix: int) -> Self:
-        """For a pack's own tokens. The arrays go by key, and `forks` marks those that several tokens follow."""
-        closed = np.bincount(subtree_end[forks], minlength=len(forks) + 1).cumsum()[:-1]
-        slot = _FIRST_FORK + forks.cumsum() - forks - closed  # after those of the forks above it
-        branches = (np.diff(positions, prepend=0) != 1) | np.r_[False, forks[:-1]]
-        return cls(*(x[prefix:].astype(np.int32) for x in (branches * (slot - 1), forks * slot)))
-
-    @property
-    def needed(self) -> int:
-        return int(np.max(self, initial=1)) + 1
-
-
-def slots_for(forks: int) -> int:
-    return _FIRST_FORK + forks
+__all__ = ["StateSlots", "gated_delta_rule", "slots_for", "state_size"]
 
 
 def state_size(key_size: int, value_size: int, taps: int) -> int:
-    """A head's matrix, then the convolution's last inputs."""
+    """The values in one head's recurrent state: its matrix, then the convolution's last inputs."""
     return key_size * value_size + (taps - 1) * (2 * key_size + value_size)
 
 
@@ -59,71 +45,148 @@ def gated_delta_rule(
     key_size: int,
     backend: Backend = "auto",
 ) -> Tensor:
-    """Returns [tokens, heads, value size], and updates the float32 `states`, [slots, heads, state size].
+    """Run a causal convolution, SiLU, and the gated delta rule on queries and keys of unit length.
 
-    `inputs` is [tokens, channels]: queries, keys and values side by side, before their causal convolution with
-    `filters`, [channels, taps], and its SiLU. `log_decay` and `beta` are [tokens, heads].
+    Args:
+        inputs: [tokens, channels]: all the queries, then the keys, then the values, before the convolution.
+        filters: [channels, taps]: the depthwise convolution's weight.
+        log_decay: [tokens, heads], at most 0.
+        beta: [tokens, heads]: the learning rate.
+        slots: Where each token's state comes from and goes. Reuse it across layers, since it keeps the GPU's plan.
+        states: Contiguous float32 [slots, heads, `state_size(...)`], updated in place. Zeros before the first pack.
+        key_heads, key_size: Of the queries and keys. Each of their heads serves a group of the value heads.
+
+    Returns:
+        [tokens, heads, value size].
     """
-    loads, stores = torch.from_numpy(slots.loads), torch.from_numpy(slots.stores)
-    return _OPERATOR(inputs, filters, log_decay, beta, loads, stores, states, key_heads, key_size, backend)
+    if is_traced(inputs):
+        loads, stores = torch.from_numpy(slots.loads), torch.from_numpy(slots.stores)
+        return _OPERATOR(inputs, filters, log_decay, beta, loads, stores, states, key_heads, key_size, backend)
+    return _gated_delta_rule(inputs, filters, log_decay, beta, slots, states, key_heads, key_size, backend)
+
+
+def _from_tensors(
+    inputs: Tensor,
+    filters: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    loads: Tensor,
+    stores: Tensor,
+    states: Tensor,
+    key_heads: int,
+    key_size: int,
+    backend: str,
+) -> Tensor:
+    slots = StateSlots(loads.numpy(), stores.numpy())
+    return _gated_delta_rule(inputs, filters, log_decay, beta, slots, states, key_heads, key_size, backend)
 
 
 def _gated_delta_rule(
-    inputs: Tensor, filters: Tensor, log_decay: Tensor, beta: Tensor, loads: Tensor, stores: Tensor,
-    states: Tensor, key_heads: int, key_size: int, backend: str,
-) -> Tensor:  # fmt: skip
-    slots = StateSlots(loads.numpy(), stores.numpy())
+    inputs: Tensor,
+    filters: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    slots: StateSlots,
+    states: Tensor,
+    key_heads: int,
+    key_size: int,
+    backend: str,
+) -> Tensor:
     check_tensor("inputs", inputs, (len(slots.loads), "channels"))
     tokens, channels = inputs.shape
     check_tensor("filters", filters, (channels, "taps"))
     check_tensor("log_decay", log_decay, (tokens, "heads"))
     check_tensor("beta", beta, tuple(log_decay.shape))
     heads, taps = beta.shape[1], filters.shape[1]
-    value_size, left = divmod(channels - 2 * key_heads * key_size, max(heads, 1))
-    if min(key_heads, key_size, heads, value_size, taps) < 1 or left or heads % key_heads:
+    value_size, spare = divmod(channels - 2 * key_heads * key_size, max(heads, 1))
+    sizes = DeltaSizes(key_heads=key_heads, heads=heads, key_size=key_size, value_size=value_size, taps=taps)
+    if min(sizes) < 1 or spare or heads % key_heads:
         raise ValueError(f"{channels} channels do not hold {key_heads} key heads of {key_size} and {heads} value heads")
     check_tensor("states", states, ("slots", heads, state_size(key_size, value_size, taps)))
     if states.dtype != torch.float32 or not states.is_contiguous() or len(states) < slots.needed:
         raise ValueError(f"states must be contiguous float32, with at least {slots.needed} slots")
-    if not all(x.is_cpu for x in (inputs, filters, log_decay, beta, states)) or backend == "triton":
-        raise ValueError("the gated delta rule runs only on a CPU")
-    own = inputs if inputs.dtype in NATIVE_DTYPES else inputs.float()
-    wide = (x.float().contiguous() for x in (filters.T, log_decay, beta))
-    sizes = (key_heads, heads, key_size, value_size, taps)
-    return _KERNEL(backend_order(backend, own), sizes, own.contiguous(), *wide, slots, states, sizes)[0].to(
-        inputs.dtype
-    )
+    if slots.stores.shape != slots.loads.shape or min(slots.loads.min(initial=0), slots.stores.min(initial=0)) < 0:
+        raise ValueError("slots must give each token a load and a store, of at least 0")
+    for name, tensor in {"filters": filters, "log_decay": log_decay, "beta": beta, "states": states}.items():
+        check_device(name, tensor, inputs)
+
+    # The reference takes a token at a time, so Triton is the faster even on a card whose tensor cores it cannot use.
+    order = backend_order(backend, inputs)
+    filters, log_decay, beta = (tensor.float().contiguous() for tensor in (filters.T, log_decay, beta))
+    output, _ = _KERNEL(order, sizes, inputs.contiguous(), filters, log_decay, beta, slots, states, sizes)
+    return output
 
 
 def _run(
-    backend: str, inputs: Tensor, filters: Tensor, log_decay: Tensor, beta: Tensor,
-    slots: StateSlots, states: Tensor, sizes: tuple[int, ...],
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    if backend == "torch":
-        return gated_delta_rule_reference(inputs, filters, log_decay, beta, slots, states, sizes), states
-    output = inputs.new_empty((len(inputs), sizes[1], sizes[3]))
-    loads, stores = (torch.from_numpy(np.ascontiguousarray(x, np.int32)) for x in slots)
-    places = map(address, (inputs, filters, log_decay, beta, loads, stores, states, output))
-    native.gated_delta_rule(native_dtype(inputs), *places, len(inputs), *sizes, torch.get_num_threads())
-    return output, states
+    backend: str,
+    inputs: Tensor,
+    filters: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    slots: StateSlots,
+    states: Tensor,
+    sizes: DeltaSizes,
+) -> tuple[Tensor, Tensor]:
+    """The output and, for the first-use check, one head's final state, to the precision of the inputs."""
+    if backend == "torch" or len(inputs) == 0:
+        run = gated_delta_rule_reference
+    else:
+        run = _run_native if backend == "native" else run_chunks
+    return run(inputs, filters, log_decay, beta, slots, states, sizes), states[0, -1].to(inputs.dtype)
 
 
-def _examples(noise: Noise, *sizes: int) -> Iterator[tuple[Any, ...]]:
-    """It goes on from a running state, comes back to two forks, and starts a new root."""
-    key_heads, heads, key_size, value_size, taps = sizes
-    slots = StateSlots(np.array([0, 0, 0, 3, 2, 0, 1]), np.array([0, 3, 0, 0, 0, 0, 0]))
-    channels, states = 2 * key_heads * key_size + heads * value_size, noise(4, heads, state_size(*sizes[2:])).float()
-    gates = noise(2, 7, heads).float().sigmoid()
-    yield noise(7, channels), noise(taps, channels).float(), -gates[0], gates[1], slots, states, sizes
+def _run_native(
+    inputs: Tensor,
+    filters: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    slots: StateSlots,
+    states: Tensor,
+    sizes: DeltaSizes,
+) -> Tensor:
+    taken = inputs if inputs.dtype in NATIVE_DTYPES else inputs.float()
+    output = taken.new_empty((len(inputs), sizes.heads, sizes.value_size))
+    loads, stores = (torch.from_numpy(np.ascontiguousarray(array, np.int32)) for array in (slots.loads, slots.stores))
+    addresses = map(address, (taken, filters, log_decay, beta, loads, stores, states, output))
+    native.gated_delta_rule(native_dtype(taken), *addresses, len(inputs), *sizes, torch.get_num_threads())
+    return output.to(inputs.dtype)
 
 
-def _fake(inputs: Tensor, filters: Tensor, log_decay: Tensor, *rest: Any) -> Tensor:
-    (tokens, heads), (key_heads, key_size) = log_decay.shape, rest[-3:-1]
+def _examples(noise: Noise, *shape: int) -> Iterator[tuple[Any, ...]]:
+    """It goes on from a running state for more than a chunk, comes back to two forks, and starts a new root."""
+    sizes, tokens = DeltaSizes(*shape), 80
+    loads, stores = np.zeros((2, tokens), np.int32)
+    stores[69] = 3
+    loads[[73, 75, 77, 79]] = 1, 3, 2, 3
+    channels = 2 * sizes.key_heads * sizes.key_size + sizes.heads * sizes.value_size
+    states = noise(4, sizes.heads, state_size(sizes.key_size, sizes.value_size, sizes.taps)).float()
+    # The value heads of a group remember the same queries and keys.
+    history = states[:, :, sizes.key_size * sizes.value_size :].unflatten(1, (sizes.key_heads, -1))
+    history.copy_(history[:, :, :1].clone())
+    log_decay = -noise(tokens, sizes.heads).float().sigmoid() / 8
+    beta = noise(tokens, sizes.heads).float().sigmoid()
+    filters = noise(sizes.taps, channels).float() / sizes.taps**0.5
+    yield noise(tokens, channels), filters, log_decay, beta, StateSlots(loads, stores), states, sizes
+
+
+def _fake(
+    inputs: Tensor,
+    filters: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    loads: Tensor,
+    stores: Tensor,
+    states: Tensor,
+    key_heads: int,
+    key_size: int,
+    backend: str,
+) -> Tensor:
+    tokens, heads = log_decay.shape
     return inputs.new_empty((tokens, heads, (inputs.shape[1] - 2 * key_heads * key_size) // heads))
 
 
 _KERNEL = Kernel("gated_delta_rule", _run, _examples, overwrites=5)
-_OPERATOR = Operator("gated_delta_rule", _gated_delta_rule, _fake, overwrites="states")
+_OPERATOR = Operator("gated_delta_rule", _from_tensors, _fake, overwrites="states")
 
 
 @torch.no_grad()
@@ -134,25 +197,25 @@ def gated_delta_rule_reference(
     beta: Tensor,
     slots: StateSlots,
     states: Tensor,
-    sizes: tuple[int, ...],
+    sizes: DeltaSizes,
 ) -> Tensor:
+    """`gated_delta_rule` in plain PyTorch, a token at a time, with `filters` as [taps, channels]."""
     key_heads, heads, key_size, value_size, taps = sizes
 
     def by_head(channels: Tensor) -> Tensor:
-        """[rows, heads, a query, a key and a value]"""
-        parts = channels.float().tensor_split([key_heads * key_size, 2 * key_heads * key_size], 1)
-        counts = (key_heads, key_heads, heads)
-        return torch.cat(
-            [x.unflatten(1, (n, -1)).repeat_interleave(heads // n, 1) for x, n in zip(parts, counts, strict=True)], 2
-        )
+        """[rows, channels] as [rows, heads, a query, a key and a value]."""
+        queries, keys, values = channels.float().tensor_split([key_heads * key_size, 2 * key_heads * key_size], 1)
+        shared = torch.cat([queries.unflatten(1, (key_heads, -1)), keys.unflatten(1, (key_heads, -1))], 2)
+        return torch.cat([shared.repeat_interleave(heads // key_heads, 1), values.unflatten(1, (heads, -1))], 2)
 
     matrix = states[0, :, : key_size * value_size].view(heads, key_size, value_size)
     history = states[0, :, key_size * value_size :].view(heads, taps - 1, 2 * key_size + value_size)
-    output, weights = inputs.new_empty((len(inputs), heads, value_size)), by_head(filters).transpose(0, 1)
-    for token, (own, load, store) in enumerate(zip(by_head(inputs), *slots, strict=True)):
+    weights = by_head(filters).transpose(0, 1)
+    output = inputs.new_empty((len(inputs), heads, value_size))
+    for token, (newest, load, store) in enumerate(zip(by_head(inputs), slots.loads, slots.stores, strict=True)):
         if load:
             states[0] = states[load]
-        window = torch.cat([history, own[:, None]], 1)
+        window = torch.cat([history, newest[:, None]], 1)
         history.copy_(window[:, 1:])
         query, key, value = F.silu((window * weights).sum(1, keepdim=True)).tensor_split([key_size, 2 * key_size], 2)
         query, key = (x * torch.rsqrt(x.square().sum(2, keepdim=True) + 1e-6) for x in (query, key))

@@ -37,7 +37,8 @@ _ANY_CARD = {
     "rotary": Tile(columns=2048),
     "gated_activation": Tile(columns=2048),
 }
-# Attention's go by the largest head size that each serves.
+# Attention's go by the largest head size that each serves, and its block_k is the most values that a program sums.
+# The delta rule's rows are a chunk's tokens, and its columns a program's values.
 DEFAULTS: dict[Generation, dict[str, Tile]] = {
     "hopper": _ANY_CARD
     | {
@@ -46,6 +47,9 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
         "attention, 64": Tile(128, 64, 8, 3, registers=128),
         "attention, 128": Tile(128, 64, 8, 3),
         "attention, 256": Tile(128, 32, 8, 3),
+        "attention, 512": Tile(128, 16, 8, 3, block_k=256),
+        "experts": Tile(128, 256, 8, 4, block_k=64),
+        "delta rule": Tile(32, 64, 4, 3),
     },
     "ampere": _ANY_CARD
     | {
@@ -54,6 +58,9 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
         "attention, 64": Tile(128, 64, 4, 3),
         "attention, 128": Tile(128, 64, 8, 3),
         "attention, 256": Tile(64, 32, 8, 3),
+        "attention, 512": Tile(64, 16, 8, 3, block_k=256),
+        "experts": Tile(128, 128, 8, 3, block_k=64),
+        "delta rule": Tile(32, 32, 4, 3),
     },
     "small": _ANY_CARD
     | {
@@ -62,6 +69,9 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
         "attention, 64": Tile(64, 64, 4, 3),
         "attention, 128": Tile(128, 32, 8, 3),
         "attention, 256": Tile(64, 16, 4, 3),
+        "attention, 512": Tile(32, 16, 4, 3, block_k=256),
+        "experts": Tile(128, 128, 8, 3, block_k=32),
+        "delta rule": Tile(32, 32, 4, 3),
     },
     "least": _ANY_CARD
     | {
@@ -72,6 +82,9 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
         "attention, 64": Tile(32, 32, 4, 1),
         "attention, 128": Tile(32, 16, 4, 1),
         "attention, 256": Tile(16, 16, 4, 1),
+        "attention, 512": Tile(16, 16, 4, 1, block_k=128),
+        "experts": Tile(64, 64, 4, 2, block_k=32),
+        "delta rule": Tile(32, 32, 4, 1),
     },
 }
 FEW_ROWS = 64
@@ -110,6 +123,16 @@ def vocabulary_tile(*operands: Tensor) -> Tile:
 
 def attention_tile(query: Tensor, head_size: int) -> Tile:
     return tile(f"attention, {backends.power_of_two(head_size, 64)}", query)
+
+
+def experts_tile(weight: Tensor) -> Tile:
+    """For stacked weights. Sizes that rule out wide loads would spill a large tile's registers."""
+    aligned = all(size % 16 == 0 for size in weight.shape[1:])
+    return tile("experts", weight) if aligned else DEFAULTS["least"]["experts"]
+
+
+def delta_rule_tile(inputs: Tensor, key_size: int) -> Tile:
+    return tile("delta rule", inputs) if key_size <= 128 else DEFAULTS["least"]["delta rule"]
 
 
 @cache

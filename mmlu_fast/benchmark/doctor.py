@@ -28,6 +28,9 @@ _CANDIDATES = {
     "attention, 64": _ATTENTION,
     "attention, 128": _ATTENTION,
     "attention, 256": [Tile(128, 32, 8, 3), Tile(64, 32, 8, 3), Tile(64, 32, 4, 2), Tile(64, 16, 4, 3)],
+    "attention, 512": [Tile(128, 16, 8, 3, 256), Tile(64, 32, 4, 3, 256), Tile(64, 16, 4, 3, 128)],
+    "experts": [Tile(128, 256, 8, 3, 64), Tile(128, 128, 8, 3, 64), Tile(128, 128, 4, 4, 32), Tile(64, 256, 4, 4, 64)],
+    "delta rule": [Tile(64, 64, 4, 2), Tile(32, 64, 4, 2), Tile(32, 32, 4, 3), Tile(32, 128, 8, 3)],
     "vocabulary": [
         Tile(128, n, 8, stages, k) for n, stages, k in ((256, 3, 64), (256, 4, 32), (128, 4, 64), (128, 3, 32))
     ],

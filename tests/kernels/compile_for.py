@@ -10,6 +10,7 @@ import sys
 import tempfile
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -18,6 +19,8 @@ from mmlu_fast.kernels import backends, tuning
 from mmlu_fast.kernels.choice_softmax import choice_softmax
 from mmlu_fast.kernels.divergence import kl_divergence, scan_divergence, token_entropy
 from mmlu_fast.kernels.gated_activation import gated_activation_
+from mmlu_fast.kernels.gated_delta_rule import StateSlots, gated_delta_rule, state_size
+from mmlu_fast.kernels.grouped_experts import Experts, Gating, add_experts_, grouped_experts, sort_routes
 from mmlu_fast.kernels.head import Head
 from mmlu_fast.kernels.label_logprobs import label_logprobs
 from mmlu_fast.kernels.rms_norm import rms_norm
@@ -51,6 +54,32 @@ def llama(tokens, dtype):
     scan_divergence(*[Head(states, weight, None, 1.0, None)] * 2, argmax=True, backend="triton")
 
 
+def other_families(tokens, experts, dtype):
+    """What Qwen3-30B-A3B, gpt-oss-20b, Qwen3.5-9B, Gemma 4, OLMo 2 and DeepSeek-V3 launch that a Llama does not."""
+
+    def empty(*shape):
+        return torch.empty(shape, dtype=dtype)
+
+    index = torch.zeros(tokens, 8, dtype=torch.int64)
+    qwen = Experts(empty(experts, 1536, 2048), empty(experts, 2048, 768))
+    grouped_experts(empty(tokens, 2048), index, empty(tokens, 8), qwen, backend="triton")
+    routes = sort_routes(index, empty(tokens, 8), experts + 1).of_experts(1, experts)
+    add_experts_(torch.empty(tokens, 2048), empty(tokens, 2048), routes, qwen, range(1, tokens + 1), backend="triton")
+    weights = empty(experts, 2880, 5760).mT, empty(experts, 2880, 2880).mT, empty(experts, 5760), empty(experts, 2880)
+    gpt_oss = Experts(*weights, Gating("silu", interleaved=True, slope=1.702, limit=7.0, up_offset=1.0))
+    grouped_experts(empty(tokens, 2880), index[:, :4], empty(tokens, 4), gpt_oss, backend="triton")
+
+    slots, states = StateSlots(*np.zeros((2, tokens), np.int32)), torch.zeros(2, 32, state_size(128, 128, 4))
+    given = empty(tokens, 8192), empty(8192, 4), empty(tokens, 32), empty(tokens, 32), slots, states
+    gated_delta_rule(*given, key_heads=16, key_size=128, backend="triton")
+
+    attention(tokens, 512, dtype)
+    rms_norm(empty(tokens, 512), None, 1e-6, backend="triton")
+    rotary_(empty(tokens, 32, 512), torch.empty(tokens, 512), torch.empty(tokens, 512), backend="triton")
+    tables = empty(tokens, 32), empty(tokens, 32)
+    rotary_(empty(tokens, 128, 192)[..., 128:], *tables, interleaved=True, half_tables=True, backend="triton")
+
+
 def every_option(dtype):
     states, weight = torch.empty(100, 1000, dtype=dtype), torch.empty(999, 1000, dtype=dtype)
     head = {"bias": weight[0, :999], "scale": 2.0, "softcap": 30.0, "backend": "triton"}
@@ -61,6 +90,8 @@ def every_option(dtype):
     choice_softmax(states, weight, ids[0], **head)
     scan_vocabulary(states, weight, ids, argmax=True, **head)
     kl_divergence(states, weight, states[:, :500], weight[:, :500], **head)
+    experts = Experts(weight[:300].view(3, 100, 1000), weight[:150].view(3, 1000, 50), gating=Gating("gelu_tanh"))
+    grouped_experts(states, ids[:, :3], states[:, :3], experts, backend="triton")
     for size in (80, 256):
         attention(100, size, dtype, window=9, softcap=30.0, sinks=torch.zeros(32))
 
@@ -86,7 +117,7 @@ def describe(binary, constants):
     return {
         "kernel": binary.name,
         "heads": 1 + (constants.get("hidden_q") is not None),
-        "head_size": constants.get("SIZE"),
+        "head_size": constants.get("HEAD_SIZE"),
         "shared": binary.metadata.shared,
         "warps": warps,
         "blocks_by_registers": REGISTERS_A_CORE // (-(-registers // 8) * 8 * 32 * warps),
@@ -124,9 +155,12 @@ def main(capability, dtype):
     stage = "llama"
     for tokens in (3, 200):
         llama(tokens, dtype)
+    stage = "other families"
+    other_families(200, 4, dtype)
     stage = "other lengths"
     for tokens in (1, 16, 64, 65, 1024):
         llama(tokens, dtype)
+        other_families(tokens, 1 + tokens % 3, dtype)
     stage = "every option"
     every_option(dtype)
 

@@ -21,8 +21,9 @@ def python(*args, **environment):
 
 
 ATTENTION, SCAN = "_tree_attention_kernel", "_scan_kernel"
+EXPERTS, DELTA_CHUNK, DELTA_RECURRENCE = "_grouped_matmul_kernel", "_delta_chunk_kernel", "_delta_recurrence_kernel"
 # For each thread. Held to 128 registers on sm_90, attention spills two of them under Triton 3.6, and gains a block.
-SPILLED_BYTES = {"llama": 8, "every option": 64}
+SPILLED_BYTES = {"llama": 8, "other families": 8, "every option": 64}
 
 
 @needs_triton
@@ -40,7 +41,7 @@ SPILLED_BYTES = {"llama": 8, "every option": 64}
 )
 def test_the_compiled_kernels(capability, dtype, shared_kib):
     binaries = [json.loads(line) for line in python(HERE / "compile_for.py", str(capability), dtype).splitlines()]
-    assert len({binary["kernel"] for binary in binaries}) == 8
+    assert len({binary["kernel"] for binary in binaries}) == 13
     assert all(binary["shared"] <= shared_kib * 1024 for binary in binaries)
     assert not [binary for binary in binaries if binary["stage"] == "other lengths"]
     assert {b["kernel"] for b in binaries if b["asserts"]} == {"_choice_softmax_kernel", "_finish_kernel"}
@@ -52,7 +53,11 @@ def test_the_compiled_kernels(capability, dtype, shared_kib):
     for binary in binaries:
         assert binary["spilled"] <= SPILLED_BYTES[binary["stage"]], binary
         if binary["kernel"] != "_join_kernel":  # whose threads read one value each
-            assert binary["wide_loads"] or binary["stage"] != "llama", binary
+            assert binary["wide_loads"] or binary["stage"] == "every option", binary
+        if binary["kernel"] in (EXPERTS, DELTA_CHUNK, DELTA_RECURRENCE):
+            assert binary["matrix_instructions"], binary
+        if binary["kernel"] in (EXPERTS, DELTA_RECURRENCE) and binary["stage"] == "other families":
+            assert len(binary["in_flight"]) == 1 and all(binary["in_flight"]), binary
     for binary in products:
         assert binary["matrix_instructions"], binary
         if binary["kernel"] == ATTENTION or binary["stage"] == "llama":  # the other scan has unaligned rows

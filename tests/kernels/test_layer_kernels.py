@@ -1,7 +1,10 @@
 import pytest
 import torch
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.glm import modeling_glm
+from transformers.models.gpt_oss import modeling_gpt_oss
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.olmo2 import modeling_olmo2
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
 from mmlu_fast.kernels.backends import DTYPES, NATIVE_DTYPES
@@ -33,6 +36,35 @@ def test_rms_norm_is_the_models(backend, dtype, module, offset, shape):
     expected = residual + normed
     rms_norm(states, norm.weight, 0.1, offset=offset, residual=residual, out=residual, backend=backend)
     torch.testing.assert_close(residual, expected)
+
+
+@cases
+def test_rms_norm_that_rounds_once_or_has_no_weight(backend, dtype):
+    states = noise(37, 2, 75, dtype=dtype, backend=backend)[:, 0]
+    norm = modeling_olmo2.Olmo2RMSNorm(75, eps=0.1).to(states).requires_grad_(False)
+    torch.testing.assert_close(rms_norm(states, None, 0.1, backend=backend), norm(states))
+    norm.weight.copy_(noise(75))
+    found = rms_norm(states, norm.weight, 0.1, round_once=True, backend=backend)
+    torch.testing.assert_close(found, norm(states))
+    if dtype != torch.float32:  # rounding twice changes a quarter of the values
+        assert (found != norm(states)).float().mean() < 0.01
+
+
+@cases
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [(modeling_gpt_oss, {"half_tables": True}), (modeling_glm, {"interleaved": True}), (modeling_olmo2, {})],
+    ids=["gpt-oss", "GLM", "OLMo 2"],
+)
+@pytest.mark.parametrize(("heads", "size"), [(3, 22), (9, 512)])
+def test_rotary_in_other_forms_on_the_end_of_each_head(backend, dtype, model, options, heads, size):
+    whole = noise(5, heads, 10 + size, dtype=dtype, backend=backend)
+    angles = noise(5, size // 2, backend=backend).repeat(1, 1 if model is modeling_gpt_oss else 2)
+    cos, sin = (x if model is modeling_olmo2 else x.to(dtype) for x in (angles.cos(), angles.sin()))
+    rotated, _ = model.apply_rotary_pos_emb(whole[..., 10:], whole[..., 10:], cos, sin)
+    expected = torch.cat([whole[..., :10], rotated], dim=2)
+    rotary_(whole[..., 10:], cos, sin, **options, backend=backend)
+    torch.testing.assert_close(whole, expected)
 
 
 @cases
@@ -75,6 +107,8 @@ def test_a_batch_is_its_rows(backend, dtype, tables):
     [
         (lambda: rms_norm(noise(2, 4), noise(5), 0.1), "weight must have shape"),
         (lambda: rms_norm(noise(2, 4), noise(4), 0.1, out=noise(4, 2).T), "contiguous"),
+        (lambda: rms_norm(noise(2, 4), None, 0.1, offset=1.0), "needs a weight"),
+        (lambda: rotary_(noise(2, 1, 4), noise(2, 3), noise(2, 3), half_tables=True), "at most the head size"),
         (lambda: rotary_(noise(2, 1, 4), noise(2, 6), noise(2, 6)), "at most the head size"),
         (lambda: gated_activation_(noise(2, 4), noise(2, 3), "silu"), "up must have shape"),
         (lambda: gated_activation_(noise(2, 4), noise(2, 4), "relu"), "activation must be"),

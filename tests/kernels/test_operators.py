@@ -9,6 +9,7 @@ from mmlu_fast import choice_softmax, kl_divergence, label_logprobs, token_entro
 from mmlu_fast.kernels.add_expert import add_expert_
 from mmlu_fast.kernels.gated_activation import gated_activation_
 from mmlu_fast.kernels.gated_delta_rule import StateSlots, gated_delta_rule, state_size
+from mmlu_fast.kernels.grouped_experts import Experts, add_experts_, grouped_experts, sort_routes
 from mmlu_fast.kernels.linear import Gate, linear
 from mmlu_fast.kernels.rms_norm import rms_norm
 from mmlu_fast.kernels.rotary import rotary_
@@ -30,6 +31,17 @@ def delta_rule(x, weight, ids):
     return gated_delta_rule(x[0], weight[:3].T, -gates, gates, slots, states, key_heads=1, key_size=8).sum() + states
 
 
+def experts(x, weight, ids):
+    stacked = Experts(weight.view(2, 20, 32), weight[:20].view(2, 10, 32).mT, down_bias=weight[:2])
+    return grouped_experts(x[0], ids.T % 2, x[1, :, :2], stacked)
+
+
+def streamed_experts(x, weight, ids):
+    routes = sort_routes(ids.T % 3, x[1, :, :2], 3).of_experts(1, 2)
+    stacked = Experts(weight.view(2, 20, 32), weight[:20].view(2, 10, 32).mT)
+    return add_experts_(x[1] + 1, x[0], routes, stacked, range(1, 9))
+
+
 ON_ANY_DEVICE = {
     "choice_softmax": lambda x, weight, ids: choice_softmax(x.bfloat16(), weight, ids[0], scale=2),
     "token_logprobs": lambda x, weight, ids: token_logprobs(x, weight, ids[..., None], bias=weight[:, 0]),
@@ -42,11 +54,13 @@ ON_ANY_DEVICE = {
     "rotary": lambda x, weight, ids: rotary_(x.unflatten(2, (2, 16)) + 1, x[..., :8].cos(), x[..., :8].sin()),
     "gated_activation": lambda x, weight, ids: gated_activation_(x + 1, x, "silu"),
     "tree_attention": attention,
+    "grouped_experts": experts,
 }
 CALLS = ON_ANY_DEVICE | {
     "a list of ids": lambda x, weight, ids: choice_softmax(x, weight, [3, 1, 4]),
     "linear": lambda x, weight, ids: linear(x[0], weight, gate=Gate(weight, None, "silu")),
     "gated_delta_rule": delta_rule,
+    "add_experts": streamed_experts,
     "add_expert": lambda x, w, ids: add_expert_(x[1] + 1, x[0], ids[0, 1:], x[0, 1:, 0], w, w, w.T, "silu"),
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)

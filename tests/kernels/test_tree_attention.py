@@ -58,6 +58,18 @@ def test_error_is_at_most_eager_attentions(backend, dtype, shape, options):
     assert (found - exact).abs().max() <= allowed
 
 
+@backends
+@pytest.mark.parametrize(
+    ("dtype", "size", "value_size"), [(torch.float32, 512, 512), (torch.float16, 40, 300)], ids=str
+)
+def test_heads_too_large_for_one_program(backend, dtype, size, value_size):
+    layout = pack_layout([[*range(20), 1, 2, 3], [*range(20), 4, 5]], start=18, device=device_for(backend))
+    tensors = inputs(layout, 2, 1, size, value_size, dtype=dtype, backend=backend)
+    exact = dense(*(x.double() for x in tensors), layout)
+    allowed = 5e-6 if dtype == torch.float32 else (dense(*tensors, layout) - exact).abs().max()
+    assert (tree_attention(*tensors, layout, backend=backend) - exact).abs().max() <= allowed
+
+
 @pytest.mark.parametrize("window", [None, 90])
 def test_sdpa_over_several_blocks_of_queries(window):
     layout = pack_layout(few_shot_sequences(subjects=6), start=165)
@@ -113,7 +125,7 @@ def test_schedule_visits_what_is_visible_and_masks_only_where_needed(window):
     ("shape", "options", "message"),
     [
         ((3, 2, 8, 8), {}, "cannot be grouped"),
-        ((1, 1, 257, 8), {}, "1 to 256"),
+        ((1, 1, 513, 8), {}, "1 to 512"),
         ((1, 1, 8, 8), {"window": 0}, "window"),
         ((2, 1, 8, 8), {"sinks": torch.zeros(3)}, "sinks must have shape"),
     ],

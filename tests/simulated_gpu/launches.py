@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import torch
 
+from tests.simulated_gpu.mixer_stand_ins import STAND_INS
 from tests.simulated_gpu.tensors import on_device, tensors_in, undisguised, uses_of
 from tests.simulated_gpu.traffic import kernel_traffic
 
@@ -13,6 +14,11 @@ _WRITES = {
     "_rotary_kernel": ["states"],
     "_gated_activation_kernel": ["gate"],
     "_tree_attention_kernel": ["output"],
+    "_grouped_matmul_kernel": ["output"],
+    "_combine_routes_kernel": ["result"],
+    "_delta_convolution_kernel": ["qkv"],
+    "_delta_chunk_kernel": ["inverses", "scores", "summed_decay"],
+    "_delta_recurrence_kernel": ["output", "lane_states"],
     "_choice_softmax_kernel": ["probs"],
     "_scan_kernel": ["row_maxes", "sum_exps", "top_ids", "moments"],
     "_join_kernel": ["joined_maxes", "joined_sums", "joined_ids", "joined_moments", "values"],
@@ -35,7 +41,9 @@ def launching(gpu):
             written = [named[argument] for argument in _WRITES[name]]
             gpu.timeline.enqueue(name, uses_of(tensors_in(args, constants)), uses_of(tensors_in(written)))
             if gpu.on_launch:
-                gpu.on_launch(name, tensors_in(args, constants), 1, kernel_traffic(name, named))
+                with undisguised():
+                    traffic = kernel_traffic(name, named)
+                gpu.on_launch(name, tensors_in(args, constants), 1, traffic)
             with undisguised(), gpu.arithmetic(), torch.no_grad():
                 if gpu.interpret:
                     return interpreted(kernel, grid)(*args, **constants)
@@ -52,10 +60,14 @@ def _stand_in(name, a):
     """What the kernel writes, given its arguments by name."""
     from mmlu_fast.kernels import gated_activation, rms_norm, rotary, tree_attention
 
+    if name in STAND_INS:
+        return STAND_INS[name](a)
     if name == "_rms_norm_kernel":
-        return [rms_norm.rms_norm_reference(a["states"], a["weight"], a["eps"], a["OFFSET"], a["residual"])]
+        given = a["states"], a["weight"], a["eps"], a["OFFSET"], a["residual"]
+        return [rms_norm.rms_norm_reference(*given, round_once=a["ROUND_ONCE"])]
     if name == "_rotary_kernel":
-        return [rotary.rotary_reference(a["states"], a["cos"], a["sin"])]
+        form = {"interleaved": a["INTERLEAVED"], "half_tables": a["HALF_TABLES"]}
+        return [rotary.rotary_reference(a["states"], a["cos"], a["sin"], **form)]
     if name == "_gated_activation_kernel":
         return [gated_activation.gated_activation_reference(a["gate"], a["up"], "gelu_tanh" if a["GELU"] else "silu")]
     if name == "_tree_attention_kernel":

@@ -8,6 +8,22 @@ import math
 
 import torch
 
+
+def _combine_routes(a):
+    """Only the routes in its window of rows are read, and only their tokens' sums are added to."""
+    tokens = min(len(a["outputs"]), a["tokens"]) if a["ADDS"] else a["tokens"]
+    return sum(map(size_of, (a["outputs"], a["weights"], a["route_rows"], *[a["result"][:tokens]] * (1 + a["ADDS"]))))
+
+
+def _delta_recurrence(a):
+    """Its tensors once, and all the heads' matrices at each load or store of a slot."""
+    segments, lane_starts = a["segments"], a["lane_starts"]
+    continued = (segments[lane_starts[:-1], 2] == 0).sum()
+    moves = int(continued + segments[:, 2:].count_nonzero()) + len(lane_starts) - 1
+    once = (a[name] for name in ("qkv", "inverses", "scores", "summed_decay", "output"))
+    return sum(map(size_of, once)) + moves * a["HEADS"] * a["KEY_SIZE"] * a["VALUE_SIZE"] * 4
+
+
 # For each Triton kernel, the arguments that it moves outside its matmuls, once for each read and once for each write.
 # An entry may instead be a function that takes the arguments by name and returns bytes.
 # A kernel that is not listed moves each of its tensor arguments once.
@@ -15,6 +31,9 @@ KERNEL_TRAFFIC = {
     "_rotary_kernel": ["states", "states", "cos", "sin"],
     "_gated_activation_kernel": ["gate", "gate", "up"],
     "_tree_attention_kernel": [],
+    "_grouped_matmul_kernel": [],
+    "_combine_routes_kernel": _combine_routes,
+    "_delta_recurrence_kernel": _delta_recurrence,
 }
 
 _MATMULS = {"mm", "addmm", "addmm_", "_grouped_mm", "grouped_mm_fallback"}
