@@ -1,3 +1,4 @@
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -11,15 +12,59 @@ from mmlu_fast.benchmark.limits import bandwidth_limit, matmul_limit
 from mmlu_fast.benchmark.measure import finish, hardware, measure, seconds_a_call
 from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
 from mmlu_fast.data import load_questions
+from mmlu_fast.results.storage import write_atomically
+
+_SAVED_CASES = pytest.StashKey[dict]()
+
+
+def pytest_addoption(parser):
+    about = (
+        "like --benchmark-json, but written after each case, so that a run that is killed keeps what it has measured"
+    )
+    parser.addoption("--save", type=Path, metavar="PATH", help=about)
+
+
+def recorded(case):
+    """The part of pytest-benchmark's account of a case that is kept. A simulation has no timings."""
+    kept = {name: case[name] for name in ("group", "name", "param", "extra_info")}
+    if not SIMULATED:
+        kept["stats"] = {name: case["stats"][name] for name in ("median", "min", "max", "rounds")}
+    return kept
 
 
 def pytest_benchmark_update_json(config, benchmarks, output_json):
     output_json["machine_info"] = hardware(DEVICE)
+    output_json["benchmarks"] = list(map(recorded, output_json["benchmarks"]))
     del output_json["commit_info"]
-    for case in output_json["benchmarks"]:
-        case["stats"] = {name: case["stats"][name] for name in ("median", "min", "max", "rounds")}
-        for name in ("options", "params", "fullname", *["stats"] * SIMULATED):  # a simulation has no timings
-            del case[name]
+
+
+def save_case(item):
+    """Write the file of --save, with this case as far as it has got."""
+    path, benchmark = item.config.getoption("save", None), item.funcargs.get("benchmark")
+    if path and benchmark and benchmark.stats:
+        cases = item.config.stash.setdefault(_SAVED_CASES, {})
+        cases[item.nodeid] = recorded(benchmark.stats.as_dict(include_data=False))
+        run = {"machine_info": hardware(DEVICE), "benchmarks": list(cases.values())}
+        write_atomically(path, json.dumps(run, indent=2) + "\n")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    outcome = yield  # raises if the case fails
+    save_case(item)
+    return outcome
+
+
+@pytest.fixture
+def save_figures(request, benchmark):
+    """Adds figures to the case and saves it at once, for a long case that has more to measure."""
+
+    def save(**figures):
+        benchmark.extra_info.update(figures)
+        save_case(request.node)
+        print(figures)
+
+    return save
 
 
 @pytest.fixture(scope="session")

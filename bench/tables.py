@@ -33,8 +33,8 @@ def mib(size):
 
 def comparisons():
     return [
-        (f"{facts['hardware']['cpu'] if device == 'CPU' else device}, {case['param']}", facts)
-        for device, case, facts in cases("whole_test", "whole_subjects")
+        (f"{facts['hardware']['cpu'] if device == 'CPU' else device}, {case['param'] or facts['model']}", facts)
+        for device, case, facts in cases("peers_on_a_sample", "whole_subjects")
     ]
 
 
@@ -65,6 +65,23 @@ def evaluation():
     return (
         table(["Work", "Way", "Time", "Times ours", "Memory beside the weights"], rows) + "\n" + table(header, limits)
     )
+
+
+def whole_test():
+    """A run that was cut short has only its first figures. With no run on a GPU there is no table."""
+    rows = [
+        [
+            f"{device}, {facts['model']}, {facts['questions']:,} questions of {facts['data']}",
+            f"`{facts['path']}`",
+            f"{facts['first_call_seconds']:.1f} s",
+            f"{facts['seconds']:.1f} s" if "seconds" in facts else "Not measured",
+            f"{facts['seconds'] / facts['floor']:.2f}" if "floor" in facts else "Not measured",
+            mib(facts["memory"]) if "memory" in facts else "Not measured",
+        ]
+        for device, _, facts in cases("whole_test")
+    ]
+    header = ["Work", "Path", "First call", "Second call", "Times the floor", "Memory beside the weights"]
+    return table(header, rows) if rows else ""
 
 
 def limit():
@@ -285,6 +302,6 @@ def fill(path, *sections):
 
 
 if __name__ == "__main__":
-    fill(PAGE, evaluation, limit, profile, kernels, scans, host, streaming, shapes, counts, backend, server)
+    fill(PAGE, evaluation, whole_test, limit, profile, kernels, scans, host, streaming, shapes, counts, backend, server)
     fill(PAGE.with_name("quantisation.md"), study)
     plot()

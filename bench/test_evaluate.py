@@ -1,18 +1,26 @@
-"""The whole evaluation beside its peers. `compare_speed` fails unless they agree."""
+"""The whole evaluation, alone and beside its peers. `compare_speed` fails unless they agree."""
 
 import json
 import os
 import subprocess
 from dataclasses import asdict
+from functools import partial
 
 import pytest
+import torch
+import transformers
 
-from bench.setting import DEVICE, ON_GPU, RUN_MODULE, TINY, cpu_only, gpu_only, model_of
+from bench.counts.cases import CASES
+from bench.setting import DEVICE, DTYPE, ON_GPU, RUN_MODULE, TINY, cpu_only, gpu_only, model_of
 from mmlu_fast import evaluate
 from mmlu_fast.benchmark.comparison import compare_speed
+from mmlu_fast.benchmark.limits import matmul_limit
 from mmlu_fast.benchmark.measure import measure
+from mmlu_fast.benchmark.operations import operations
+from mmlu_fast.benchmark.peers import tokenised_task
 from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
 from mmlu_fast.data import load_questions
+from mmlu_fast.engine.model.language_model import LanguageModel
 
 SUBJECTS = {
     # Together these have the whole test's share of tokens saved, and its number of keys for each token.
@@ -21,8 +29,46 @@ SUBJECTS = {
 }
 
 
-# Few batch sizes, since each takes a peer minutes on the whole test. `mmlu-fast bench` tries more.
-PEERS = {"lm_eval_every": 1 if TINY else 32, "batch_sizes": {"prefix cache by hand": [32], "lm-eval": [8, 16]}}
+# Every eighth subject: a tenth of the whole test's tokens, with nearly its share of tokens saved.
+PEER_SAMPLE = [
+    "astronomy",
+    "college_physics",
+    "high_school_biology",
+    "high_school_microeconomics",
+    "international_law",
+    "moral_disputes",
+    "professional_psychology",
+]
+# The models other than Llamas, and how many of their layers are run. The time is held against those layers' floor.
+OTHER_KINDS = {"experts": ("Qwen3-30B-A3B", 24), "hybrid": ("Qwen3.5-9B", 8)}
+TOY_SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 16,
+    "num_experts": 16,
+    "num_attention_heads": 4,
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+
+
+def model_of_kind(kind, tokenizer):
+    """A description and a model with random weights."""
+    if kind not in OTHER_KINDS:
+        return f"Llama, {kind} shape", model_of(kind)
+    name, layers = OTHER_KINDS[kind]
+    case = next(case for case in CASES if case.model == name)
+    sizes = case.sizes | {"num_hidden_layers": layers}
+    if TINY:
+        sizes = {key: TOY_SIZES.get(key, size) for key, size in sizes.items()}
+        sizes |= {"num_hidden_layers": 4, "vocab_size": len(tokenizer)}
+    torch.manual_seed(0)
+    with DEVICE:
+        config = transformers.AutoConfig.for_model(case.model_type, **sizes)
+        return f"{name}, {layers} layers", transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
 
 
 def record(benchmark, comparison):
@@ -31,13 +77,43 @@ def record(benchmark, comparison):
 
 
 @gpu_only
-@pytest.mark.parametrize("shape", ["8b", "1b"])
-def test_whole_test(benchmark, once, data, tokenizer, shape):
-    model = model_of(shape)
-    record(
-        benchmark,
-        once(lambda: compare_speed(model, tokenizer, data, name=f"{shape} shape", **PEERS)),
+@pytest.mark.parametrize("kind", ["8b", "1b", *OTHER_KINDS])
+def test_whole_test(once, save_figures, data, tokenizer, kind):
+    """Ours alone, saved after each of two calls. The first also compiles the kernels, and makes the checks."""
+    name, model = model_of_kind(kind, tokenizer)
+    run = partial(measure, partial(evaluate, model, tokenizer, progress=False, **data), DEVICE)
+    result, seconds, _ = once(run)
+    save_figures(
+        model=name,
+        data=result.data.name,
+        is_whole_test=result.data.is_whole_test,
+        questions=len(result.questions),
+        path=result.stats.path,
+        path_reason=result.stats.path_reason,
+        warnings=list(result.warnings),
+        computed_tokens=result.stats.computed_tokens,
+        first_call_seconds=seconds,
     )
+    again, seconds, memory = run()
+    save_figures(seconds=seconds, memory=memory, repeats_exactly=again.questions == result.questions)
+    rate = matmul_limit(model.config.hidden_size, DEVICE, DTYPE)
+    layer_operations, _ = operations(LanguageModel(model), tokenised_task(data, model, tokenizer)[2])
+    save_figures(matmul_rate=rate, floor=layer_operations / rate)
+
+
+@gpu_only
+def test_peers_on_a_sample(benchmark, once, choose, tokenizer):
+    """Few batch sizes, since each takes a peer many seconds. `mmlu-fast bench` tries more."""
+    compare = partial(
+        compare_speed,
+        model_of("8b"),
+        tokenizer,
+        choose(PEER_SAMPLE),
+        name="Llama, 8b shape",
+        lm_eval_every=1 if TINY else 6,
+        batch_sizes={"prefix cache by hand": [32], "lm-eval": [8, 16]},
+    )
+    record(benchmark, once(compare))
 
 
 @cpu_only
