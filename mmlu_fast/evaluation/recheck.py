@@ -16,6 +16,7 @@ import torch
 
 from mmlu_fast.engine import ReferenceStates
 from mmlu_fast.errors import warn
+from mmlu_fast.evaluation.progress import ProgressBar
 from mmlu_fast.evaluation.task import Task
 from mmlu_fast.queries import Answer, Prompt, PromptSet, Share
 from mmlu_fast.results.record import ModelInfo, Record
@@ -70,8 +71,8 @@ def answers_of(result: Record, task: Task) -> list[Answer]:
 class Recheck:
     """Each check returns how the model differs, in the words of an error, or None if it does not."""
 
-    def __init__(self, task: Task, scorer: Scorer, model: ModelInfo) -> None:
-        self._task, self._scorer, self._model = task, scorer, model
+    def __init__(self, task: Task, scorer: Scorer, model: ModelInfo, *, progress: bool) -> None:
+        self._task, self._scorer, self._model, self._progress = task, scorer, model, progress
 
     def compare_answers(
         self, saved: Sequence[Answer], reference: ModelInfo | None = None, states_for: StatesFor | None = None
@@ -81,6 +82,8 @@ class Recheck:
         chosen = {number: usable[number] for number in self._spread(sorted(usable), _QUESTIONS)}
         if not chosen:
             return None
+        if self._progress:
+            ProgressBar().note(f"Asking {len(chosen)} of the saved questions again, to see that the model is the same")
         prompts = self._task.prompts_for({number: self._task.items[number] for number in chosen})
         prompts = replace(prompts, wanted=replace(prompts.wanted, states=states_for is not None))
         states = states_for(prompts) if states_for else None
@@ -93,9 +96,8 @@ class Recheck:
             if not prompts.wanted.logprobs:  # a journal then holds zeros
                 chosen = {number: answer._replace(logprobs=None) for number, answer in chosen.items()}
         # A server may sample, and so differ from itself. Asking again shows by how much.
-        while (changed := _changed(chosen, attempts, distance, limits)) and self._model.server:
-            if len(attempts) == _SERVER_ATTEMPTS:
-                break
+        most_attempts = _SERVER_ATTEMPTS if self._model.server else 1
+        while (changed := _changed(chosen, attempts, distance, limits)) and len(attempts) < most_attempts:
             attempts.append(self._ask(prompts, states))
         if changed:
             return self._described(changed, len(chosen))

@@ -121,7 +121,7 @@ class Reference:
                     shared = stack.enter_context(
                         SharedRun(task, scorer, submission, ranks, output=folder, fingerprint=self.identity.fingerprint)
                     )
-                    shared.recheck()
+                    shared.recheck(progress=progress)
                 if progress and ranks.rank == 0:
                     ProgressBar().note(f"First the reference, {task.settings.shots}-shot")
                 answers = answer_all(run, submission, shared, progress=progress)

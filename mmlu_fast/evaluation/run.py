@@ -18,9 +18,11 @@ from mmlu_fast.evaluation.reference import Reference
 from mmlu_fast.evaluation.shared_run import SharedRun
 from mmlu_fast.evaluation.task import Task
 from mmlu_fast.result import Result
-from mmlu_fast.results.record import Stats
+from mmlu_fast.results.record import ModelInfo, Stats
 from mmlu_fast.scorers.scorer import Scorer, Submission
 from mmlu_fast.terminal import printable
+
+_SLOW_TO_HASH = 2**33  # bytes: a few seconds from a fast disk
 
 
 def run_task(
@@ -51,6 +53,8 @@ def run_task(
         run = scorer.plan(submission)  # a budget that is too small is refused before any folder is made
         shared = None
         if is_shared:
+            if progress and ranks.rank == 0:
+                _announce_hashing(scorer.identity())
             base = reference.identity if reference else None
             shared = stack.enter_context(SharedRun(task, scorer, submission, ranks, output=output, reference=base))
         finished = shared.finished if shared else None
@@ -58,7 +62,7 @@ def run_task(
         if reference and not finished:  # before the recheck, which loads the model
             measured_from = reference.attach(scorer, run, submission, ranks, progress)
         if shared:
-            shared.recheck(partial(reference.states_for, scorer, submission) if reference else None)
+            shared.recheck(partial(reference.states_for, scorer, submission) if reference else None, progress=progress)
         if shared and finished:
             for message in finished.warnings:
                 warn(message)
@@ -106,6 +110,12 @@ def run_task(
         if shared:
             shared.finish(result)
         return result
+
+
+def _announce_hashing(model: ModelInfo) -> None:
+    """Say why a large model's run begins with a pause. A served model, or one from the hub, is not read for this."""
+    if not (model.server or model.revision) and (size := model.weight_bytes or 0) > _SLOW_TO_HASH:
+        ProgressBar().note(f"Hashing {size / 2**30:,.0f} GiB of weights, by which this run is known")
 
 
 def _together(stats: list[Stats]) -> Stats:

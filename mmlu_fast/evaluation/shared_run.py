@@ -83,17 +83,15 @@ class SharedRun:
             done=frozenset(self.saved_answers),
             rank=self._ranks.rank,
             ranks=self._ranks.size,
-            output=self._folder and (self._folder, str(self._identity.model.fingerprint)),
+            output=(self._folder, str(self._identity.model.fingerprint)) if self._folder else None,
         )
 
-    def recheck(self, states_for: StatesFor | None = None) -> None:
+    def recheck(self, states_for: StatesFor | None = None, *, progress: bool) -> None:
         """Refuse saved work that this model, or its reference, would not repeat. Each rank checks its own copy."""
-        if self._folder is None:
-            return
-        if difference := self._difference_in_behaviour(states_for):
+        if difference := self._difference_in_behaviour(states_for, progress=progress):
             assert self._saved
-            raise another_run(self._folder, difference, self._saved.identity)
-        if not (self._identity.model.is_fully_fingerprinted or self.saved_answers or self.finished):
+            raise another_run(self._folder or "rank 0's output folder", difference, self._saved.identity)
+        if self._folder and not (self._identity.model.is_fully_fingerprinted or self.saved_answers or self.finished):
             remove_saved_waves(self._folder)  # with no answers to check, nothing shows which code computed them
         self._ranks.gather("rechecked", None)  # so that nothing is saved before every rank has passed
 
@@ -135,12 +133,12 @@ class SharedRun:
         if saved.tokens_fingerprint != earlier_tokens_fingerprint(self._task, self._scorer):
             raise another_run(folder, TOKENS, saved)
 
-    def _difference_in_behaviour(self, states_for: StatesFor | None) -> str | None:
+    def _difference_in_behaviour(self, states_for: StatesFor | None, *, progress: bool) -> str | None:
         model, reference, saved = self._identity.model, self._identity.reference, self._saved
-        recheck = Recheck(self._task, self._scorer, model)
+        recheck = Recheck(self._task, self._scorer, model, progress=progress and self._ranks.rank == 0)
         saved_probes = saved.identity.model.probe_logprobs if saved else None
-        generates_here = model.generation_config is not None
-        if saved_probes or (generates_here and not model.is_fully_fingerprinted and not self.finished):
+        will_save_texts = self._folder and model.generation_config is not None and not self.finished
+        if saved_probes or (will_save_texts and not model.is_fully_fingerprinted):
             probes = recheck.probe_logprobs()
             self._identity = replace(self._identity, model=replace(model, probe_logprobs=saved_probes or probes))
             if saved_probes:

@@ -6,14 +6,14 @@ from mmlu_fast import evaluate
 from mmlu_fast.results.journal import Journal
 
 
-def interrupt(*args, **settings):
-    """Run an evaluation that is stopped by Ctrl-C once it has saved three times."""
+def interrupt(*args, after=3, **settings):
+    """Run an evaluation that is stopped by Ctrl-C `after` it has saved so many times."""
     own, calls = Journal.append, []
 
     def append(journal, answers):
         own(journal, answers)
         calls.append(1)
-        if len(calls) == 3:
+        if len(calls) == after:
             raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -58,18 +58,18 @@ def test_torchrun_shares_the_work_and_rank_0_reports(llama, llama_folder, tokeni
 
 
 SCRIPT = """
-import os, signal, sys, torch.distributed as dist
+import os, signal, sys, torch, torch.distributed as dist, transformers
 from mmlu_fast import evaluate
 from mmlu_fast.engine import Run
-from mmlu_fast.errors import RankError
+from mmlu_fast.errors import RankError, ResultError
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 
-def attempt(**settings):
+def attempt(model=sys.argv[1], **settings):
     try:
-        print(len(evaluate(sys.argv[1], data="sample", progress=False, **settings).questions), flush=True)
-    except (RankError, ZeroDivisionError) as error:
+        print(len(evaluate(model, data="sample", progress=False, **settings).questions), flush=True)
+    except (RankError, ResultError, ZeroDivisionError) as error:
         print(error, flush=True)
 
 for _ in range(2):  # the second finds the run finished
@@ -77,6 +77,11 @@ for _ in range(2):  # the second finds the run finished
 compared = evaluate(sys.argv[1], data="sample", shots=1, dtype="bfloat16", reference=sys.argv[1], progress=False)
 print(sum(q.kl for q in compared.questions), flush=True)
 attempt(shots=rank)
+loaded = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+attempt(loaded, shots=0, output=None if rank else sys.argv[2] + "/loaded")
+if rank:
+    loaded.model.layers[0].mlp.act_fn = torch.nn.ReLU()
+attempt(loaded, shots=0, output=sys.argv[2] + "/loaded")
 if rank:
     Run.score = lambda *_: 1 / 0
 attempt()
@@ -101,4 +106,6 @@ def test_a_rank_that_differs_fails_or_dies_is_an_error_and_not_a_hang(llama_fold
     assert first[:2] == second[:2] == ["36", "36"]
     alone = evaluate(llama_folder, data="sample", shots=1, dtype="bfloat16", reference=llama_folder, progress=False)
     assert first[2] == second[2] and float(first[2]) == pytest.approx(36 * alone.divergence.mean, rel=0.2)
-    assert "differ in shots" in first[3] and "rank 1 failed: ZeroDivisionError" in first[4] and "died" in first[5]
+    assert "differ in shots" in first[3]
+    assert first[4] == "36" and "rank 1 failed" in first[5] and "differs in behaviour" in first[5]
+    assert "rank 1 failed: ZeroDivisionError" in first[6] and "died" in first[7]

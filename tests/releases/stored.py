@@ -40,6 +40,7 @@ RUNS = {
     "subset": {"limit": None, "subset": 6, "seed": 3},
     "permuted": PERMUTED,
     "chat": {"template": PLAIN_TEMPLATE, "chat": True},
+    "dropped-header": {"template": NO_SYSTEM_TEMPLATE, "chat": True},
     "cot": {"protocol": "cot", "max_new_tokens": 8},
     "unifiedqa": {"form": "t5", "protocol": "unifiedqa", "shots": 0},
     "reference": {"reference": FIRST / "model"},
@@ -53,7 +54,6 @@ RUNS_UNDER_OLD_DEFAULTS = {
     "thinking": {"template": THINKING_TEMPLATE, "chat": True},
     "always-thinking": {"template": ALWAYS_THINKING_TEMPLATE, "chat": True},
     "dropped-system-prompt": {"template": NO_SYSTEM_TEMPLATE, "chat": True, "system_prompt": "Be brief."},
-    "dropped-header": {"template": NO_SYSTEM_TEMPLATE, "chat": True},
     "rebuilt-tokenizer": {"form": "rebuilt-tokenizer"},
     "server-chat": {"form": "server", "chat": True},
 }
