@@ -16,6 +16,7 @@ from mmlu_fast.errors import MMLUFastError, MMLUFastWarning
 from mmlu_fast.terminal import printable
 
 _COMMANDS = ("run", "inspect", "sweep", "analyse", "bench", "doctor", "lm_eval")
+_WITHOUT_TORCH = ("mmlu_fast.cli.analyse",)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # argparse would claim flags such as --help that are meant for lm-eval.
     own = 1 if words[:1] == ["lm-eval"] else len(words)
     args = parser.parse_args(words[:own], argparse.Namespace(passed_on=words[own:]))
+    _announce_imports(args)
     with warnings.catch_warnings():
         show_others = warnings.showwarning
 
@@ -56,6 +58,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             resumable = getattr(args, "output", None) and getattr(args, "resumes", False)
             _say("interrupted", "the same command goes on from here" if resumable else "nothing was saved")
             return 130
+
+
+def _announce_imports(args: argparse.Namespace) -> None:
+    """Importing torch takes seconds, in which a silent command would seem to hang."""
+    imports_torch = args.handler.__module__ not in _WITHOUT_TORCH and "torch" not in sys.modules
+    # torch cannot be asked for the rank yet, so this reads what torchrun sets.
+    is_launched = "MASTER_ADDR" in os.environ and getattr(args, "distributed", None) is not False
+    is_first_rank = not is_launched or os.environ.get("RANK", "0") == "0"
+    if imports_torch and is_first_rank and getattr(args, "progress", True):
+        print("mmlu-fast: importing torch", file=sys.stderr, flush=True)
 
 
 def _say(kind: str, message: object) -> None:
