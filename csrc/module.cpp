@@ -105,15 +105,17 @@ void bind_cpu_ops(nb::module_& m) {
           },
           Unlocked());
     m.def("linear",
-          [](int dtype, int output_dtype, uintptr_t states, int64_t stride, ProjectionArgument projection, ProjectionArgument gate,
-             bool gelu, bool adds, uintptr_t output, int64_t tokens, int64_t width, int64_t outputs, uintptr_t from_rows,
-             uintptr_t to_rows, uintptr_t scales, int threads) {
-              linear({Dtype(dtype), Dtype(output_dtype), at<void>(states), stride, to_projection(projection), to_projection(gate),
-                      gelu, adds, at<void>(output), tokens, width, outputs, at<int64_t>(from_rows), at<int64_t>(to_rows),
-                      at<float>(scales)},
+          [](int dtype, int output_dtype, uintptr_t input, int64_t input_stride, ProjectionArgument projection,
+             ProjectionArgument gate, bool gelu, bool accumulate, uintptr_t output, int64_t tokens, int64_t inputs, int64_t outputs,
+             uintptr_t from_rows, uintptr_t to_rows, uintptr_t scales, int threads) {
+              linear({Dtype(dtype), Dtype(output_dtype), at<void>(input), input_stride, to_projection(projection),
+                      to_projection(gate), gelu, accumulate, at<void>(output), tokens, inputs, outputs, at<int64_t>(from_rows),
+                      at<int64_t>(to_rows), at<float>(scales)},
                      threads);
           },
-          Unlocked());
+          nb::arg("dtype"), nb::arg("output_dtype"), nb::arg("input"), nb::arg("input_stride"), nb::arg("projection"),
+          nb::arg("gate"), nb::arg("gelu"), nb::arg("accumulate"), nb::arg("output"), nb::arg("tokens"), nb::arg("inputs"),
+          nb::arg("outputs"), nb::arg("from_rows"), nb::arg("to_rows"), nb::arg("scales"), nb::arg("threads"), Unlocked());
     m.def("gated_delta_rule",
           [](int dtype, uintptr_t input, uintptr_t filter, uintptr_t log_decay, uintptr_t beta, uintptr_t loads, uintptr_t stores,
              uintptr_t states, uintptr_t output, int64_t tokens, int64_t key_heads, int64_t heads, int64_t key_size,

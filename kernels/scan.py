@@ -89,7 +89,7 @@ def tile_matmuls(backend: str, hidden: Tensor, weight: Tensor) -> Tensor:
     if backend == "cublas":
         return torch.mm(hidden, weight.T, out_dtype=torch.float32)
     if backend == "native" and hidden.dtype == weight.dtype:
-        return linear(hidden, weight, wide=True)
+        return linear(hidden, weight, float32_output=True)
     return linear(hidden.float(), weight.float()) if backend == "native" else hidden.float() @ weight.float().T
 
 

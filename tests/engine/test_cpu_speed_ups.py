@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error:self-check", "error:.*(please rep
 def test_every_path_takes_the_chosen_library(name, library, tokenizer, monkeypatch):
     model, calls, own = BY_NAME[name].model(), [], native.linear
     monkeypatch.setenv("MMLU_FAST_CPU_PRODUCTS", library)
-    monkeypatch.setattr(native, "linear", lambda *args: calls.append(1) or own(*args))
+    monkeypatch.setattr(native, "linear", lambda **arguments: calls.append(1) or own(**arguments))
     result = evaluate(model, tokenizer, max_length=2048, **QUICK)
     assert result.stats.path == BY_NAME[name].path and bool(calls) == (library == "native")
     assert_scores(result, own_logprobs(model, tokenizer))

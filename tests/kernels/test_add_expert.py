@@ -40,10 +40,10 @@ def test_only_its_rows_gain_its_share(rows, dtype):
 
 def test_distinct_rows_are_not_copied_where_the_native_product_is_chosen(library, monkeypatch):
     calls, product = [], native.linear
-    monkeypatch.setattr(native, "linear", lambda *args: calls.append(args) or product(*args))
+    monkeypatch.setattr(native, "linear", lambda **args: calls.append(args) or product(**args))
     for rows, in_place in (([1, 4, 6], library == "native"), ([1, 4, 4], False)):
         add_expert_(*operands(rows := torch.tensor(rows)), "silu")
-        assert bool(calls and rows.data_ptr() in calls[-1]) == in_place
+        assert bool(calls and calls[-1]["to_rows"] == rows.data_ptr()) == in_place
 
 
 @pytest.mark.parametrize("rows", [[0, 400], [-1, 3]])

@@ -36,15 +36,15 @@ def assert_rounded(found, exact, roundings=1):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (17, 7, 33), (128, 96, 64), (301, 203, 130), (70, 50, 4230)], ids=str)
-def test_the_product(backend, dtype, shape):
+def test_the_matmul(backend, dtype, shape):
     states, weight, bias = operands(*shape, dtype)
     exact = F.linear(states.double(), weight.double(), bias.double())
     found = linear(states, weight, bias, backend=backend)
     assert found.dtype == dtype
     assert_rounded(found, exact)
-    wide = linear(states, weight, bias, wide=True, backend=backend)
-    assert wide.dtype == torch.float32
-    assert_rounded(wide, exact)
+    sums = linear(states, weight, bias, float32_output=True, backend=backend)
+    assert sums.dtype == torch.float32
+    assert_rounded(sums, exact)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -16,13 +16,13 @@ def choose(monkeypatch, tmp_path):
     monkeypatch.delenv("MMLU_FAST_CPU_PRODUCTS", raising=False)
     monkeypatch.setattr(matmul_library, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
 
-    def run(work="a product", **seconds):
+    def run(kind="a matmul", **seconds):
         monkeypatch.setattr(matmul_library, "_chosen", {})
 
         def sample(library):
             return lambda: clock.append(clock.pop() + seconds[library])
 
-        return matmul_library.fastest(list(seconds), 1024, 2**20, work, sample)
+        return matmul_library.fastest(list(seconds), rows=1024, weights=2**20, kind=kind, sample=sample)
 
     return run
 
