@@ -191,6 +191,24 @@ def rms_norm_reference(
     return normed if residual is None else residual + normed
 
 
+@jit()
+def apply_weight(
+    x: tl.tensor,
+    weight: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    dtype: tl.constexpr,
+    OFFSET: tl.constexpr,
+    ROUND_ONCE: tl.constexpr,
+) -> tl.tensor:
+    """The end of a norm: from float32 values of unit mean square to its result in `dtype`."""
+    if weight is not None:
+        if not ROUND_ONCE:
+            x = downcast(x, dtype).to(tl.float32)
+        x *= tl.load(weight + column, mask).to(tl.float32) + OFFSET
+    return downcast(x, dtype)
+
+
 @jit("rows")
 def _rms_norm_kernel(
     states: tl.tensor,
@@ -212,11 +230,7 @@ def _rms_norm_kernel(
     mask = (row < rows) & (column < HIDDEN_SIZE)
     x = tl.load(states + row * row_stride + column, mask, other=0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1) / HIDDEN_SIZE + eps)[:, None]
-    if weight is not None:
-        if not ROUND_ONCE:
-            x = downcast(x, dtype).to(tl.float32)
-        x *= tl.load(weight + column, column < HIDDEN_SIZE).to(tl.float32) + OFFSET
-    y = downcast(x, dtype)
+    y = apply_weight(x, weight, column, column < HIDDEN_SIZE, dtype, OFFSET, ROUND_ONCE)
     cell = row * HIDDEN_SIZE + column
     if residual is not None:
         y = downcast(y.to(tl.float32) + tl.load(residual + cell, mask).to(tl.float32), dtype)

@@ -24,7 +24,7 @@ from mmlu_fast.kernels.grouped_experts import Experts, Gating, add_experts_, gro
 from mmlu_fast.kernels.head import Head
 from mmlu_fast.kernels.label_logprobs import label_logprobs
 from mmlu_fast.kernels.rms_norm import rms_norm
-from mmlu_fast.kernels.rotary import rotary_
+from mmlu_fast.kernels.rotary import HeadNorm, rotary_
 from mmlu_fast.kernels.token_logprobs import scan_vocabulary
 from mmlu_fast.kernels.tree_attention import tree_attention
 from mmlu_fast.kernels.tree_layout import TreeLayout
@@ -75,9 +75,19 @@ def other_families(tokens, experts, dtype):
 
     attention(tokens, 512, dtype)
     rms_norm(empty(tokens, 512), None, 1e-6, backend="triton")
-    rotary_(empty(tokens, 32, 512), torch.empty(tokens, 512), torch.empty(tokens, 512), backend="triton")
+    rotary_(
+        empty(tokens, 32, 512),
+        torch.empty(tokens, 512),
+        torch.empty(tokens, 512),
+        norm=HeadNorm(empty(512), 1e-6),
+        backend="triton",
+    )
+    norm = HeadNorm(empty(256), 1e-6, offset=1.0)
+    rotary_(empty(tokens, 16, 512)[..., :256], empty(tokens, 64), empty(tokens, 64), norm=norm, backend="triton")
     tables = empty(tokens, 32), empty(tokens, 32)
-    rotary_(empty(tokens, 128, 192)[..., 128:], *tables, interleaved=True, half_tables=True, backend="triton")
+    rotary_(
+        empty(tokens, 128, 192)[..., 128:], *tables, pairing="neighbours to halves", half_tables=True, backend="triton"
+    )
 
 
 def every_option(dtype):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import apply_rotary_pos_emb_interleave as deepseek_rotary
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.glm import modeling_glm
 from transformers.models.gpt_oss import modeling_gpt_oss
@@ -10,7 +11,7 @@ from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 from mmlu_fast.kernels.backends import DTYPES, NATIVE_DTYPES
 from mmlu_fast.kernels.gated_activation import gated_activation_
 from mmlu_fast.kernels.rms_norm import rms_norm
-from mmlu_fast.kernels.rotary import rotary_
+from mmlu_fast.kernels.rotary import HeadNorm, rotary_
 from tests.kernels.cases import needs_triton, noise
 
 cases = pytest.mark.parametrize(
@@ -52,19 +53,37 @@ def test_rms_norm_that_rounds_once_or_has_no_weight(backend, dtype):
 
 @cases
 @pytest.mark.parametrize(
-    ("model", "options"),
-    [(modeling_gpt_oss, {"half_tables": True}), (modeling_glm, {"interleaved": True}), (modeling_olmo2, {})],
-    ids=["gpt-oss", "GLM", "OLMo 2"],
+    ("apply", "options"),
+    [
+        (modeling_gpt_oss.apply_rotary_pos_emb, {"half_tables": True}),
+        (modeling_glm.apply_rotary_pos_emb, {"pairing": "neighbours"}),
+        (lambda q, k, cos, sin: deepseek_rotary(q[None], k[None], cos, sin), {"pairing": "neighbours to halves"}),
+        (modeling_olmo2.apply_rotary_pos_emb, {}),
+    ],
+    ids=["gpt-oss", "GLM", "DeepSeek-V3", "OLMo 2"],
 )
 @pytest.mark.parametrize(("heads", "size"), [(3, 22), (9, 512)])
-def test_rotary_in_other_forms_on_the_end_of_each_head(backend, dtype, model, options, heads, size):
+def test_rotary_in_other_forms_on_the_end_of_each_head(backend, dtype, apply, options, heads, size):
     whole = noise(5, heads, 10 + size, dtype=dtype, backend=backend)
-    angles = noise(5, size // 2, backend=backend).repeat(1, 1 if model is modeling_gpt_oss else 2)
-    cos, sin = (x if model is modeling_olmo2 else x.to(dtype) for x in (angles.cos(), angles.sin()))
-    rotated, _ = model.apply_rotary_pos_emb(whole[..., 10:], whole[..., 10:], cos, sin)
-    expected = torch.cat([whole[..., :10], rotated], dim=2)
+    angles = noise(5, size // 2, backend=backend).repeat(1, 1 if "half_tables" in options else 2)
+    cos, sin = (x.to(dtype) if options else x for x in (angles.cos(), angles.sin()))
+    rotated, _ = apply(whole[..., 10:], whole[..., 10:], cos, sin)
+    expected = torch.cat([whole[..., :10], rotated.view(5, heads, size)], dim=2)
     rotary_(whole[..., 10:], cos, sin, **options, backend=backend)
     torch.testing.assert_close(whole, expected)
+
+
+@cases
+@pytest.mark.parametrize(
+    ("size", "rotated", "pairing", "offset"),
+    [(64, 64, "halves", 0.0), (40, 22, "halves", 1.0), (9, 6, "neighbours", 0.0)],
+)
+def test_rotary_with_a_norm_is_one_after_the_other(backend, dtype, size, rotated, pairing, offset):
+    states = noise(5, 3, 2, size, dtype=dtype, backend=backend)[:, :, 0]
+    cos, sin = (noise(5, rotated, dtype=dtype, backend=backend, seed=seed).cos() for seed in (1, 2))
+    norm = HeadNorm(noise(size, dtype=dtype, backend=backend), 0.1, offset)
+    expected = rotary_(rms_norm(states, **norm._asdict(), backend="torch"), cos, sin, pairing=pairing, backend="torch")
+    torch.testing.assert_close(rotary_(states, cos, sin, pairing=pairing, norm=norm, backend=backend), expected)
 
 
 @cases

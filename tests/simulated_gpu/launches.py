@@ -66,7 +66,9 @@ def _stand_in(name, a):
         given = a["states"], a["weight"], a["eps"], a["OFFSET"], a["residual"]
         return [rms_norm.rms_norm_reference(*given, round_once=a["ROUND_ONCE"])]
     if name == "_rotary_kernel":
-        form = {"interleaved": a["INTERLEAVED"], "half_tables": a["HALF_TABLES"]}
+        pairing = ("halves", "neighbours to halves", "neighbours")[a["READS_NEIGHBOURS"] + a["WRITES_NEIGHBOURS"]]
+        norm = rotary.HeadNorm(a["norm_weight"], a["eps"], a["OFFSET"], a["ROUND_ONCE"])
+        form = {"pairing": pairing, "half_tables": a["HALF_TABLES"], "norm": None if norm.weight is None else norm}
         return [rotary.rotary_reference(a["states"], a["cos"], a["sin"], **form)]
     if name == "_gated_activation_kernel":
         return [gated_activation.gated_activation_reference(a["gate"], a["up"], "gelu_tanh" if a["GELU"] else "silu")]
