@@ -99,9 +99,9 @@ def llama_folder(tmp_path_factory, tokenizer):
 @pytest.fixture
 def never_resident(monkeypatch):
     """A tiny model's whole prompts take more memory than its weights, so no budget makes some paths stream it."""
-    from mmlu_fast.engine.memory.plan import TooSmall
+    from mmlu_fast.engine.memory.planner import Planner, TooSmall
 
     def refuse(*_, **__):
         raise TooSmall(2**40)
 
-    monkeypatch.setattr("mmlu_fast.engine.plan.plan_resident", refuse)
+    monkeypatch.setattr(Planner, "resident", refuse)

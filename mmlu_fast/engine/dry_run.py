@@ -1,13 +1,13 @@
 """Which path a checkpoint will take, found before any of its weights is read.
 
-A copy of its structure with narrower MLPs and random weights makes the self-check on the CPU, until each kind of layer
+A copy of its structure with smaller MLPs and random weights makes the self-check on the CPU, until each kind of layer
 has been through it.
 """
 
 import copy
+from collections import deque
 from contextlib import closing, suppress
-from dataclasses import replace
-from itertools import takewhile
+from itertools import islice
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from mmlu_fast.engine.waves import Wave
 from mmlu_fast.errors import MMLUFastError, recorded_warnings
 
 _PROBE = np.arange(3, 27, dtype=np.int32)
-_NARROW = 64
+_SMALL_MLP = 64
 
 
 class _Noise:
@@ -49,23 +49,23 @@ class _Noise:
 
 
 def dry_run(fallback: FallbackOrder, checkpoint: Checkpoint, *, longest: int) -> None:
-    """Takes the fallback down as far as a run would. If the copy cannot be made, its structure alone has to do."""
+    """Steps down as far as a run would. If the copy cannot be made, its structure alone has to do."""
     with suppress(MMLUFastError), recorded_warnings(silent=True):
         while fallback.current != UNBATCHED:
             try:
-                return _check(fallback, _narrowed(checkpoint), longest)
+                return _check(fallback, _with_small_mlps(checkpoint), longest)
             except Unsupported as reason:
                 fallback.step_down(reason)
 
 
-def _narrowed(checkpoint: Checkpoint) -> LanguageModel:
-    narrow = copy.copy(checkpoint)
-    narrow.config = copy.deepcopy(checkpoint.config)
-    settings = vars(narrow.config.get_text_config(decoder=True))
+def _with_small_mlps(checkpoint: Checkpoint) -> LanguageModel:
+    small = copy.copy(checkpoint)
+    small.config = copy.deepcopy(checkpoint.config)
+    settings = vars(small.config.get_text_config(decoder=True))
     for name in ("intermediate_size", "intermediate_size_mlp", "d_ff", "ffn_dim"):
-        if type(settings.get(name)) is int and "state_size" not in settings:  # in Mamba it is the mixer's width
-            settings[name] = min(settings[name], _NARROW)
-    return LanguageModel(narrow.skeleton(torch.float32), torch.device("cpu"))
+        if type(settings.get(name)) is int and "state_size" not in settings:  # in Mamba it is the mixer's size
+            settings[name] = min(settings[name], _SMALL_MLP)
+    return LanguageModel(small.skeleton(torch.float32), torch.device("cpu"))
 
 
 def _check(fallback: FallbackOrder, model: LanguageModel, longest: int) -> None:
@@ -74,14 +74,23 @@ def _check(fallback: FallbackOrder, model: LanguageModel, longest: int) -> None:
         return FileTensor(name, tuple(p.shape), torch.float32, file, 0)
 
     specs = direct_specs({name: noise(name, p) for name, p in model.base.named_parameters(remove_duplicate=False)})
-    plan = replace(MemoryPlan(model.device, 64, 0, 0), wave_tokens=64, expert_group=1, layer_bytes=MIB, chunk_bytes=MIB)
+    plan = MemoryPlan(
+        device=model.device,
+        pack_tokens=64,
+        splits_blocks=fallback.current == "fused",
+        wave_tokens=64,
+        expert_group=1,
+        step_bytes=MIB,
+        copy_bytes=MIB,
+    )
     types = getattr(model.text_config, "layer_types", None) or ()
-    kinds = [(repr(block), *types[i : i + 1]) for i, block in enumerate(model.blocks)]
-    last = max(map(kinds.index, kinds), default=0)
+    kinds = [(repr(block), *types[index : index + 1]) for index, block in enumerate(model.blocks)]
+    last_new_kind = max(map(kinds.index, kinds), default=0)
     with model.borrowed():
-        path = fallback.build(StreamedWeights(model, specs, plan), probe=_PROBE, longest=max(longest, len(_PROBE)))
-        trial = path.trial(_PROBE)
-        with closing(run_wave(path, Wave([], trial)) if trial else path.layers()) as steps:
-            for _ in takewhile(lambda step: (step[1] if trial else step) != last, steps):  # type: ignore[index]
-                pass
+        weights = StreamedWeights(model, specs, plan)
+        path = fallback.build(weights, probe=_PROBE, longest=max(longest, len(_PROBE)))
+        steps = sum(step.block <= last_new_kind for step in weights.splits.steps)
+        trial = path.trial(_PROBE)  # a batch path checks itself in a wave; the tree, as each step is loaded
+        with closing(run_wave(path, Wave([], trial=trial)) if trial else path.steps()) as checked:
+            deque(islice(checked, steps), maxlen=0)
     fallback.assume_alike([kinds.index(kind) for kind in kinds])

@@ -1,131 +1,181 @@
-"""The one loop: for each wave, for each layer, for each unit of work.
+"""Step 3 of a run, the loop: for each wave, for each sublayer, for each microbatch.
 
-A path says how tokens are shared, by cutting a job into units. Weights say where a layer is. Neither knows the other's
-choice: with resident weights a wave is one unit, and with streamed ones as many as fit, which then share each read.
+A path cuts a job into microbatches, and so says how tokens are shared. `Weights` say where each sublayer's weights are.
+Neither knows the other's choice.
 """
 
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
-from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from mmlu_fast.engine.layers.head import FusedHead, HeadInput
+from mmlu_fast.engine.layers.split import Step
 from mmlu_fast.engine.memory.activations import ActivationStore
+from mmlu_fast.engine.memory.experts import ExpertChunk, ExpertRequest, StreamedExperts
 from mmlu_fast.engine.packing.scores import Scored
-from mmlu_fast.engine.runtime.tasks import Task
-from mmlu_fast.engine.waves import ExecutionPath, Job, Unit, Wave, waves
+from mmlu_fast.engine.runtime.pausing import pause
+from mmlu_fast.engine.waves import ExecutionPath, Job, Microbatch, Wave, waves
 from mmlu_fast.kernels.backends import upload
 
-_GATHER_SECONDS = 3
-_READS_A_PACK = 8  # a read's row takes far less room than a token at work
+_GATHER_SECONDS = 3  # the longest that a resident run's finished positions wait for others
+_POSITIONS_A_PACK_TOKEN = 8  # a finished position takes far less room than a token at work
+
+
+class Progress(NamedTuple):
+    microbatch: Microbatch
+    steps_passed: int
+    finished: bool = False  # its tensors are on the device, ready for the head
 
 
 def run_job(path: ExecutionPath, job: Job) -> Generator[Scored | None, None, None]:
-    """Scores as they are queued on the device, and None after each other step, so that the caller has its turn."""
-    waiting: list[HeadInput] = []
-    since, streamed = time.monotonic(), path.weights.streamed
-    most = min(job.pack_tokens * (_READS_A_PACK if streamed else 1), path.head.most_positions)
-
-    def scored(least: int) -> Iterator[Scored]:
-        nonlocal since
-        overdue = not streamed and time.monotonic() - since > _GATHER_SECONDS
-        if waiting and (overdue or sum(len(part.reads) for part in waiting) >= least):
-            reads, rows = np.concatenate([part.reads for part in waiting]), torch.cat([part.rows for part in waiting])
-            waiting.clear()
-            requests, kept = job.requests, None
-            if requests.wanted.states:
-                kept = rows[upload(np.flatnonzero(requests.is_answer[reads]), rows.device)]
-            yield Scored(
-                reads,
-                path.head.score(rows, requests.targets[reads], requests.wanted),
-                kept,
-                not isinstance(path.head, FusedHead),
-            )
-            since = time.monotonic()
-
-    steps = len(path.model.blocks) + 1
+    """Yields scores as they are queued on the device, and None after any other work, to give the caller a turn."""
+    head_queue = _HeadQueue(path, job)
+    parts = len(path.weights.splits.steps) + 1  # of a token's work, for the progress bar; the head is one
     for wave in waves(path, job):
-        with closing(run_wave(path, wave)) as turns:
-            passed = dict.fromkeys(map(id, chain(*wave.strands)), 0)
-            for unit, layer in turns:
-                reached = steps if layer is None else layer + 1
-                if unit is not wave.trial:
-                    job.usage.advance(
-                        unit.tokens.size * (reached - passed[id(unit)]) / steps, wave.restored(unit, layer)
-                    )
-                passed[id(unit)] = reached
-                if layer is not None:
+        counted: dict[int, int] = {}  # by the id of a microbatch: the parts so far
+        with closing(run_wave(path, wave)) as progress:
+            for microbatch, steps_passed, finished in progress:
+                done = parts if finished else steps_passed
+                if microbatch is not wave.trial:
+                    tokens = microbatch.tokens.size * (done - counted.get(id(microbatch), 0)) / parts
+                    job.usage.advance(tokens, restored=done <= wave.steps_restored(microbatch))
+                counted[id(microbatch)] = done
+                if not finished:
                     yield None
                     continue
-                for part in unit.finish():
-                    waiting.append(part)
-                    yield from scored(most)
-        yield from scored(1 if streamed else path.least_positions)
+                for head_input in microbatch.finish():
+                    head_queue.add(head_input)
+                    yield from head_queue.score(at_least=head_queue.capacity)
+        yield from head_queue.score(at_least=1 if path.weights.streamed else path.least_positions)
         yield None
-    yield from scored(1)
+    yield from head_queue.score(at_least=1)
 
 
-def run_wave(path: ExecutionPath, wave: Wave) -> Generator[tuple[Unit, int | None], None, None]:
-    """Each unit as it has passed a layer, and then each with None, when it is ready to be finished."""
-    units = list(chain(*wave.strands))
+def run_wave(path: ExecutionPath, wave: Wave) -> Generator[Progress, None, None]:
+    """Takes a wave's microbatches through every step, and reports each as it passes one."""
+    microbatches = wave.microbatches
     with ExitStack() as stack:
         store = stack.enter_context(closing(path.weights.activation_store()))
-        for unit in stack.enter_context(closing(path.weights.embedded(units))):
-            stack.callback(unit.close)
-            wave.begin(unit)
-            store.put(unit)
-        yield from wave.restored_turns()
-        several_blocks = sum(len(_blocks(own, wave.block_tokens)) for own in wave.strands if own != [wave.trial]) > 1
-        for layer in stack.enter_context(closing(path.layers(wave.first_layer, several_blocks))):
-            for number, strand in wave.strands_left(layer):
-                if path.weights.has_experts(layer) and strand != [wave.trial]:
-                    for block in _blocks(strand, wave.block_tokens):
-                        _through_experts(block, layer, store)
-                        yield from ((unit, layer) for unit in block)
+        for microbatch in stack.enter_context(closing(path.weights.embedded(microbatches))):
+            stack.callback(microbatch.close)
+            wave.begin(microbatch)
+            store.put(microbatch)
+        for microbatch in microbatches:
+            if restored := wave.steps_restored(microbatch):
+                yield Progress(microbatch, restored)
+
+        chunks = sum(len(_chunks(segment, wave.chunk_tokens)) for segment in wave.segments if segment != [wave.trial])
+        steps = stack.enter_context(closing(path.steps(wave.first_step, several_chunks=chunks > 1)))
+        for number, step in enumerate(steps, start=wave.first_step):
+            experts = path.weights.experts_of(step)
+            for segment_number, segment in wave.segments_left(number):
+                if experts and segment != [wave.trial]:
+                    for chunk in _chunks(segment, wave.chunk_tokens):
+                        if step.part:
+                            _run_expert_sublayer(step, chunk, store)
+                        else:
+                            _run_block_with_experts(step, chunk, store, experts)
+                        yield from (Progress(microbatch, number + 1) for microbatch in chunk)
                 else:
-                    for unit in store.visit(strand):
-                        unit.run_layer(layer)
-                        store.put(unit)
-                        yield unit, layer
-                wave.save_if_due(layer, number + 1, store)
-        for unit in store.visit(units):
-            yield unit, None
-            unit.close()
-            store.forget(unit)
+                    for microbatch in store.visit(segment):
+                        microbatch.run(step)
+                        store.put(microbatch)
+                        yield Progress(microbatch, number + 1)
+                wave.save_if_due(step_number=number, segments_done=segment_number + 1, store=store)
+
+        for microbatch in store.visit(microbatches):
+            yield Progress(microbatch, len(path.weights.splits.steps), finished=True)
+            microbatch.close()
+            store.forget(microbatch)
 
 
-def _through_experts(block: Sequence[Unit], layer: int, store: ActivationStore) -> None:
-    """Each unit goes as far as the experts, they pass over all the units' tokens, and each unit goes on."""
+def _run_expert_sublayer(step: Step, microbatches: Sequence[Microbatch], store: ActivationStore) -> None:
+    """Route every microbatch, pass the experts over all their tokens, and add each one's sums to its residual.
+
+    While the experts pass, the device holds only their inputs and sums. The residuals wait in the store.
+    """
+    chunk, routed = ExpertChunk(tokens=sum(microbatch.tokens.size for microbatch in microbatches)), []
+    for microbatch in store.visit(microbatches):
+        if request := microbatch.run(step):
+            chunk.add(request)
+            routed.append(microbatch)
+        store.put(microbatch)
+    if routed:
+        for sums, microbatch in zip(chunk.run(), store.visit(routed), strict=True):
+            microbatch.resume(step, sums)
+            store.put(microbatch)
+
+
+def _run_block_with_experts(
+    step: Step, microbatches: Sequence[Microbatch], store: ActivationStore, mixtures: Sequence[StreamedExperts]
+) -> None:
+    """The same for a block that runs whole. Each microbatch is paused at the experts, and stays on the device."""
+    waiting: list[tuple[Microbatch, ExpertRequest]] = []
+
+    def wait_or_put(microbatch: Microbatch, request: ExpertRequest | None) -> None:
+        if request:
+            waiting.append((microbatch, request))
+        else:
+            store.put(microbatch)
+
     with ExitStack() as stack:
-        asking = []
-
-        def go_on(unit: Unit, task: Task, *answer: torch.Tensor) -> None:
-            if (request := task.advance(*answer)) is None:
-                store.put(unit)
-            else:
-                asking.append((unit, task, request))
-
-        for unit in store.visit(block):
-            go_on(unit, stack.enter_context(closing(Task(partial(unit.run_layer, layer)))))
-        while asking:
-            experts = asking[0][2].experts
-            turn = [entry for entry in asking if entry[2].experts is experts]
-            asking[:] = [entry for entry in asking if entry[2].experts is not experts]
-            for answer in experts.answer([request for _, _, request in turn]):
-                go_on(*turn.pop(0)[:2], answer)
+        for mixture in mixtures:
+            stack.enter_context(mixture.answered_by(pause))
+        for microbatch in store.visit(microbatches):
+            wait_or_put(microbatch, microbatch.run(step))
+        while waiting:  # a block may have several mixtures, which every microbatch reaches in the same order
+            paused = [microbatch for microbatch, _ in waiting]
+            chunk = ExpertChunk(tokens=sum(len(request.hidden_states) for _, request in waiting))
+            while waiting:
+                chunk.add(waiting.pop(0)[1])
+            for microbatch, sums in zip(paused, chunk.run(), strict=True):
+                wait_or_put(microbatch, microbatch.resume(step, sums))
 
 
-def _blocks(units: Sequence[Unit], most_tokens: int) -> list[list[Unit]]:
-    blocks: list[list[Unit]] = []
+def _chunks(microbatches: Sequence[Microbatch], most_tokens: int) -> list[list[Microbatch]]:
+    chunks: list[list[Microbatch]] = []
     room = 0
-    for unit in units:
-        if unit.tokens.size > room:
-            blocks.append([])
+    for microbatch in microbatches:
+        if microbatch.tokens.size > room:
+            chunks.append([])
             room = most_tokens
-        blocks[-1].append(unit)
-        room -= unit.tokens.size
-    return blocks
+        chunks[-1].append(microbatch)
+        room -= microbatch.tokens.size
+    return chunks
+
+
+class _HeadQueue:
+    """Finished positions wait here, since each call of the head reads all its weights."""
+
+    def __init__(self, path: ExecutionPath, job: Job) -> None:
+        self._head, self._requests, self._streamed = path.head, job.requests, path.weights.streamed
+        room = job.pack_tokens * _POSITIONS_A_PACK_TOKEN if self._streamed else job.pack_tokens
+        self.capacity = min(room, path.head.most_positions)
+        self._waiting: list[HeadInput] = []
+        self._last_scored = time.monotonic()
+
+    def add(self, head_input: HeadInput) -> None:
+        self._waiting.append(head_input)
+
+    def score(self, *, at_least: int) -> Iterator[Scored]:
+        """Score them all if so many are waiting, or if they have waited too long."""
+        overdue = not self._streamed and time.monotonic() - self._last_scored > _GATHER_SECONDS
+        if not self._waiting or (sum(len(part.positions) for part in self._waiting) < at_least and not overdue):
+            return
+        positions = np.concatenate([part.positions for part in self._waiting])
+        rows = torch.cat([part.rows for part in self._waiting])
+        self._waiting.clear()
+        requests, states = self._requests, None
+        if requests.wanted.states:
+            states = rows[upload(np.flatnonzero(requests.is_answer[positions]), rows.device)]
+        yield Scored(
+            positions=positions,
+            scores=self._head.score(rows, requests.targets[positions], requests.wanted),
+            states=states,
+            states_are_logits=not isinstance(self._head, FusedHead),
+        )
+        self._last_scored = time.monotonic()

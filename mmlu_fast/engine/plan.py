@@ -4,24 +4,18 @@ Planning loads nothing and changes nothing. The arithmetic is in memory/plan_cpu
 """
 
 from dataclasses import replace
+from functools import partial
 
 from mmlu_fast.engine.engine import Engine
 from mmlu_fast.engine.memory.footprint import Footprint
 from mmlu_fast.engine.memory.parts import StreamedParts
-from mmlu_fast.engine.memory.plan import (
-    TREE_PATHS,
-    MemoryPlan,
-    TooSmall,
-    allowance,
-    dequantise_bytes,
-    plan_resident,
-    plan_streamed,
-)
+from mmlu_fast.engine.memory.plan import TREE_PATHS, MemoryPlan
+from mmlu_fast.engine.memory.plan_cpu import CpuPlanner
+from mmlu_fast.engine.memory.plan_gpu import GpuPlanner
+from mmlu_fast.engine.memory.planner import USEFUL_PACK, TooSmall, allowance
 from mmlu_fast.engine.memory.streaming import refusal
 from mmlu_fast.engine.runtime.sizes import format_size
 from mmlu_fast.errors import BudgetError
-
-_TRIED_PACK_TOKENS = 1024  # for a model that the estimates say does not fit, and that is tried all the same
 
 
 def plan_memory(engine: Engine, *, longest: int, path: str, from_config: bool = False) -> MemoryPlan:
@@ -37,6 +31,7 @@ def plan_memory(engine: Engine, *, longest: int, path: str, from_config: bool = 
     def why_not_streamed() -> str | None:
         return engine.source.why_not_streamed(engine.user_hooks, from_config=from_config)
 
+    planner_for = partial(_planner_class(engine), budget=budget, longest=longest, path=path)
     size, loading_bytes = _resident_size(engine, from_config=from_config)
     if checkpoint and checkpoint.adapter and not engine.is_resident:
         # peft reads the adapter's file whole, and then copies it into the model.
@@ -46,23 +41,21 @@ def plan_memory(engine: Engine, *, longest: int, path: str, from_config: bool = 
     least_resident = None
     if engine.is_resident or checkpoint:
         try:
-            return plan_resident(size, budget, allowed, longest, path, loading_bytes)
+            return planner_for(size).resident(allowed, loading=loading_bytes)
         except TooSmall as too_small:
             least_resident = too_small.least
         # The estimates are high. With no `max_memory` to keep to, a model that is loaded or barely fits is tried.
         if budget.max_memory is None and (
             engine.is_resident or (size.weights < allowed and (path not in TREE_PATHS or why_not_streamed()))
         ):
-            return plan_resident(size, budget, least_resident + _TRIED_PACK_TOKENS * size.working, longest, path)
+            return planner_for(size).resident(least_resident + USEFUL_PACK * size.work)
 
     if reason := why_not_streamed():
         needs = f" It needs {format_size(least_resident)} to be held whole" if least_resident else ""
         raise BudgetError(f"{refusal(reason)}.{needs}")
     size, stored = engine.source.estimated_sizes if from_config else engine.source.sizes
     try:
-        return plan_streamed(
-            size, stored, budget, allowed, longest, path, remote=bool(checkpoint and checkpoint.by_ranges)
-        )
+        return planner_for(size).streamed(allowed, stored, remote=bool(checkpoint and checkpoint.by_ranges))
     except TooSmall as too_small:
         limit = "max_memory" if budget.max_memory else f"the free memory on {engine.device}"
         least = min(too_small.least, least_resident or too_small.least)
@@ -72,9 +65,16 @@ def plan_memory(engine: Engine, *, longest: int, path: str, from_config: bool = 
         ) from None
 
 
+def _planner_class(engine: Engine) -> type[CpuPlanner | GpuPlanner]:
+    return GpuPlanner if engine.device.type == "cuda" else CpuPlanner
+
+
 def _resident_size(engine: Engine, *, from_config: bool) -> tuple[Footprint, int]:
     """The model's size when it is resident, and the bytes that loading it takes beside the weights."""
-    size, checkpoint = Footprint.of(engine.structure, StreamedParts(engine.structure)), engine.handle.checkpoint
+    size, checkpoint = (
+        Footprint.of(engine.structure, StreamedParts(engine.structure, split=False)),
+        engine.handle.checkpoint,
+    )
     on_gpu, has_cap = engine.device.type == "cuda", engine.budget.max_memory is not None
     if engine.is_resident:
         return replace(size, weights=engine.resident_bytes), 0
@@ -90,8 +90,8 @@ def _resident_size(engine: Engine, *, from_config: bool) -> tuple[Footprint, int
         return replace(size, weights=size.weights + (stored if has_cap else 0)), 0
 
     if checkpoint.format or checkpoint.by_ranges:  # we read it ourselves, a layer at a time
-        stored_layer = (size.layer + size.expert * size.experts) // 2
-        return size, size.stacking + dequantise_bytes(size, engine.budget) + stored_layer
+        stored_layer = (size.largest_block + size.expert * size.experts) // 2
+        return size, size.stacking + min(size.largest_block, _planner_class(engine).DEQUANTISE_BYTES) + stored_layer
 
     # transformers maps the files, and on a CPU their pages stay in RAM beside whatever it converts from them.
     stored_dtype = getattr(engine.handle.config, "dtype", None) or engine.dtype

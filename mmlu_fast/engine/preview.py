@@ -1,5 +1,6 @@
 """What a run would do and cost, with no weight read."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,28 +12,28 @@ from mmlu_fast.engine.packing.packs import split_tree
 from mmlu_fast.engine.packing.stages import Stages
 from mmlu_fast.engine.packing.stream import QueryStream
 from mmlu_fast.engine.plan import plan_memory
-from mmlu_fast.engine.runtime.devices import dtype_name
 from mmlu_fast.queries import Share
 
 
 def estimate_run(engine: Engine, queries: QueryStream) -> dict[str, Any]:
-    """Padding is not counted, so on `cached` and `plain` the tokens are a lower bound."""
-    handle, fallback, on_host = engine.handle, engine.fallback_order(), engine.device.type == "cpu"
+    """The figures that `mmlu-fast plan` prints. Padding is not counted, so on `cached` and `plain` they are low."""
+    handle, fallback = engine.handle, engine.fallback_order()
     longest = max(query.fed_tokens(handle.encoder_decoder) for group in queries for query in group)
     longest = min(longest, queries.wanted.max_length)
     fallback.skip_unsupported(longest)
     plan_memory(engine, longest=longest, path=fallback.current, from_config=True)  # a refusal comes before any wait
     if handle.checkpoint and engine.structure.blocks:
         dry_run(fallback, handle.checkpoint, longest=longest)
-    plan, (size, stored) = (
-        plan_memory(engine, longest=longest, path=fallback.current, from_config=True),
-        engine.source.estimated_sizes,
-    )
+    plan = plan_memory(engine, longest=longest, path=fallback.current, from_config=True)
+    size, stored = engine.source.estimated_sizes
 
-    shares, waves, pairs = fallback.current in (*TREE_PATHS, "cached"), [], 0
+    shares = fallback.current in (*TREE_PATHS, "cached")
+    waves: list[int] = []  # each one's tokens
+    pairs = 0  # of a query and a key that it sees
     for stage in Stages(queries, decoder_start=handle.decoder_start, share=Share(), wave_tokens=plan.wave_tokens):
-        requests, most = stage.requests, plan.wave_tokens or int(stage.requests.input_lengths.sum())
-        for wave in split_tree(requests, np.arange(len(requests.lengths)), most, shares=shares):
+        requests = stage.requests
+        most_tokens = plan.wave_tokens or int(requests.input_lengths.sum())
+        for wave in split_tree(requests, np.arange(len(requests.lengths)), most_tokens, shares=shares):
             order, shared = requests.sorted(wave) if shares else (wave, 0)
             lengths = requests.input_lengths[order]
             waves.append(int((lengths - shared).sum()))
@@ -40,18 +41,18 @@ def estimate_run(engine: Engine, queries: QueryStream) -> dict[str, Any]:
 
     read = sent = stored.whole
     if plan.streamed and not plan.keeps_weights:
-        blocks = sum(-(-tokens // min(plan.block_tokens, max(plan.strand_tokens, 8 * longest))) for tokens in waves)
-        read = len(waves) * stored.whole
-        sent = read + (blocks - len(waves)) * stored.all_experts
-        read = read if plan.keeps_experts else sent
+        chunk_tokens = min(plan.chunk_tokens, plan.segment_tokens_for(longest))
+        further_chunks = sum(math.ceil(tokens / chunk_tokens) - 1 for tokens in waves)
+        sent = len(waves) * stored.whole + further_chunks * stored.all_experts
+        read = len(waves) * stored.whole if plan.keeps_experts else sent
     if plan.streamed:
-        sent += sum(waves) * size.depth * size.carried
+        sent += sum(waves) * size.between_blocks * (size.sublayer_visits if plan.splits_blocks else size.depth)
     peak, in_host_memory = plan.needs(max(waves))
     return {
         "parameters": engine.structure.base.num_parameters(),
         "format": engine.quantisation,
         "device": str(engine.device),
-        "dtype": dtype_name(engine.dtype),
+        "dtype": engine.dtype_name,
         "expected_path": fallback.name,
         "why_no_faster": fallback.reason,
         "weights": "packed on the device" if plan.keeps_weights else "streamed" if plan.streamed else "resident",
@@ -64,6 +65,6 @@ def estimate_run(engine: Engine, queries: QueryStream) -> dict[str, Any]:
         "pack_tokens": plan.pack_tokens,
         "waves": len(waves) if plan.streamed else None,
         "read_bytes": read,
-        "sent_to_device_bytes": None if on_host else sent,
-        "flop": sum(waves) * size.operations + pairs * size.pair_operations,
+        "sent_to_device_bytes": None if engine.device.type == "cpu" else sent,
+        "flop": sum(waves) * size.flop_a_token + pairs * size.flop_a_pair,
     }

@@ -1,7 +1,8 @@
-"""A job as units of work, gathered into waves.
+"""A job as microbatches, gathered into waves.
 
-A streamed wave is made of strands. A prefix cache is carried from unit to unit only within a strand, so between two
-strands the units' own tensors are all that has to be saved.
+A *wave* is the microbatches that pass each step together, and so share one load of its weights. A streamed wave is cut
+into *checkpoint segments* of about a minute's work a step. A KV cache is passed from microbatch to microbatch only
+within a segment, so between two segments the microbatches' own tensors are all that has to be saved.
 """
 
 import hashlib
@@ -9,13 +10,15 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from mmlu_fast.engine.layers.head import Head, HeadInput
+from mmlu_fast.engine.layers.split import Step
 from mmlu_fast.engine.memory.activations import ActivationStore
+from mmlu_fast.engine.memory.experts import ExpertRequest
 from mmlu_fast.engine.memory.saved_wave import SavedWave, WaveFile
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.packing.packs import split_tree
@@ -25,44 +28,51 @@ from mmlu_fast.engine.runtime.usage import Usage
 from mmlu_fast.errors import warn
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
+    """One attempt at some sequences of a stage."""
+
     requests: Requests
-    sequences: np.ndarray  # those to run
+    sequences: np.ndarray
     pack_tokens: int
     usage: Usage
     audited: Sequence[int] = ()  # sequences to run first, since other scores are held back until theirs are checked
     isolate: bool = False  # keep a NaN within its own branch of the tree
     wave_tokens: int = 0
     file: WaveFile | None = None  # where a streamed wave is saved as it goes
-    saved: SavedWave | None = None  # this job's own, from an earlier attempt
+    saved: SavedWave | None = None  # this job's wave, from an earlier attempt
 
 
-class Unit(Protocol):
-    """A pack of the tree, or a padded batch with its forked cache."""
+class Microbatch(Protocol):
+    """The tokens that go through a step together: a pack of the tree, or a padded batch of prompts."""
 
     @property
     def tokens(self) -> np.ndarray:
-        """All that go through the layers, padding included."""
+        """All of them, padding included."""
 
-    def begin(self, layers: int = 0, notes: Any = None) -> None:
-        """What comes before the layers. So many `layers` are passed over, for its tensors to be restored."""
+    def begin(self, skipped_steps: int = 0, notes: Any = None) -> None:
+        """Run what comes before the blocks. When a wave is resumed, some steps are skipped and its tensors restored."""
 
-    def run_layer(self, index: int) -> None: ...
+    def run(self, step: Step) -> ExpertRequest | None:
+        """Run a step. If that has streamed experts, stop there and ask for them."""
+
+    def resume(self, step: Step, expert_sums: Tensor) -> ExpertRequest | None:
+        """Go on with the step, given the answer to the last request."""
 
     def finish(self) -> Iterable[HeadInput]:
-        """What comes after the layers, up to the head."""
+        """Run what comes after the blocks, up to the head."""
 
-    def tensors(self) -> Mapping[str, Tensor]: ...
+    def tensors(self) -> Mapping[str, Tensor]:
+        """All that it holds between steps."""
 
     def notes(self) -> Any:
-        """What `begin` needs to pass over the layers so far, in plain values."""
+        """What `begin` needs to skip the steps so far, in plain values."""
 
     def close(self) -> None: ...
 
 
 class ExecutionPath:
-    """A path that has been constructed has passed its self-check, or will make it as its waves go."""
+    """How prompts share tokens. A path that exists has passed its self-check, or makes it during its waves."""
 
     head: Head
     least_positions = 1  # that are worth a call of the head, which reads all its weights
@@ -71,110 +81,138 @@ class ExecutionPath:
     def __init__(self, weights: Weights) -> None:
         self.weights, self.model = weights, weights.model
 
-    def units(self, job: Job, sequences: np.ndarray) -> list[Unit]:
+    def microbatches(self, job: Job, sequences: np.ndarray) -> list[Microbatch]:
         raise NotImplementedError
 
     def findings(self) -> Any:
+        """What its self-check has learnt, for `PassedChecks` to keep."""
         raise NotImplementedError
 
-    def trial(self, probe: np.ndarray) -> Unit | None:
-        """A unit that checks the path as it goes through a streamed wave, on the beginning of these tokens."""
+    def trial(self, probe: np.ndarray) -> Microbatch | None:
+        """A microbatch that checks the path as it goes through a wave, on the beginning of these tokens."""
         return None
 
-    def layers(self, first: int = 0, several_blocks: bool = False) -> Generator[int, None, None]:
-        """Each layer that units take by itself, once it is ready for them."""
-        return self.weights.layers(first, several_blocks=several_blocks)
+    def steps(self, first: int = 0, *, several_chunks: bool = False) -> Generator[Step, None, None]:
+        """Each step from the `first` on, while it is ready to be run."""
+        return self.weights.steps(first, several_chunks=several_chunks)
+
+
+class _Restored(NamedTuple):
+    steps_passed: int
+    notes: Any
+    tensors: dict[str, Tensor]
 
 
 class Wave:
-    def __init__(self, strands: list[list[Unit]], trial: Unit | None = None, block_tokens: int = 0) -> None:
-        self.block_tokens = block_tokens  # that wait for a layer's experts together
-        self.strands, self.trial, self.first_layer = [[trial], *strands] if trial else strands, trial, 0
-        self.tokens = sum(unit.tokens.size for unit in chain(*strands))
+    def __init__(self, segments: list[list[Microbatch]], *, trial: Microbatch | None = None, chunk_tokens: int = 0):
+        self.tokens = sum(microbatch.tokens.size for microbatch in chain(*segments))
+        self.segments, self.trial = [[trial], *segments] if trial else segments, trial
+        self.chunk_tokens = chunk_tokens  # that wait for a block's streamed experts together
+        self.first_step = 0
+        self._first_segment = 0  # of the first step
         self._file: WaveFile | None = None
-        self._first_strand = 0
-        self._saved: dict[int, tuple[int, dict[str, Any]]] = {}  # by unit: the layers that it has passed, and its state
+        self._restored: dict[int, _Restored] = {}  # by the id of a microbatch
+
+    @property
+    def microbatches(self) -> list[Microbatch]:
+        return list(chain(*self.segments))
 
     def keep_in(self, file: WaveFile, job: Job, path: ExecutionPath, sequences: np.ndarray) -> None:
         """Have it saved as it goes, and go on from the job's saved wave if that is this one."""
-        digest = hashlib.sha256(repr((type(path).__name__, list(map(len, self.strands)))).encode())
-        for unit in chain(*self.strands):
-            digest.update(b"%d " % unit.tokens.size + unit.tokens.tobytes())
-        numbers = [job.requests.queries[query].number for query in np.unique(job.requests.query_of[sequences])]
-        self._file, saved = file, job.saved
-        self._blank = SavedWave(file.run, numbers, job.pack_tokens, self.tokens, digest.hexdigest(), 0, 0, [])
-        if saved and saved.layout != self._blank.layout:
+        shape = (type(path).__name__, path.weights.splits.steps, list(map(len, self.segments)))
+        digest = hashlib.sha256(repr(shape).encode())
+        for microbatch in self.microbatches:
+            digest.update(b"%d " % microbatch.tokens.size + microbatch.tokens.tobytes())
+        queries = np.unique(job.requests.query_of[sequences])
+        self._file = file
+        self._unstarted = SavedWave(
+            run=file.run,
+            queries=[job.requests.queries[query].number for query in queries],
+            pack_tokens=job.pack_tokens,
+            tokens=self.tokens,
+            layout=digest.hexdigest(),
+            step=0,
+            segments=0,
+            microbatches=[],
+        )
+        if (saved := job.saved) is None:
+            return
+        if saved.layout != self._unstarted.layout:
             warn("the wave that was saved had other tokens or another path, so its work is done again")
-        elif saved:
-            self.first_layer, self._first_strand, states = saved.layer, saved.strands, iter(saved.units)
-            for number, strand in enumerate(self.strands):
-                self._saved |= {id(unit): (saved.layer + (number < saved.strands), next(states)) for unit in strand}
+            return
+        self.first_step, self._first_segment, states = saved.step, saved.segments, iter(saved.microbatches)
+        for number, segment in enumerate(self.segments):
+            steps_passed = saved.step + 1 if number < saved.segments else saved.step
+            self._restored |= {id(microbatch): _Restored(steps_passed, **next(states)) for microbatch in segment}
 
-    def begin(self, unit: Unit) -> None:
-        if id(unit) not in self._saved:
-            return unit.begin()
-        layers, state = self._saved[id(unit)]
-        unit.begin(layers, state["notes"])
-        if not (tensors := unit.tensors()).keys() >= state["tensors"].keys():
-            raise Failure(
-                f"the wave that was saved has {min(state['tensors'].keys() - tensors.keys())}, and no place for it"
-            )
-        for key, saved in state["tensors"].items():
-            tensors[key].data = saved.to(tensors[key].device, copy=True)
+    def begin(self, microbatch: Microbatch) -> None:
+        if (restored := self._restored.get(id(microbatch))) is None:
+            microbatch.begin()
+            return
+        microbatch.begin(restored.steps_passed, restored.notes)
+        tensors = microbatch.tensors()
+        if unplaced := restored.tensors.keys() - tensors.keys():
+            raise Failure(f"the wave that was saved has {min(unplaced)}, and no place for it")
+        for name, saved in restored.tensors.items():
+            tensors[name].data = saved.to(tensors[name].device, copy=True)
 
-    def restored_turns(self) -> Iterator[tuple[Unit, int]]:
-        for unit in chain(*self.strands) if self._saved else ():
-            yield unit, self._saved[id(unit)][0] - 1
+    def steps_restored(self, microbatch: Microbatch) -> int:
+        """How many steps it passed in an earlier attempt."""
+        restored = self._restored.get(id(microbatch))
+        return restored.steps_passed if restored else 0
 
-    def restored(self, unit: Unit, layer: int | None) -> bool:
-        """Whether it passed that layer in an earlier attempt."""
-        return layer is not None and layer < self._saved.get(id(unit), (0,))[0]
+    def segments_left(self, step_number: int) -> list[tuple[int, list[Microbatch]]]:
+        first = self._first_segment if step_number == self.first_step else 0
+        return list(enumerate(self.segments))[first:]
 
-    def strands_left(self, layer: int) -> list[tuple[int, list[Unit]]]:
-        return list(enumerate(self.strands))[self._first_strand if layer == self.first_layer else 0 :]
-
-    def save_if_due(self, layer: int, strands: int, store: ActivationStore) -> None:
-        def saved() -> SavedWave:
-            units = [{"tensors": store.on_host(unit), "notes": unit.notes()} for unit in chain(*self.strands)]
-            whole_layer = strands == len(self.strands)
-            return self._blank._replace(layer=layer + whole_layer, strands=0 if whole_layer else strands, units=units)
+    def save_if_due(self, *, step_number: int, segments_done: int, store: ActivationStore) -> None:
+        def snapshot() -> SavedWave:
+            states = [{"tensors": store.on_host(each), "notes": each.notes()} for each in self.microbatches]
+            if segments_done == len(self.segments):
+                return self._unstarted._replace(step=step_number + 1, segments=0, microbatches=states)
+            return self._unstarted._replace(step=step_number, segments=segments_done, microbatches=states)
 
         if self._file:
-            self._file.write_if_due(saved)
+            self._file.write_if_due(snapshot)
 
 
 def waves(path: ExecutionPath, job: Job) -> Iterator[Wave]:
+    """With resident weights each microbatch is a wave. With streamed ones a wave holds as many as fit."""
     if path.weights.streamed:
-        planned = deque(_fitting(path, job, job.sequences))
+        planned = deque(_streamed_waves(path, job, job.sequences))
     else:
-        planned = deque(Wave([[unit]]) for unit in path.units(job, job.sequences))
+        planned = deque(Wave([[microbatch]]) for microbatch in path.microbatches(job, job.sequences))
     job.usage.expect(sum(wave.tokens for wave in planned))
     while planned:  # one that has run is not kept
         yield planned.popleft()
 
 
-def _fitting(path: ExecutionPath, job: Job, sequences: np.ndarray) -> Iterator[Wave]:
+def _streamed_waves(path: ExecutionPath, job: Job, sequences: np.ndarray) -> Iterator[Wave]:
     """A wave follows from its own queries alone, so that a later attempt can make it again."""
     requests, sequences, plan = job.requests, np.sort(sequences), path.weights.plan
+    lengths, queries = requests.input_lengths[sequences], requests.query_of[sequences]
 
-    def split(most: int) -> list[np.ndarray]:
-        return split_tree(requests, sequences, max(most, 1), shares=path.shares_tokens)
+    def split(most_tokens: int) -> list[np.ndarray]:
+        return split_tree(requests, sequences, max(most_tokens, 1), shares=path.shares_tokens)
 
-    lengths = requests.input_lengths[sequences]
-    strand_tokens = max(plan.strand_tokens, 8 * int(lengths.max()))
-    strands = [path.units(job, part) for part in split(strand_tokens)]
-    block_tokens = plan.block_tokens * job.pack_tokens // plan.pack_tokens  # it shrinks when the pack has had to
-    wave = Wave(strands, path.trial(requests.source(int(sequences[lengths.argmax()]))), block_tokens)
-    queries = requests.query_of[sequences]
+    wave = Wave(
+        [path.microbatches(job, part) for part in split(plan.segment_tokens_for(int(lengths.max())))],
+        trial=path.trial(requests.source(int(sequences[lengths.argmax()]))),
+        chunk_tokens=plan.chunk_tokens * job.pack_tokens // plan.pack_tokens,  # it shrinks when the pack has had to
+    )
     if wave.tokens <= job.wave_tokens or queries.min() == queries.max():
         if job.file:
             wave.keep_in(job.file, job, path, sequences)
         yield wave
         return
-    least = lengths.sum() - (requests.sorted(sequences)[1].sum() if path.shares_tokens else 0)
-    part_of = np.zeros(len(requests.queries), int)
-    for number, part in enumerate(split(int(job.wave_tokens * least / wave.tokens))):
-        part_of[requests.query_of[part]] = number
-    parts = part_of[queries] if np.ptp(part_of[queries]) else queries > np.median(np.unique(queries))
+
+    # Too large: divide its queries, allowing for the padding and the repeated prefixes that this attempt had.
+    tree_tokens = lengths.sum() - (requests.sorted(sequences)[1].sum() if path.shares_tokens else 0)
+    part_of_query = np.zeros(len(requests.queries), int)
+    for number, part in enumerate(split(int(job.wave_tokens * tree_tokens / wave.tokens))):
+        part_of_query[requests.query_of[part]] = number
+    parts = part_of_query[queries]
+    if parts.min() == parts.max():
+        parts = queries > np.median(np.unique(queries))
     for number in np.unique(parts):
-        yield from _fitting(path, job, sequences[parts == number])
+        yield from _streamed_waves(path, job, sequences[parts == number])

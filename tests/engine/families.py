@@ -217,7 +217,7 @@ FAMILIES = [
     Family("Phi-2", "phi", "tree", "bias in the head"),
     Family("StableLM", "stablelm", "tree", "layer norms", NO_HEAD_SIZE),
     Family("OLMo", "olmo", "tree", "clipped projections", {"clip_qkv": 0.8}, {"clip_qkv": None}),
-    Family("OLMo 2", "olmo2", "tree", "norms after each block"),
+    Family("OLMo 2", "olmo2", "fused", "norms after each block"),
     Family("Cohere", "cohere", "tree", "multiplied logits", {"logit_scale": 0.5}, {"logit_scale": 1.0}),
     Family(
         "Granite",

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save, save_file
 
 from mmlu_fast import evaluate
 from mmlu_fast.engine import ModelHandle
-from mmlu_fast.engine.layers.fused import FusedLayer
+from mmlu_fast.engine.layers.sublayer import Sublayer
 from mmlu_fast.engine.model import handle
 from mmlu_fast.engine.runtime.sizes import parse_size
 from mmlu_fast.errors import ModelError
@@ -33,14 +33,14 @@ def midway(monkeypatch):
     """Has something happen once, after the run has started."""
 
     def arrange(action):
-        own, actions = FusedLayer.__call__, [action]
+        own, actions = Sublayer.__call__, [action]
 
-        def call(self, states, call, attention, **how):
-            if actions and not attention.isolate:
+        def call(self, states, inputs):
+            if actions and not inputs.attention.isolate:
                 actions.pop()()
-            return own(self, states, call, attention, **how)
+            return own(self, states, inputs)
 
-        monkeypatch.setattr(FusedLayer, "__call__", call)
+        monkeypatch.setattr(Sublayer, "__call__", call)
 
     return arrange
 

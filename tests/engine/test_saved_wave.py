@@ -1,9 +1,11 @@
 """A streamed run that is killed in the middle of a wave goes on from there."""
 
+from functools import partial
+
 import pytest
 
 from mmlu_fast import evaluate
-from mmlu_fast.engine.memory import plan, saved_wave
+from mmlu_fast.engine.memory import plan_cpu, plan_gpu, saved_wave
 from mmlu_fast.engine.memory.saved_wave import WaveFile
 from tests.engine.test_streaming import BY_NAME
 from tests.tiny import QUICK, assert_scores, make_model, own_logprobs, saved
@@ -16,7 +18,8 @@ QUESTIONS = {"subjects": None, "shots": 0, "limit": None}
 def killed(monkeypatch, tmp_path, tokenizer, never_resident):
     """Runs a model until a save for which `when` holds, and returns the arguments that take it up again."""
     monkeypatch.setattr(saved_wave, "SECONDS_BETWEEN", 0)
-    monkeypatch.setattr(plan, "_MINUTE", {"cpu": 1, "cuda": 1})  # so that there are several strands
+    for planner in (plan_cpu.CpuPlanner, plan_gpu.GpuPlanner):
+        monkeypatch.setattr(planner, "FLOP_A_MINUTE", 1)  # so that there are several checkpoint segments
 
     def run(model, when, device="cpu", **changes):
         own = WaveFile.write_if_due
@@ -45,8 +48,8 @@ def killed(monkeypatch, tmp_path, tokenizer, never_resident):
     return run
 
 
-def midway(wave):
-    return wave.layer == 1 and wave.strands == 2
+def midway(wave, step=1):
+    return wave.step == step and wave.segments == 2
 
 
 @pytest.mark.parametrize(
@@ -54,7 +57,7 @@ def midway(wave):
 )
 def test_in_the_middle_of_a_layer(name, killed, tokenizer):
     model = BY_NAME[name].model()
-    settings = killed(model, midway)
+    settings = killed(model, partial(midway, step=2 if BY_NAME[name].path in ("fused", "tree") else 1))
     result = evaluate(**settings)
     assert [path.name for path in settings["output"].iterdir()] == ["result.json"]
     assert 0 < result.stats.computed_tokens < 0.66 * evaluate(**settings | {"output": None}).stats.computed_tokens
@@ -64,12 +67,14 @@ def test_in_the_middle_of_a_layer(name, killed, tokenizer):
 @pytest.mark.parametrize("layer", [1, 2, 3, 4])
 def test_after_each_layer_of_an_encoder_decoder(layer, killed, tokenizer):
     model = BY_NAME["Flan-T5"].model()
-    result = evaluate(**killed(model, lambda wave: wave.layer == layer, limit=1))
+    result = evaluate(**killed(model, lambda wave: wave.step == layer, limit=1))
     assert_scores(result, own_logprobs(model, tokenizer, **QUESTIONS | {"limit": 1}))
 
 
-def test_after_the_last_layer(killed, llama, tokenizer):
-    assert_scores(evaluate(**killed(llama, lambda wave: wave.layer == 2)), own_logprobs(llama, tokenizer, **QUESTIONS))
+@pytest.mark.parametrize("step", [1, 3, 4], ids=["the first mixer", "the last mixer", "the last step"])
+def test_after_a_sublayer(killed, llama, tokenizer, step):
+    result = evaluate(**killed(llama, lambda wave: wave.step == step))
+    assert_scores(result, own_logprobs(llama, tokenizer, **QUESTIONS))
 
 
 @pytest.mark.parametrize("name", ["Qwen3-MoE", "Qwen3.5"])

@@ -10,8 +10,10 @@ import transformers
 from transformers.models.llama import modeling_llama as llama_code
 
 from mmlu_fast import evaluate
-from mmlu_fast.engine.layers import fused, head
-from mmlu_fast.engine.layers.stack import LayerStack
+from mmlu_fast.engine.layers import fused_attention, head, norm
+from mmlu_fast.engine.layers.gated_mlp import GatedMlp
+from mmlu_fast.engine.layers.stack import BlockStack
+from mmlu_fast.engine.layers.sublayer import Sublayer
 from mmlu_fast.engine.packing.packs import Tree
 from mmlu_fast.engine.paths import audit, batches
 from mmlu_fast.engine.runtime.failures import Unsupported
@@ -44,7 +46,9 @@ def test_the_audit_catches_what_the_probe_cannot_and_nothing_wrong_is_saved(
     llama, tokenizer, tmp_path, monkeypatch, dtype
 ):
     entries, append, packs = [], Journal.append, Tree.packs
-    monkeypatch.setattr(Tree, "packs", lambda *args: (replace(pack, carried=pack.carried * 0) for pack in packs(*args)))
+    monkeypatch.setattr(
+        Tree, "packs", lambda *args: (replace(pack, cached_keys=pack.cached_keys * 0) for pack in packs(*args))
+    )
     monkeypatch.setattr(Journal, "append", lambda self, batch: entries.extend(batch) or append(self, batch))
     with pytest.warns(UserWarning, match=r"self-check: .*on \w+ row \d it is .* away from the model's own forward"):
         result = evaluate(llama.to(dtype), tokenizer, output=tmp_path, pack_tokens=500, **QUICK)
@@ -74,15 +78,15 @@ def test_a_wrong_head_of_ours_ends_on_the_models_own_logits(llama, tokenizer, mo
 
 @pytest.mark.parametrize("run", [evaluate, streamed], ids=["resident", "streamed"])
 def test_a_layer_that_cannot_be_fused_falls_back_alone(tokenizer, monkeypatch, run):
-    model, calls, own = make_model("llama", num_hidden_layers=3), set(), fused.FusedLayer.__call__
+    model, calls, own = make_model("llama", num_hidden_layers=3), set(), GatedMlp.__call__
     clamps_rarely(model)
 
-    def noted(self, states, call, attention, **how):
-        if not attention.isolate:  # as it is in the check
-            calls.add(self.mlp.down.module)
-        return own(self, states, call, attention, **how)
+    def noted(self, normed, inputs):
+        if not inputs.attention.isolate:  # as it is in the check
+            calls.add(self.output.module)
+        return own(self, normed, inputs)
 
-    monkeypatch.setattr(fused.FusedLayer, "__call__", noted)
+    monkeypatch.setattr(GatedMlp, "__call__", noted)
     result = run(model, tokenizer, **QUICK)
     assert len(calls) == 2 and "2 of 3 layers are fused, but not layer 0" in result.stats.path_reason
     assert_scores(result, own_logprobs(model, tokenizer))
@@ -91,11 +95,11 @@ def test_a_layer_that_cannot_be_fused_falls_back_alone(tokenizer, monkeypatch, r
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (fused, "_add", lambda *_: 1 / 0),
-        (fused, "_add", lambda residual, *_: residual),
-        (fused, "rotary_", lambda states, *_: states.neg_()),
-        (fused.Norm, "__call__", None),
-        (LayerStack, "begin", lambda *_, **__: [][0]),
+        (Sublayer, "add", lambda *_: 1 / 0),
+        (Sublayer, "add", lambda self, residual, _: residual),
+        (fused_attention, "rotary_", lambda states, *_: states.neg_()),
+        (norm.Norm, "__call__", None),
+        (BlockStack, "begin", lambda *_, **__: [][0]),
         (head, "transform_logits", None),
     ],
 )

@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from mmlu_fast import evaluate, score
-from mmlu_fast.engine.layers.fused import FusedLayer
+from mmlu_fast.engine.layers.sublayer import Sublayer
 from mmlu_fast.engine.memory.activations import HostOffload
-from mmlu_fast.engine.memory.experts import StreamedExperts
+from mmlu_fast.engine.memory.experts import ExpertChunk
 from mmlu_fast.engine.memory.read_ahead import ReadAhead
 from mmlu_fast.engine.memory.streaming import StreamedWeights
 from mmlu_fast.engine.runtime.sizes import parse_size
@@ -77,16 +77,16 @@ def test_the_least_budget_works_with_whole_choices(name, tokenizer, tmp_path, ne
 
 def test_a_layer_of_experts_need_not_fit(tokenizer, tmp_path, monkeypatch):
     model = BY_NAME["Qwen3-MoE"].model(num_experts=128, moe_intermediate_size=64)
-    blocks, own = [], StreamedExperts.answer
-    monkeypatch.setattr(StreamedExperts, "answer", lambda self, asked: blocks.append(len(asked)) or own(self, asked))
+    chunks, own = [], ExpertChunk.run
+    monkeypatch.setattr(ExpertChunk, "run", lambda self: chunks.append(len(sums := own(self))) or sums)
     budget = sum(p.nbytes for p in model.model.layers[0].parameters()) // 3
     result = evaluate(saved(model, tokenizer, tmp_path), max_memory=budget, pack_tokens=64, **CPU)
-    assert result.stats.path == "fused" and max(blocks) > 1
+    assert result.stats.path == "fused" and max(chunks) > 1
     assert_scores(result, own_logprobs(model, tokenizer))
 
 
-def test_experts_wait_in_memory_for_later_blocks(tokenizer, tmp_path, monkeypatch, never_resident, reads):
-    monkeypatch.setattr("mmlu_fast.engine.memory.plan._MOST_BLOCK", 128)
+def test_experts_wait_in_memory_for_later_chunks(tokenizer, tmp_path, monkeypatch, never_resident, reads):
+    monkeypatch.setattr("mmlu_fast.engine.memory.planner.LARGEST_CHUNK", 128)
     model = BY_NAME["Mixtral"].model()
     result = evaluate(saved(model, tokenizer, tmp_path), max_memory="64MiB", pack_tokens=64, **CPU)
     assert result.stats.computed_tokens > 500 and set(reads.values()) == {1}
@@ -127,8 +127,8 @@ def test_waves_read_ahead_and_host_offload(tokenizer, tmp_path, monkeypatch):
         StreamedWeights, "activation_store", lambda self: HostOffload(torch.device("cpu"), self.model.base)
     )
     monkeypatch.setattr("mmlu_fast.engine.memory.streaming.ReadAhead", lambda device, _: ReadAhead(device, True))
-    plans, own = [], StreamedWeights.layers
-    monkeypatch.setattr(StreamedWeights, "layers", lambda self, *a, **k: plans.append(self.plan) or own(self, *a, **k))
+    plans, own = [], StreamedWeights.steps
+    monkeypatch.setattr(StreamedWeights, "steps", lambda self, *a, **k: plans.append(self.plan) or own(self, *a, **k))
     model = make_model("llama", num_hidden_layers=24)
     folder = saved(model, tokenizer, tmp_path)
     result = evaluate(folder, max_memory="900KiB", max_host_memory=250 * 48 * 4, pack_tokens=50, **CPU)
@@ -138,7 +138,7 @@ def test_waves_read_ahead_and_host_offload(tokenizer, tmp_path, monkeypatch):
 
 
 def test_it_streams_by_itself_when_memory_is_short(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmlu_fast.engine.memory.plan.free_memory", lambda device: 700_000)
+    monkeypatch.setattr("mmlu_fast.engine.memory.planner.free_memory", lambda device: 700_000)
     assert evaluate(saved(make_model("llama", num_hidden_layers=24), tokenizer, tmp_path), **CPU).stats.streamed
 
 
@@ -230,7 +230,7 @@ def test_damage_is_named(llama, tokenizer, tmp_path, damage, budget):
 
 @pytest.mark.parametrize("streams", [False, True])
 def test_out_of_memory_halves_the_pack(llama, llama_folder, tokenizer, monkeypatch, streams):
-    own, state = FusedLayer.__call__, SimpleNamespace(calls=0)
+    own, state = Sublayer.__call__, SimpleNamespace(calls=0)
 
     def tight(self, states, *args, **how):
         state.calls += 1
@@ -238,7 +238,7 @@ def test_out_of_memory_halves_the_pack(llama, llama_folder, tokenizer, monkeypat
             raise torch.OutOfMemoryError("out of memory")
         return own(self, states, *args, **how)
 
-    monkeypatch.setattr(FusedLayer, "__call__", tight)
+    monkeypatch.setattr(Sublayer, "__call__", tight)
     with pytest.warns(UserWarning, match="packs of 32 tokens"):
         result = streamed(llama_folder) if streams else evaluate(llama_folder, pack_tokens=128, **CPU)
     assert_scores(result, own_logprobs(llama, tokenizer))

@@ -44,11 +44,11 @@ def test_every_beginning_stands_once_and_each_read_sees_just_its_own(pairs, pack
     for pack in Tree(requests, requests.sorted()[0]).packs(pack_tokens):
         assert len(carried) == pack.prefix
         keys = np.r_[carried, pack.tokens].astype(int)
-        for row, read in zip(pack.scored + pack.prefix, pack.reads, strict=True):
+        for row, read in zip(pack.scored_rows + pack.prefix, pack.scored_positions, strict=True):
             visible = (np.arange(len(keys)) <= row) & (row < pack.subtree_end)
             assert pack.positions[visible].tolist() == list(range(visible.sum()))
             seen[read] = keys[visible].tolist()
-        carried, rows = keys[pack.carried], rows + len(pack.tokens)
+        carried, rows = keys[pack.cached_keys], rows + len(pack.tokens)
     expected = [context + ending[:i] for context, ending in pairs for i in range(len(ending))]
     assert [seen[read] for read in range(len(expected))] == expected
     assert rows == requests.tree_tokens() == len({tuple(text[: n + 1]) for text in expected for n in range(len(text))})

@@ -10,7 +10,7 @@ import torch
 from torch._dynamo import eval_frame
 
 from mmlu_fast import evaluate
-from mmlu_fast.engine.layers.fused import FusedLayer
+from mmlu_fast.engine.layers.sublayer import Sublayer
 from mmlu_fast.engine.packing import stages
 from mmlu_fast.errors import ModelError
 from mmlu_fast.prompts.encoder import QueryEncoder
@@ -34,20 +34,20 @@ def test_packs_run_before_the_last_questions_are_tokenised(
     settings = {"output": tmp_path} if kind == "output" else {}
     if kind == "streamed":
         settings = {"max_memory": least_budget(llama_folder, **EVERY_SUBJECT)}
-    started, groups, encode, call = threading.Event(), [], QueryEncoder.encode, FusedLayer.__call__
+    started, groups, encode, call = threading.Event(), [], QueryEncoder.encode, Sublayer.__call__
 
     def encode_late(self, prompts):
         groups.append(threading.current_thread())
         assert len(groups) < 4 or started.wait(60), "the run waited for all its tokens"
         return encode(self, prompts)
 
-    def noted(self, states, layer_call, attention, **how):
-        if not attention.isolate:
+    def noted(self, states, inputs):
+        if not inputs.attention.isolate:
             started.set()
-        return call(self, states, layer_call, attention, **how)
+        return call(self, states, inputs)
 
     monkeypatch.setattr(QueryEncoder, "encode", encode_late)
-    monkeypatch.setattr(FusedLayer, "__call__", noted)
+    monkeypatch.setattr(Sublayer, "__call__", noted)
     interval = sys.getswitchinterval()
     result = evaluate(
         llama if kind == "loaded" else llama_folder, tokenizer, device="cpu", **QUICK | EVERY_SUBJECT | settings
@@ -89,7 +89,7 @@ def test_a_fault_in_a_late_question_is_raised_and_nothing_is_saved(llama, tokeni
 
 def test_two_threads_with_models_that_share_a_config(llama, tokenizer, monkeypatch):
     models = [llama, copy.deepcopy(llama, {id(llama.config): llama.config})]
-    expected, own = own_logprobs(llama, tokenizer), FusedLayer.__call__
+    expected, own = own_logprobs(llama, tokenizer), Sublayer.__call__
     both_in, first_out, met = threading.Barrier(2), threading.Event(), set()
 
     def meeting(self, *args, **how):  # the first in is the first out, so that undoing in turn would go wrong
@@ -101,7 +101,7 @@ def test_two_threads_with_models_that_share_a_config(llama, tokenizer, monkeypat
                 first_out.wait(60)
         return own(self, *args, **how)
 
-    monkeypatch.setattr(FusedLayer, "__call__", meeting)
+    monkeypatch.setattr(Sublayer, "__call__", meeting)
     first_in = threading.Event()
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(evaluate, models[0], tokenizer, **QUICK)

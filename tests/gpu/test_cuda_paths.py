@@ -10,7 +10,7 @@ import transformers
 
 from mmlu_fast import evaluate, load_result, score
 from mmlu_fast.cli import main
-from mmlu_fast.engine.layers.fused import FusedLayer
+from mmlu_fast.engine.layers.sublayer import Sublayer
 from mmlu_fast.engine.paths.fallback import PATHS
 from mmlu_fast.engine.runtime.sizes import parse_size
 from mmlu_fast.errors import BudgetError
@@ -72,7 +72,7 @@ def test_streaming_stays_under_the_cap(tokenizer, tmp_path, gpu, path, loaded):
 
 @pytest.mark.parametrize("name", ["Gemma 3n", "DeepSeek-V3", "gpt-oss", "Qwen3.5-MoE", "Llama 4", "Jamba", "Flan-T5"])
 def test_other_kinds_of_model_streamed(tokenizer, tmp_path, gpu, never_resident, monkeypatch, name):
-    monkeypatch.setattr("mmlu_fast.engine.memory.plan._MOST_BLOCK", 128)
+    monkeypatch.setattr("mmlu_fast.engine.memory.planner.LARGEST_CHUNK", 128)
     model, settings = BY_NAME[name].model(), {"limit": 2, "shots": 1}
     result = evaluate(saved(model, tokenizer, tmp_path), max_memory="400MiB", pack_tokens=64, **QUICK | settings)
     assert (result.stats.path, result.stats.streamed) == (BY_NAME[name].path_on("cuda"), True)
@@ -80,7 +80,7 @@ def test_other_kinds_of_model_streamed(tokenizer, tmp_path, gpu, never_resident,
 
 
 def test_the_cap_is_enforced_and_an_aborted_wave_goes_on(llama, llama_folder, tokenizer, gpu, monkeypatch):
-    own, calls = FusedLayer.__call__, []
+    own, calls = Sublayer.__call__, []
 
     def greedy(self, states, *args, **how):
         calls.append(1)
@@ -88,7 +88,7 @@ def test_the_cap_is_enforced_and_an_aborted_wave_goes_on(llama, llama_folder, to
             torch.empty(2**28, dtype=torch.uint8, device=gpu)
         return own(self, states, *args, **how)
 
-    monkeypatch.setattr(FusedLayer, "__call__", greedy)
+    monkeypatch.setattr(Sublayer, "__call__", greedy)
     cap = least_budget(llama, tokenizer) + 2**20
     with pytest.warns(UserWarning, match="packs of 32 tokens"):
         result = evaluate(llama, tokenizer, device="cuda", max_memory=cap, pack_tokens=64, **QUICK)

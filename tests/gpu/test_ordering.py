@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmlu_fast import evaluate
-from mmlu_fast.engine.layers.fused import FusedLayer
+from mmlu_fast.engine.layers.sublayer import Sublayer
 from mmlu_fast.engine.memory.activations import HostOffload
 from mmlu_fast.engine.packing import packs
 from mmlu_fast.kernels import backends
@@ -55,8 +55,8 @@ def test_a_wait_for_each_pack_is_seen(llama, tokenizer, simulate, monkeypatch):
 
 def test_mixed_devices_are_seen(llama, tokenizer, simulate, monkeypatch):
     simulate()
-    own = FusedLayer.__call__
-    monkeypatch.setattr(FusedLayer, "__call__", lambda *args, **how: own(*args, **how) + torch.zeros(32))
+    own = Sublayer.__call__
+    monkeypatch.setattr(Sublayer, "__call__", lambda *args, **how: own(*args, **how) + torch.zeros(32))
     with pytest.warns(UserWarning, match="same device.*please report"):
         evaluate(llama.cuda(), tokenizer, **QUICK)
     with pytest.raises(TypeError, match="to numpy"):
@@ -75,7 +75,7 @@ def test_a_missing_wait_is_seen_as_a_race(llama, tokenizer, simulate, monkeypatc
 
 @pytest.mark.parametrize("waits", [True, False])
 def test_an_aborted_wave_frees_nothing_that_a_side_stream_still_uses(llama, tokenizer, simulate, monkeypatch, waits):
-    gpu, own, calls = simulate(), FusedLayer.__call__, []
+    gpu, own, calls = simulate(), Sublayer.__call__, []
 
     def interrupted(*args, **how):
         calls.append(1)
@@ -83,7 +83,7 @@ def test_an_aborted_wave_frees_nothing_that_a_side_stream_still_uses(llama, toke
             raise KeyboardInterrupt
         return own(*args, **how)
 
-    monkeypatch.setattr(FusedLayer, "__call__", interrupted)
+    monkeypatch.setattr(Sublayer, "__call__", interrupted)
     if not waits:
         monkeypatch.setattr(HostOffload, "close", lambda self: self._coming.clear())
     with pytest.raises(KeyboardInterrupt):

@@ -1,1 +1,1 @@
-"""A model taken apart: its layers, their attention, the fused block and the head."""
+"""A model taken apart: its blocks, their sublayers, our kernels' stand-ins for them, and the head."""

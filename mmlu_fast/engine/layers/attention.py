@@ -1,4 +1,4 @@
-"""Our attention as transformers calls it: over a pack, and the prefix cache carried from the pack before."""
+"""Our attention as transformers calls it: over a pack, and the KV cache that the pack before it left."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,8 @@ TREE_ATTENTION = "mmlu_fast_tree"
 # Arguments that reach attention only because the model passes everything on.
 _BYSTANDERS = {"position_ids", "use_cache", "cache_position", "return_dict", "logits_to_keep"}
 
-# By a layer's calls of attention: the keys and values on the path to the next pack's first token, or recurrent states.
+# One block's KV cache: the keys and values on the path to the next pack's first token, or its recurrent states.
+# It has an entry for each call of attention that the block makes.
 KVCache = dict[int, tuple[Tensor, ...]]
 
 
@@ -56,7 +57,7 @@ class MaskRule:
 
 @dataclass
 class PackAttention:
-    """The attention of one layer over one pack."""
+    """The attention of one block over one pack."""
 
     pack: Pack
     cache: KVCache
@@ -77,7 +78,7 @@ class PackAttention:
         if self.pack.prefix:
             keys, values = self.cache[self.calls]
             key, value = torch.cat([keys, key]), torch.cat([values, value])
-        self.cache[self.calls] = key.index_select(0, pack.carried), value.index_select(0, pack.carried)
+        self.cache[self.calls] = key.index_select(0, pack.cached_keys), value.index_select(0, pack.cached_keys)
         self.calls += 1
         layout = pack.scored_layout if scored_only else pack.layout
         if not self.isolate:

@@ -1,4 +1,4 @@
-"""On a CPU, the products that a model's own modules make go to the fastest library too."""
+"""On a CPU, the matmuls that a model's own modules make go to the fastest library too."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

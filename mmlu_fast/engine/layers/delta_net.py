@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmlu_fast.engine.layers.attention import PackAttention
-from mmlu_fast.engine.layers.linear import Linear, OwnLinear, linear_of
+from mmlu_fast.engine.layers.linear import Linear, ModelLinear, linear_of
 from mmlu_fast.engine.layers.norm import Norm, epsilon_of
+from mmlu_fast.engine.layers.sublayer import MixerInputs
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.runtime.failures import Unsupported
@@ -18,6 +19,7 @@ from mmlu_fast.errors import warn
 from mmlu_fast.kernels.gated_activation import gated_activation_
 from mmlu_fast.kernels.gated_delta_rule import StateSlots, gated_delta_rule, slots_for, state_size
 from mmlu_fast.kernels.rms_norm import rms_norm_reference
+from mmlu_fast.tolerances import same_norm
 
 MOST_FORKS = 24  # on one path from the root, each keeping a state in every block
 _SIGNS = ("A_log", "conv1d", "num_v_heads", "head_k_dim", "head_v_dim")
@@ -30,30 +32,42 @@ class DeltaNet(NamedTuple):
     norm: Norm
     output: Linear
 
-    def __call__(self, normed: Tensor, attention: PackAttention) -> Tensor:
+    def __call__(self, normed: Tensor, inputs: MixerInputs) -> Tensor:
+        return inputs.kept(self._mix(normed, inputs.attention))
+
+    def parts(self) -> list[Any]:
+        return [self]
+
+    def _mix(self, normed: Tensor, attention: PackAttention) -> Tensor:
         """What goes into the output projection."""
-        own, pack = self.module, attention.pack
+        module, pack = self.module, attention.pack
         inputs, gate, beta, step = self._projected(normed)
         slots = StateSlots.of(pack.positions, pack.subtree_end, pack.forks, pack.prefix)
         if slots.needed > slots_for(MOST_FORKS):
             raise Unsupported(f"its prompts fork more than {MOST_FORKS} times in a row, and each fork keeps a state")
-        carried = (
-            attention.cache[attention.calls][0] if pack.prefix else torch.zeros(0, *state_shape(own), device="cpu")
+        cached = (
+            attention.cache[attention.calls][0] if pack.prefix else torch.zeros(0, *state_shape(module), device="cpu")
         )
-        fresh = torch.zeros(max(slots.needed - len(carried), 0), *state_shape(own), device="cpu")
-        states = torch.cat([carried, fresh]).float()
+        fresh = torch.zeros(max(slots.needed - len(cached), 0), *state_shape(module), device="cpu")
+        states = torch.cat([cached, fresh]).float()
         mixed = gated_delta_rule(
-            inputs, own.conv1d.weight[:, 0], -own.A_log.float().exp() * F.softplus(step.float() + own.dt_bias),
-            beta.float().sigmoid(), slots, states, key_heads=own.num_k_heads, key_size=own.head_k_dim,
-        )  # fmt: skip
-        live = slots_for(int(pack.forks[pack.carried].sum())) if len(pack.carried) else 0
+            inputs,
+            module.conv1d.weight[:, 0],
+            -module.A_log.float().exp() * F.softplus(step.float() + module.dt_bias),
+            beta.float().sigmoid(),
+            slots,
+            states,
+            key_heads=module.num_k_heads,
+            key_size=module.head_k_dim,
+        )
+        live = slots_for(int(pack.forks[pack.cached_keys].sum())) if len(pack.cached_keys) else 0
         attention.cache[attention.calls] = (states[:live].clone(),)
         attention.calls += 1
         return gated_activation_(gate, self.norm.in_parts(mixed).flatten(1), "silu")
 
     def forward(self, attention: PackAttention, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         """In place of the module's own."""
-        return self.output(self(hidden_states[0], attention))[None]
+        return self.output(self._mix(hidden_states[0], attention))[None]
 
     def _projected(self, normed: Tensor) -> list[Tensor]:
         """The convolution's inputs, the output's gate, and the logits of beta and of the time step."""
@@ -110,8 +124,8 @@ def _read(module: Any) -> DeltaNet:
     weight = torch.linspace(0.5, 2, module.head_v_dim, dtype=torch.float32, device="cpu")
     eps = epsilon_of(module.norm)
     states, gate = torch.stack([weight.flip(0), weight * eps**0.5]), torch.stack([8 * weight, -weight])
-    own = torch.func.functional_call(module.norm, {"weight": weight}, (states, gate))
-    if not torch.allclose(own, rms_norm_reference(states, weight, eps, 0, None) * F.silu(gate), rtol=1e-4):
+    expected = torch.func.functional_call(module.norm, {"weight": weight}, (states, gate))
+    if not same_norm(expected, rms_norm_reference(states, weight, eps, 0, None) * F.silu(gate)):
         raise Unsupported
     return DeltaNet(module, inputs, Norm(module.norm, eps, 0), output)
 
@@ -121,4 +135,4 @@ def _projection(module: Any) -> Linear:
     if not any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in module.modules()):
         with suppress(Unsupported):
             return linear_of(module)
-    return OwnLinear(module)
+    return ModelLinear(module)

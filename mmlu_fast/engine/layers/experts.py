@@ -1,21 +1,20 @@
-"""A mixture of experts within a fused layer. Routing differs from model to model, so that stays the model's own."""
+"""A feed-forward part with a mixture of experts. Routing differs from model to model, so that stays the model's own."""
 
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
+from mmlu_fast.engine.layers.sublayer import MixerInputs
 from mmlu_fast.engine.model.language_model import LanguageModel, first_tensor, replaced_forward
-from mmlu_fast.engine.runtime.tasks import while_running
 from mmlu_fast.kernels.add_expert import add_expert_
 from mmlu_fast.kernels.gated_activation import Activation
 
 
 class FusedExperts(NamedTuple):
-    """For a CPU, where reading the routing costs no wait. On a GPU transformers' grouped products run."""
+    """For a CPU, where reading the routing costs no wait. On a GPU transformers' grouped matmuls run."""
 
     module: Any
     activation: Activation
@@ -39,13 +38,13 @@ class RoutedMlp(NamedTuple):
     module: Any
     experts: FusedExperts | None
     model: LanguageModel
+    output: None = None
 
-    def __call__(self, states: Tensor) -> Tensor:
-        with ExitStack() as stack:
-            stack.enter_context(while_running(partial(fastest_matmuls, self.model)))
-            if self.experts and states.is_cpu:
+    def __call__(self, normed: Tensor, inputs: MixerInputs) -> Tensor:
+        with fastest_matmuls(self.model), ExitStack() as stack:
+            if self.experts and normed.is_cpu:
                 stack.enter_context(replaced_forward(self.experts.module, self.experts.forward))
-            return first_tensor(self.module(states[None])).reshape(states.shape)
+            return first_tensor(self.module(normed[None])).reshape(normed.shape)
 
-    def add_into(self, residual: Tensor, states: Tensor) -> Tensor:
-        return residual.add_(self(states))
+    def parts(self) -> list[Any]:
+        return [self]

@@ -1,4 +1,4 @@
-"""From a model's last states to the scores of reads."""
+"""From a model's last hidden states to the scores at the scored positions."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,15 +14,15 @@ from mmlu_fast.engine.layers.linear import is_plain
 from mmlu_fast.engine.model.language_model import LanguageModel, replaced_forward
 from mmlu_fast.engine.packing.scores import GREEDY, LOGPROBS, PROBS
 from mmlu_fast.engine.runtime.failures import Unsupported, trial
-from mmlu_fast.engine.runtime.tolerances import rounding
 from mmlu_fast.kernels.backends import upload
 from mmlu_fast.kernels.choice_softmax import choice_softmax
 from mmlu_fast.kernels.head import transform_logits
 from mmlu_fast.kernels.token_logprobs import scan_vocabulary
 from mmlu_fast.queries import Wanted
+from mmlu_fast.tolerances import SAME_LOGITS, rounding, same_logit_transform
 
 Forward = Callable[[], Any]  # runs the model and returns its output
-Select = Callable[[Tensor], Tensor]  # [batch, tokens, width] to the [reads, width] that are scored
+Select = Callable[[Tensor], Tensor]  # [batch, tokens, hidden size] to the [positions, hidden size] that are scored
 
 
 class HeadWeights(Protocol):
@@ -65,7 +65,7 @@ class FusedHead:
     most_positions = 2**30
 
     def take(self, forward: Forward, select: Select) -> Tensor:
-        """Run the model as far as its head, and return the states that are scored."""
+        """Run the model as far as its head, and return the hidden states that are scored."""
         taken = []
 
         def stop(states: Tensor) -> None:
@@ -77,6 +77,7 @@ class FusedHead:
         return taken[0].to(self.module.weight)
 
     def score(self, states: Tensor, targets: np.ndarray, wanted: Wanted) -> Tensor:
+        """float32 [positions, 3, columns]: each target's probability, log-probability and whether it is greedy."""
         scores = torch.zeros((len(targets), 3, targets.shape[1]), dtype=torch.float32, device=states.device)
         if (targets == targets[0]).all():
             targets = targets[0]
@@ -107,7 +108,7 @@ class FusedHead:
 
 
 @dataclass(frozen=True)
-class OwnHead:
+class ModelHead:
     """Any other head (quantised, adapted, oddly transformed): the model's own logits, at the scored rows."""
 
     module: nn.Module | None  # None where the model never calls one, and makes logits for every row
@@ -127,21 +128,11 @@ class OwnHead:
         return torch.stack([chosen.softmax(1), logprobs, tokens == logits.argmax(1, keepdim=True)], dim=1)
 
 
-Head = FusedHead | OwnHead
-HeadMaker = Callable[[Any], Head]  # of a resident model's output embeddings
-
-
-def maker_of(head: Head) -> HeadMaker:
-    """What makes the same kind of head for a model of the same structure. It holds no weights."""
-    if isinstance(head, FusedHead):
-        transform = head.scale, head.softcap
-        return lambda module: FusedHead(module, ResidentHead(module), *transform)
-    reason, is_called = head.reason, head.module is not None
-    return lambda module: OwnHead(module if is_called else None, reason)
+Head = FusedHead | ModelHead
 
 
 class HeadInput(NamedTuple):
-    reads: np.ndarray
+    positions: np.ndarray
     rows: Tensor  # what `take` gave for them
 
 
@@ -159,10 +150,12 @@ def find_head(model: LanguageModel, forward: Forward, streamed: HeadWeights | No
     except Unsupported as reason:
         reason.announce("the fused head")
         with suppress(Unsupported), trial("selecting rows at its head"):
-            own = OwnHead(module, str(reason))
-            if streamed is not None or own.take(forward, lambda states: states[0, -1:].repeat(5, 1)).shape[:-1] == (5,):
-                return own
-        return OwnHead(None, str(reason))
+            model_head = ModelHead(module, str(reason))
+            if streamed is not None or model_head.take(forward, lambda states: states[0, -1:].repeat(5, 1)).shape[
+                :-1
+            ] == (5,):
+                return model_head
+        return ModelHead(None, str(reason))
 
 
 def _learn_transform(module: nn.Linear, forward: Forward) -> tuple[float, float | None]:
@@ -175,7 +168,7 @@ def _learn_transform(module: nn.Linear, forward: Forward) -> tuple[float, float 
         at_small, at_large = logits[0, :2, 0].tolist()
         softcap = None if math.isclose(at_large / large, at_small / small, rel_tol=1e-5) else abs(at_large)
         scale = (softcap * math.atanh(at_small / softcap) if softcap else at_small) / small
-        if torch.allclose(logits, transform_logits(known, None, scale, softcap), rtol=1e-5, atol=1e-6):
+        if same_logit_transform(logits, transform_logits(known, None, scale, softcap)):
             return scale, softcap
     raise Unsupported("it does more to its logits than scale and cap them")
 
@@ -188,9 +181,9 @@ def _check_head(head: FusedHead, forward: Forward) -> None:
         return given[0]
 
     with head.module.register_forward_pre_hook(last_row):
-        own = forward().logits[0, 0].float()
+        expected = forward().logits[0, 0].float()
     weight, bias = head.module.weight, head.module.bias
-    products = nn.functional.linear(given[0][0, 0].to(weight), weight, bias).float()
-    ours = transform_logits(products, None, head.scale, head.softcap).to(own.device)
-    if (ours - own).abs().max() > 4 * rounding(weight.dtype) * own.abs().max():
-        raise Unsupported("its head does not give the product of its weights")
+    raw_logits = nn.functional.linear(given[0][0, 0].to(weight), weight, bias).float()
+    ours = transform_logits(raw_logits, None, head.scale, head.softcap).to(expected.device)
+    if (ours - expected).abs().max() > SAME_LOGITS * rounding(weight.dtype) * expected.abs().max():
+        raise Unsupported("its head does not give the matmul with its weights")

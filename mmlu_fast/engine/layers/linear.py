@@ -1,4 +1,4 @@
-"""A matrix product with a model's own weights. The fused block knows no more of a projection than this."""
+"""A projection as a matmul on the model's weights. Our sublayers know no more of a projection than this."""
 
 import sys
 from typing import Any, NamedTuple, Protocol
@@ -17,10 +17,10 @@ class Linear(Protocol):
     def module(self) -> Any:
         """The one that it stands for."""
 
-    def __call__(self, states: Tensor) -> Tensor: ...
+    def __call__(self, hidden_states: Tensor) -> Tensor: ...
 
-    def add_into(self, residual: Tensor, states: Tensor) -> Tensor:
-        """residual += self(states)"""
+    def add_into(self, residual: Tensor, hidden_states: Tensor) -> Tensor:
+        """residual += self(hidden_states)"""
 
 
 class DenseLinear(NamedTuple):
@@ -34,11 +34,11 @@ class DenseLinear(NamedTuple):
             return weight, bias
         return weight[self.rows], None if bias is None else bias[self.rows]
 
-    def __call__(self, states: Tensor) -> Tensor:
-        return linear(states, *self.operands())
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        return linear(hidden_states, *self.operands())
 
-    def add_into(self, residual: Tensor, states: Tensor) -> Tensor:
-        return linear(states, *self.operands(), add_into=residual)
+    def add_into(self, residual: Tensor, hidden_states: Tensor) -> Tensor:
+        return linear(hidden_states, *self.operands(), add_into=residual)
 
 
 class LoraLinear(NamedTuple):
@@ -48,33 +48,33 @@ class LoraLinear(NamedTuple):
     base: DenseLinear
     adapters: list[str]
 
-    def __call__(self, states: Tensor) -> Tensor:
-        return self._add_adapters(self.base(states), states)
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        return self._add_adapters(self.base(hidden_states), hidden_states)
 
-    def add_into(self, residual: Tensor, states: Tensor) -> Tensor:
-        return self._add_adapters(self.base.add_into(residual, states), states)
+    def add_into(self, residual: Tensor, hidden_states: Tensor) -> Tensor:
+        return self._add_adapters(self.base.add_into(residual, hidden_states), hidden_states)
 
-    def _add_adapters(self, output: Tensor, states: Tensor) -> Tensor:
+    def _add_adapters(self, output: Tensor, hidden_states: Tensor) -> Tensor:
         for name in self.adapters:
             down, up = self.module.lora_A[name].weight, self.module.lora_B[name].weight[self.base.rows or slice(None)]
-            scaled = (up * self.module.scaling[name]).to(states.dtype)
-            linear(linear(states, down.to(states.dtype)), scaled, add_into=output)
+            scaled = (up * self.module.scaling[name]).to(hidden_states.dtype)
+            linear(linear(hidden_states, down.to(hidden_states.dtype)), scaled, add_into=output)
         return output
 
 
-class OwnLinear(NamedTuple):
+class ModelLinear(NamedTuple):
     """Any other projection, through its own `forward`."""
 
     module: nn.Module
 
-    def __call__(self, states: Tensor) -> Tensor:
-        return self.module(states[None])[0]
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        return self.module(hidden_states[None])[0]
 
-    def add_into(self, residual: Tensor, states: Tensor) -> Tensor:
-        return residual.add_(self(states))
+    def add_into(self, residual: Tensor, hidden_states: Tensor) -> Tensor:
+        return residual.add_(self(hidden_states))
 
 
-def linear_of(module: Any, start: int | None = None, stop: int | None = None) -> Linear:
+def linear_of(module: Any, *, start: int | None = None, stop: int | None = None) -> Linear:
     """For a module's outputs from `start` to `stop`."""
     rows = None if start is stop is None else slice(start, stop)
     if _is_dense(module):
@@ -86,11 +86,11 @@ def linear_of(module: Any, start: int | None = None, stop: int | None = None) ->
     raise Unsupported(f"its projections are quantised or adapted ({type(module).__name__})")
 
 
-def gated_matmul(gate: Linear, up: Linear, states: Tensor, activation: Activation) -> Tensor:
-    """activation(gate(states)) * up(states)"""
+def gated_matmul(gate: Linear, up: Linear, hidden_states: Tensor, activation: Activation) -> Tensor:
+    """activation(gate(hidden_states)) * up(hidden_states)"""
     if isinstance(gate, DenseLinear) and isinstance(up, DenseLinear):
-        return linear(states, *up.operands(), gate=Gate(*gate.operands(), activation))
-    return gated_activation_(gate(states), up(states), activation)
+        return linear(hidden_states, *up.operands(), gate=Gate(*gate.operands(), activation))
+    return gated_activation_(gate(hidden_states), up(hidden_states), activation)
 
 
 def is_plain(weight: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Where a wave's hidden states wait between layers, with whatever else its units hold."""
+"""Where a wave's hidden states wait between steps, with whatever else its microbatches hold."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ class HasTensors(Protocol):
     def tokens(self) -> Any: ...
 
     def tensors(self) -> Mapping[str, Tensor]:
-        """All that it holds between layers. The store swaps their data, and leaves the objects in place."""
+        """All that it holds between steps. The store swaps their data, and leaves the objects in place."""
 
 
 Holder = TypeVar("Holder", bound=HasTensors)

@@ -1,10 +1,7 @@
-"""A mixture whose experts pass through the device a few at a time, over a block of tokens that stays there.
+"""Streaming a mixture's experts: they pass through the device a group at a time, over a chunk of tokens that stays."""
 
-Sending tokens to the experts would cost far more of the bus than sending each packed expert to the tokens.
-"""
-
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +10,7 @@ from torch import Tensor
 
 from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
 from mmlu_fast.engine.layers.experts import FusedExperts
-from mmlu_fast.engine.layers.llama_shape import LlamaShape
+from mmlu_fast.engine.layers.recognise import Recogniser
 from mmlu_fast.engine.memory.plan import MemoryPlan
 from mmlu_fast.engine.memory.read_ahead import ReadAhead
 from mmlu_fast.engine.memory.reader import Reader
@@ -22,20 +19,64 @@ from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.runtime.failures import Unsupported
 from mmlu_fast.engine.runtime.sizes import large_empty
-from mmlu_fast.engine.runtime.tasks import current_task
+from mmlu_fast.engine.storage.quantised import Weight
 
 
-class Routed(NamedTuple):
-    """What a unit asks of a mixture."""
+class ExpertRequest(NamedTuple):
+    """What a microbatch asks of a mixture: for each token, the weighted sum of its experts' outputs."""
 
     experts: "StreamedExperts"
-    states: Tensor  # [tokens, width]
-    chosen: Tensor  # [tokens, experts for each]
-    shares: Tensor
+    hidden_states: Tensor  # [tokens, hidden size]
+    expert_ids: Tensor  # [tokens, experts for each]
+    expert_weights: Tensor  # the same shape
+    shared_output: Tensor | None = None  # the rest of the feed-forward part, from which the sum starts
+
+    def start_sums(self, sums: Tensor) -> Tensor:
+        return sums.zero_() if self.shared_output is None else sums.copy_(self.shared_output)
+
+
+class ExpertChunk:
+    """Several microbatches' requests to one mixture, joined so that each expert is loaded once for them all."""
+
+    def __init__(self, *, tokens: int) -> None:
+        self._capacity = tokens
+        self._experts: StreamedExperts | None = None
+        self._expert_ids: list[Tensor] = []
+        self._expert_weights: list[Tensor] = []
+        self._filled = 0
+
+    def add(self, request: ExpertRequest) -> None:
+        """Copy a request in, so that its own tensors can be freed."""
+        given = request.hidden_states
+        if self._experts is None:
+            self._experts, shape = request.experts, (self._capacity, given.shape[1])
+            self._hidden_states = large_empty(shape, given.dtype, given.device)
+            self._sums = large_empty(shape, torch.float32, given.device)
+        if request.experts is not self._experts:
+            raise Unsupported("its batches do not reach its mixtures of experts in the same order")
+        rows = slice(self._filled, self._filled + len(given))
+        self._hidden_states[rows] = given
+        request.start_sums(self._sums[rows])
+        self._expert_ids.append(request.expert_ids)
+        self._expert_weights.append(request.expert_weights)
+        self._filled = rows.stop
+
+    def run(self) -> Sequence[Tensor]:
+        """Each request's float32 sums, in the order in which they were added."""
+        assert self._experts
+        sums = self._sums[: self._filled]
+        self._experts.add_experts(
+            sums,
+            self._hidden_states[: self._filled],
+            expert_ids=torch.cat(self._expert_ids),
+            expert_weights=torch.cat(self._expert_weights),
+        )
+        del self._hidden_states
+        return sums.split([len(ids) for ids in self._expert_ids])
 
 
 class ExpertSupply(NamedTuple):
-    """Layers are read ahead at the same time, so experts have a reader and a stream of their own."""
+    """The next step is read ahead at the same time, so experts have a reader and a stream of their own."""
 
     model: LanguageModel
     loader: SkeletonLoader
@@ -45,7 +86,7 @@ class ExpertSupply(NamedTuple):
 
 
 class StreamedExperts:
-    """Takes over the module, whose parameters from then on have room for one expert."""
+    """Takes over a module of stacked experts, whose parameters from then on have room for one expert."""
 
     def __init__(self, module: Any, names: list[str], supply: ExpertSupply) -> None:
         self._module, self._names, self._supply, self._count = module, names, supply, module.num_experts
@@ -53,95 +94,120 @@ class StreamedExperts:
         self._blanks = {name: loader.blanks[name][:1] for name in names}
         loader.install(self._blanks)
         by_name = [loader.specs[name].by_expert(self._count) for name in names]
-        self._specs = [dict(zip(names, own, strict=True)) for own in zip(*by_name, strict=True)]
+        self._specs = [dict(zip(names, specs, strict=True)) for specs in zip(*by_name, strict=True)]
         for name, spec in self._specs[0].items():
             spec.require_shape(model.base, self._blanks[name].shape)
         self._fused = None
         if internals.are_gated_experts(module) and module.down_proj.dtype == model.dtype:
             with suppress(Unsupported):
-                self._fused = FusedExperts(module, LlamaShape(model, {}).activation(module.act_fn))
+                self._fused = FusedExperts(module, Recogniser(model, delta_nets={}).activation(module.act_fn))
         parent = model.base.get_submodule(names[0].rsplit(".", 2)[0])
         self._weights_inputs = internals.is_llama4_mixture(parent)
         owner, forward = (parent, partial(self._llama4, parent)) if self._weights_inputs else (module, self._forward)
         vars(owner).update(forward=forward, mmlu_fast_streams=True)
-        self._turn: ExitStack | None = None
-        self._first: Tensors = {}
+        self._answer: Callable[[ExpertRequest], Tensor] = self.first_expert_for_all
+        self._in_turn = False
+        self._first_expert: Tensors = {}
 
-    def begin_turn(self, turn: ExitStack, keep: bool) -> None:
-        """Its layer is in place for as long as `turn` lasts. With `keep`, its experts wait in host memory."""
-        self._turn = turn
-        turn.callback(vars(self).update, _turn=None, _first={})
-        if keep:
-            turn.enter_context(self._supply.reader.holding(self._stored(range(self._count))))
+    def begin_turn(self, turn: ExitStack, *, keep_on_host: bool) -> None:
+        """Its step is in place for as long as `turn` lasts."""
+        self._in_turn = True
+        turn.callback(vars(self).update, _in_turn=False, _first_expert={})
+        stored = self._stored(range(self._count))
+        if keep_on_host:
+            turn.enter_context(self._supply.reader.holding(stored))
         else:
-            for part in (part for weight in self._stored(range(self._count)) for part in weight.parts):
+            for part in (part for weight in stored for part in weight.parts):
                 part.announce()
 
-    def answer(self, requests: Sequence[Routed]) -> Sequence[Tensor]:
-        """Each request's float32 sum over its experts."""
-        chosen, shares = map(torch.cat, zip(*(request[2:] for request in requests), strict=True))
-        first, plan = requests[0].states, self._supply.plan
-        room = partial(large_empty, (len(chosen), first.shape[1]), device=first.device)
-        states = torch.cat([request.states for request in requests], out=room(first.dtype))
-        experts, order = chosen.flatten().sort(stable=True)
-        counts = experts.bincount(minlength=self._count).tolist()
-        tokens, weights = (order // chosen.shape[1]).split(counts), shares.flatten()[order].split(counts)
-        total = room(torch.float32).zero_()
-        used, self._first = [e for e in range(self._count) if counts[e]], {}
-        groups = [used[i : i + plan.expert_group] for i in range(0, len(used), plan.expert_group)]
+    @contextmanager
+    def answered_by(self, answer: Callable[[ExpertRequest], Tensor]) -> Iterator[None]:
+        """While this lasts, the module returns what `answer` gives. At other times only checks call it."""
+        before, self._answer = self._answer, answer
+        try:
+            yield
+        finally:
+            self._answer = before
+
+    def route(self, feed_forward: Callable[[], Tensor]) -> ExpertRequest:
+        """Run the feed-forward part with zeros for its routed experts, and return what it asked of them."""
+        requests = []
+
+        def note(request: ExpertRequest) -> Tensor:
+            requests.append(request)
+            return torch.zeros_like(request.hidden_states)
+
+        with self.answered_by(note):
+            shared_output = feed_forward()
+        if [request.hidden_states.shape for request in requests] != [shared_output.shape]:
+            raise Unsupported("its experts are not given each token's hidden state once")
+        return requests[0]._replace(shared_output=shared_output)
+
+    def first_expert_for_all(self, request: ExpertRequest) -> Tensor:
+        """The answer for a check. Checks ask how tokens meet, so one expert can stand in for all."""
+        if self._in_turn and not self._first_expert:
+            self._first_expert = self._load([0])[0]
+        hidden_states = request.hidden_states
+        sums = request.start_sums(torch.empty_like(hidden_states, dtype=torch.float32))
+        rows = torch.arange(len(sums), device=sums.device)
+        self._add_expert(sums, self._first_expert or self._blanks, hidden_states, rows, request.expert_weights.sum(1))
+        return sums
+
+    def add_experts(self, sums: Tensor, hidden_states: Tensor, *, expert_ids: Tensor, expert_weights: Tensor) -> None:
+        """Load each expert that some token has chosen, and add its weighted outputs into the float32 `sums`."""
+        sorted_ids, order = expert_ids.flatten().sort(stable=True)
+        counts = sorted_ids.bincount(minlength=self._count).tolist()
+        rows_of = (order // expert_ids.shape[1]).split(counts)
+        weights_of = expert_weights.flatten()[order].split(counts)
+        used, size = [expert for expert in range(self._count) if counts[expert]], self._supply.plan.expert_group
+        groups = [used[first : first + size] for first in range(0, len(used), size)]
+        self._first_expert = {}
         with closing(self._supply.loads.in_turn([partial(self._load, group) for group in groups])) as loaded:
-            for group, own in zip(groups, loaded, strict=True):
-                for at, e in enumerate(group):
-                    self._add(total, own[at], states, tokens[e], weights[e])
-        return total.split([len(request.states) for request in requests])
+            for group, tensors in zip(groups, loaded, strict=True):
+                for at, expert in enumerate(group):
+                    self._add_expert(sums, tensors[at], hidden_states, rows_of[expert], weights_of[expert])
 
     def _forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if task := current_task():
-            return task.ask(Routed(self, hidden_states, top_k_index, top_k_weights)).to(hidden_states.dtype)
-        # Only checks run outside a task. They ask how tokens meet, so one expert can stand for all.
-        if self._turn and not self._first:
-            self._first = self._load([0])[0]
-        total = torch.zeros_like(hidden_states, dtype=torch.float32)
-        rows = torch.arange(len(total), device=total.device)
-        self._add(total, self._first or self._blanks, hidden_states, rows, top_k_weights.sum(1))
-        return total.to(hidden_states.dtype)
+        return self._answer(ExpertRequest(self, hidden_states, top_k_index, top_k_weights)).to(hidden_states.dtype)
 
     def _llama4(self, mixture: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        states = hidden_states.reshape(-1, hidden_states.shape[-1])
-        scores, logits = mixture.router(states)
+        rows = hidden_states.reshape(-1, hidden_states.shape[-1])
+        scores, logits = mixture.router(rows)
         chosen = logits.topk(mixture.top_k).indices
-        return self._forward(states, chosen, scores.gather(1, chosen)).add_(mixture.shared_expert(states)), logits
+        return self._forward(rows, chosen, scores.gather(1, chosen)).add_(mixture.shared_expert(rows)), logits
 
-    def _add(self, total: Tensor, expert: Tensors, states: Tensor, rows: Tensor, shares: Tensor) -> None:
+    def _add_expert(self, sums: Tensor, expert: Tensors, hidden_states: Tensor, rows: Tensor, weights: Tensor) -> None:
         # The pack's work space is idle now, and a row of a fused expert takes less than half of a token's.
-        most = self._supply.plan.pack_tokens * (2 if self._fused and states.is_cpu else 1)
-        parts = max(1, -(-len(rows) // most))
+        most_rows = self._supply.plan.pack_tokens * (2 if self._fused and hidden_states.is_cpu else 1)
+        parts = max(1, -(-len(rows) // most_rows))
         try:
             self._supply.loader.install(expert)
-            for own, share in zip(rows.tensor_split(parts), shares.tensor_split(parts), strict=True):
+            for some_rows, their_weights in zip(rows.tensor_split(parts), weights.tensor_split(parts), strict=True):
                 if self._fused:
-                    self._fused.add(total, 0, states, own, share)
+                    self._fused.add(sums, 0, hidden_states, some_rows, their_weights)
                 else:
-                    total.index_add_(0, own, self._by_its_module(states.index_select(0, own), share).float())
+                    output = self._by_its_module(hidden_states.index_select(0, some_rows), their_weights)
+                    sums.index_add_(0, some_rows, output.float())
         finally:
             self._supply.loader.install(self._blanks)
 
-    def _by_its_module(self, states: Tensor, shares: Tensor) -> Tensor:
+    def _by_its_module(self, hidden_states: Tensor, weights: Tensor) -> Tensor:
         module = self._module
         try:
             module.num_experts = 1
             with fastest_matmuls(self._supply.model):
                 if self._weights_inputs:
-                    return type(module).forward(module, states * shares[:, None])
-                chosen = torch.zeros_like(shares, dtype=torch.int64)
-                return type(module).forward(module, states, chosen[:, None], shares[:, None])
+                    return type(module).forward(module, hidden_states * weights[:, None])
+                chosen = torch.zeros_like(weights, dtype=torch.int64)
+                return type(module).forward(module, hidden_states, chosen[:, None], weights[:, None])
         finally:
             module.num_experts = self._count
 
     def _load(self, experts: Sequence[int]) -> list[Tensors]:
         loader, reader = self._supply.loader, self._supply.reader
         with reader.holding(self._stored(experts), only_remote=True):
-            return [loader.make(self._names, self._specs[e], reader) for e in experts]
+            return [loader.make(self._names, self._specs[expert], reader) for expert in experts]
 
-    def _stored(self, experts: Sequence[int]) -> list[Any]:
-        return [source.weight for e in experts for spec in self._specs[e].values() for source in spec.sources]
+    def _stored(self, experts: Sequence[int]) -> list[Weight]:
+        specs = (spec for expert in experts for spec in self._specs[expert].values())
+        return [source.weight for spec in specs for source in spec.sources]

@@ -1,19 +1,22 @@
-"""What a model takes, in bytes and in operations, from its structure alone. Sizes are upper estimates."""
+"""What a model takes, in bytes and in FLOP, from its structure alone. Sizes are upper estimates."""
 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from itertools import pairwise
+from typing import Self
 
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from mmlu_fast.engine.layers.delta_net import MOST_FORKS, delta_modules, state_shape
+from mmlu_fast.engine.layers.split import Step
 from mmlu_fast.engine.memory.parts import StreamedParts
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.kernels.gated_delta_rule import slots_for
 
-TOKENS_A_FORK = 64  # a streamed batch has at most one row, each with its own recurrent state, for so many of its pack
+TOKENS_A_ROW = 64  # of its pack, at least, for each row of a streamed batch: each row has a recurrent state of its own
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,10 @@ class StoredSize:
     layer: int  # the largest, without the experts that pass through it
     experts: int  # of one layer
     all_experts: int
-    largest: int  # of one packed weight or expert; 0 if none is packed
+    largest: int  # of one quantised weight or expert; 0 if none is quantised
 
     @classmethod
-    def of(cls, parts: StreamedParts, sizes: Mapping[str, float], packed: bool) -> Self:
+    def of(cls, parts: StreamedParts, sizes: Mapping[str, float], quantised: bool) -> Self:
         """`sizes` is by parameter, with 0 for the second of two that share their bytes."""
 
         def total(names: Iterable[str]) -> int:
@@ -36,113 +39,155 @@ class StoredSize:
         experts = [total(name for names in layer.values() for name in names) for layer in parts.experts]
         pieces = [sizes[name] for layer in parts.layers for name in layer]
         pieces += [total(names) / module.num_experts for layer in parts.experts for module, names in layer.items()]
-        layer, largest = max(map(total, parts.layers), default=0), math.ceil(max(pieces, default=0)) * packed
-        return cls(total(parts.parameters), layer, max(experts, default=0), sum(experts), largest)
+        return cls(
+            whole=total(parts.parameters),
+            layer=max(map(total, parts.layers), default=0),
+            experts=max(experts, default=0),
+            all_experts=sum(experts),
+            largest=math.ceil(max(pieces, default=0)) if quantised else 0,
+        )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Footprint:
-    weights: int
-    stacking: int  # held beside them while one layer's experts are stacked
-    layer_parameters: int  # in all layers together
-    operations: int  # a token's, in all layers' products
-    pair_operations: int  # attention's, for a pair of tokens
+    """In bytes, unless a name says otherwise."""
+
+    itemsize: int  # of the model's dtype
     depth: int
-    # When it is streamed:
-    layer: int  # the largest, without the experts that pass through it, and with what stacking any others takes
-    small: int  # the weights that stay in place
-    expert: int  # one of those that pass through
-    experts: int  # how many, in a mixture
-    # For a token:
-    working: int  # of the pack being computed
-    streamed_working: int
-    chunked_rule: int  # the part of those that transformers' delta rule takes, and our kernel does not
-    state: int
-    carried: int  # between layers: its states, and what the layers are given beside them
-    routed: int  # beyond that, while it waits within a layer for the experts
-    keys: int  # its keys and values in one layer
+    weights: int
+    stacking: int  # held beside them while one block's experts are stacked
+    layer_parameters: int  # in all the blocks together
+    flop_a_token: int  # in all the blocks' matmuls
+    flop_a_pair: int  # attention's, for a query and a key
+
+    # When it is streamed. A step's size leaves out the experts that pass through it.
+    unstreamed: int  # the weights that stay in place
+    largest_block: int
+    largest_sublayer: int  # or block that does not split
+    largest_expert_sublayer: int
+    largest_after_experts: int  # the step that follows such a sublayer
+    sublayer_visits: int  # how often a token's hidden state is fetched: once a step, and again after its experts
+    experts_are_sublayers: bool  # whether every block with streamed experts splits
+    expert: int
+    experts: int  # how many a mixture has
+
+    # For a token.
+    work: int  # the work space while its pack is computed
+    streamed_work: int  # the same, where experts run one at a time
+    expert_sublayer_work: int
+    chunked_delta_rule: int  # the part of the work space that transformers' delta rule takes, and our kernel does not
+    hidden_state: int
+    between_blocks: int  # its hidden state, and what the blocks are given beside that
+    in_expert_chunk: int  # its input to the experts, their float32 sum, and its routing
+    paused_at_experts: int  # the same, with what a whole block that is paused there holds
+    kv: int  # its keys and values in one block
     logits: int
-    # For a pair of tokens:
+
+    # For a pair of tokens.
     scores: int  # attention's, where they are all made at once
-    mask: int  # what a batch carries between layers
-    holds_scores: bool  # whether the model's own attention does make them all
-    fork: int  # a recurrent block's state
-    shares_keys: bool  # between layers
+    mask: int  # what a batch holds between blocks
+
+    holds_scores: bool  # whether the model's own attention makes the whole score matrix
+    recurrent_state: int  # one block's, for one sequence
+    shares_kv: bool  # whether later blocks use an earlier block's keys and values
 
     @classmethod
     def of(cls, model: LanguageModel, parts: StreamedParts) -> Self:
-        config, size, parameters = model.text_config, model.dtype.itemsize, parts.parameters
-        layers = [list(layer.parameters()) for layer in model.blocks or [model.base]]
-        width = model.embedding.weight.shape[-1]
-        width = max(width, _largest(config, "hidden_size") or width)
+        config, itemsize, parameters = model.text_config, model.dtype.itemsize, parts.parameters
+        hidden_size = max(model.embedding.weight.shape[-1], _largest(config, "hidden_size") or 0)
         heads = _largest(config, "num_attention_heads") or 1
-        head_size = _largest(config, "head_dim", "qk_head_dim", "global_head_dim", "d_kv") or width // heads
+        head_size = _largest(config, "head_dim", "qk_head_dim", "global_head_dim", "d_kv") or hidden_size // heads
         value_size = _largest(config, "v_head_dim") or head_size
-        keys = (_largest(config, "num_key_value_heads") or heads) * (head_size + value_size) * size
-        matrices = [p for layer in layers for p in layer if p.ndim > 1] if model.blocks else []
-        chosen = _largest(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
-        stacked = [p for p in matrices if p.ndim > 2 and p.shape[1] > 1]  # not a convolution's filters
-        delta = list(delta_modules(model).values())
-        chunked_rule = max((40 * m.num_v_heads * m.head_v_dim for m in delta), default=0)
+        kv = (_largest(config, "num_key_value_heads") or heads) * (head_size + value_size) * itemsize
+        top_k = _largest(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
+
+        blocks = [list(block.parameters()) for block in model.blocks or [model.base]]
+        matrices = [p for block in blocks for p in block if p.ndim > 1] if model.blocks else []
+        stacked = [p for p in matrices if p.ndim > 2 and p.shape[1] > 1]  # experts, and not a convolution's filters
+        used_of_stacked = {id(p): p.numel() * top_k // len(p) for p in stacked}
+        delta_rules = list(delta_modules(model).values())
+        chunked_delta_rule = max((40 * m.num_v_heads * m.head_v_dim for m in delta_rules), default=0)
 
         def total(names: Iterable[str]) -> int:
             return sum(p.numel() * p.element_size() for p in {parameters[name] for name in names})
 
-        def working(experts_at_once: int) -> int:
-            sides = (max(p.shape[-2:]) * (experts_at_once if p.ndim > 2 else 1) for p in matrices if p.shape[-1] > 1)
-            return size * (4 * max(sides, default=4 * width) + 8 * width) + 12 * width + chunked_rule
+        def stacking(candidates: Iterable[Tensor]) -> int:
+            return 2 * max((p.numel() * itemsize for p in candidates if p.ndim > 2), default=0)
 
-        def stacking(candidates: Iterable[Any]) -> int:
-            return 2 * max((p.numel() * size for p in candidates if p.ndim > 2), default=0)
+        def largest(steps: Iterable[Step]) -> int:
+            sizes = (
+                total(names) + stacking(parameters[name] for name in names) for names in map(parts.names_of, steps)
+            )
+            return max(sizes, default=0)
 
-        mixtures = [(module.num_experts, total(names)) for layer in parts.experts for module, names in layer.items()]
-        experts, copies = max((count for count, _ in mixtures), default=0), _largest(config, "altup_num_inputs") or 1
-        shares_keys = bool(_largest(config, "num_kv_shared_layers"))
-        kinds = set(getattr(config, "layer_types", None) or [0]) - {"linear_attention"}
-        tables = 8 * head_size * len(kinds)  # each kind of attention's cosines and sines, in float32 at most
-        own_inputs = len(layers) * (_largest(config, "hidden_size_per_layer_input") or 0) * size
-        biased = model.encoder_decoder or getattr(config, "alibi", False)
-        linear = {id(p): p.numel() * chosen // len(p) for p in stacked}
+        def work_space(weights: Iterable[Tensor], *, experts_at_once: int) -> int:
+            """Four tensors as wide as the widest matmul, eight hidden states, and three more in float32."""
+            sides = (max(p.shape[-2:]) * (experts_at_once if p.ndim > 2 else 1) for p in weights if p.shape[-1] > 1)
+            return itemsize * (4 * max(sides, default=4 * hidden_size) + 8 * hidden_size) + 12 * hidden_size
+
+        mixtures = [(module.num_experts, total(names)) for block in parts.experts for module, names in block.items()]
+        experts = max((count for count, _ in mixtures), default=0)
+        steps = parts.splits.steps
+        expert_steps = [step for step in steps if parts.experts_of(step)]
+        expert_step_names = [name for step in expert_steps for name in parts.names_of(step)]
+        expert_step_names += [name for block in parts.experts for names in block.values() for name in names]
+        in_expert_chunk = hidden_size * (itemsize + 4) + 48 * top_k
+
+        attention_kinds = set(getattr(config, "layer_types", None) or [0]) - {"linear_attention"}
+        rotary_tables = 8 * head_size * len(attention_kinds)  # cosines and sines, in float32 at most
+        hidden_copies = _largest(config, "altup_num_inputs") or 1
+        per_block_inputs = len(blocks) * (_largest(config, "hidden_size_per_layer_input") or 0) * itemsize
+        shared_kv = 2 * kv if "num_kv_shared_layers" in vars(config) else 0
+        mask_has_heads = model.encoder_decoder or getattr(config, "alibi", False)
         return cls(
+            itemsize=itemsize,
+            depth=len(blocks),
             weights=sum(p.numel() * p.element_size() for p in model.base.parameters()),
             stacking=stacking(stacked),
-            layer_parameters=sum(p.numel() for layer in layers for p in layer),
-            operations=2 * sum(linear.get(id(p), p.numel()) for p in matrices),
-            pair_operations=4 * heads * head_size * (len(layers) - len(delta)),
-            depth=len(layers),
-            layer=max((total(own) + stacking(parameters[name] for name in own) for own in parts.layers), default=0),
-            small=total(parts.rest),
+            layer_parameters=sum(p.numel() for block in blocks for p in block),
+            flop_a_token=2 * sum(used_of_stacked.get(id(p), p.numel()) for p in matrices),
+            flop_a_pair=4 * heads * head_size * (len(blocks) - len(delta_rules)),
+            unstreamed=total(parts.rest),
+            largest_block=largest(Step(index) for index in range(len(model.blocks))),
+            largest_sublayer=largest(steps),
+            largest_expert_sublayer=largest(expert_steps),
+            largest_after_experts=largest(after for step, after in pairwise(steps) if parts.experts_of(step)),
+            sublayer_visits=len(steps) + sum(step.part is not None for step in expert_steps),
+            experts_are_sublayers=all(step.part for step in expert_steps),
             expert=max((whole // count for count, whole in mixtures), default=0),
             experts=experts,
-            working=working(chosen),
-            streamed_working=working(1 if mixtures else chosen),
-            chunked_rule=chunked_rule,
-            state=width * size,
-            carried=copies * width * size + tables + own_inputs + 2 * keys * ("num_kv_shared_layers" in vars(config)),
-            routed=3 * width * size + 4 * width + 16 * experts + 48 * chosen,
-            keys=keys,
-            logits=len(model.embedding.weight) * (size + 4),
+            work=work_space(matrices, experts_at_once=top_k) + chunked_delta_rule,
+            streamed_work=work_space(matrices, experts_at_once=1 if mixtures else top_k) + chunked_delta_rule,
+            expert_sublayer_work=16 * experts
+            + work_space((p for name in expert_step_names if (p := parameters[name]).ndim > 1), experts_at_once=1),
+            chunked_delta_rule=chunked_delta_rule,
+            hidden_state=hidden_size * itemsize,
+            between_blocks=hidden_copies * hidden_size * itemsize + rotary_tables + per_block_inputs + shared_kv,
+            in_expert_chunk=in_expert_chunk,
+            paused_at_experts=in_expert_chunk + 2 * hidden_size * itemsize + 16 * experts,
+            kv=kv,
+            logits=len(model.embedding.weight) * (itemsize + 4),
             scores=8 * heads,
-            mask=size * (2 * heads if biased else 2),
+            mask=itemsize * (2 * heads if mask_has_heads else 2),
             holds_scores=internals.attention_name(config) != "sdpa",
-            fork=4 * max((math.prod(state_shape(module)) for module in delta), default=0),
-            shares_keys=shares_keys,
+            recurrent_state=4 * max((math.prod(state_shape(module)) for module in delta_rules), default=0),
+            shares_kv=bool(_largest(config, "num_kv_shared_layers")),
         )
 
     @property
-    def forks(self) -> int:
-        """A delta-rule block's states at the forks of a path, on the tree."""
-        return slots_for(MOST_FORKS) * self.fork
+    def recurrent_states_on_a_path(self) -> int:
+        """On the tree, a delta-rule block keeps a state at each fork between the root and the current token."""
+        return slots_for(MOST_FORKS) * self.recurrent_state
 
-    def whole_prompt(self, length: int) -> int:
-        """What a prompt needs where it cannot be cut into packs."""
-        return length * (self.working + (self.scores if self.holds_scores else 2 * self.mask) * length)
+    def whole_prompt(self, length: int, *, work: int) -> int:
+        """What a prompt needs where it cannot be cut into packs, given a token's work space."""
+        return length * (work + (self.scores if self.holds_scores else 2 * self.mask) * length)
 
     def longest_alone(self, room: int) -> int:
         """The longest prompt that the model's own `forward` takes in so much memory."""
         if not self.holds_scores:
-            return room // self.working
-        return int((math.sqrt(self.working**2 + 4 * self.scores * room) - self.working) / (2 * self.scores))
+            return room // self.work
+        return int((math.sqrt(self.work**2 + 4 * self.scores * room) - self.work) / (2 * self.scores))
 
 
 def _largest(config: object, *names: str) -> int | None:

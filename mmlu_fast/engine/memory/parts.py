@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from mmlu_fast.engine.layers.split import Step, split_blocks, whole_blocks
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
 
@@ -24,9 +25,12 @@ def needed_parameters(model: LanguageModel) -> dict[str, nn.Parameter]:
 
 
 class StreamedParts:
-    """All by name. `by_rows` says whether a parameter's rows can be read one by one."""
+    """Parameters by name. `by_rows` says whether one's rows can be read singly; `split`, whether to split blocks."""
 
-    def __init__(self, model: LanguageModel, by_rows: Callable[[str], bool] = lambda _: True) -> None:
+    def __init__(
+        self, model: LanguageModel, by_rows: Callable[[str], bool] = lambda _: True, *, split: bool = True
+    ) -> None:
+        self.splits = split_blocks(model) if split else whole_blocks(model)
         self.parameters = parameters = needed_parameters(model)
         names = {module: name for name, module in model.base.named_modules()}
         head = model.base.get_output_embeddings()
@@ -53,6 +57,18 @@ class StreamedParts:
         ]
         streamed = {self.head, *self.tables, *stacked, *(name for layer in self.layers for name in layer)}
         self.rest = [name for name in parameters if name not in streamed]
+        self._block_names = [names[block] for block in model.blocks]
+
+    def names_of(self, step: Step) -> list[str]:
+        """Those that are loaded for a step, without the experts that pass through it."""
+        if step.part is None:
+            return self.layers[step.block]
+        children = self.splits.blocks[step.block].children[step.part].names
+        prefixes = tuple(f"{self._block_names[step.block]}.{child}." for child in children)
+        return [name for name in self.layers[step.block] if name.startswith(prefixes)]
+
+    def experts_of(self, step: Step) -> dict[Any, list[str]]:
+        return {} if step.part == "mixer" else self.experts[step.block]
 
 
 def _mixtures(block: nn.Module) -> list[Any]:

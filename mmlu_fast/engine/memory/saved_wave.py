@@ -1,4 +1,4 @@
-"""A wave's states on disk, so that a kill costs minutes although the wave takes hours."""
+"""A wave's hidden states on disk, so that a kill costs minutes although the wave takes hours."""
 
 import os
 import pickle
@@ -22,10 +22,10 @@ class SavedWave(NamedTuple):
     queries: list[int]  # by number
     pack_tokens: int
     tokens: int
-    layout: str  # a digest of its path and its units
-    layer: int  # the one that is under way
-    strands: int  # that have passed that layer
-    units: list[dict[str, Any]]
+    layout: str  # a digest of its path, steps and microbatches
+    step: int  # the number of the one that is under way
+    segments: int  # that have passed that step
+    microbatches: list[dict[str, Any]]  # each one's tensors and notes
 
 
 class WaveFile:
@@ -56,11 +56,11 @@ class WaveFile:
             with zipfile.ZipFile(self._path) as archive:  # torch does not look at the checksums that it writes
                 if name := archive.testzip():
                     raise ValueError(name)
-            saved = SavedWave(**torch.load(self._path, mmap=True, weights_only=True))
-        except (OSError, RuntimeError, TypeError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
+            fields = torch.load(self._path, mmap=True, weights_only=True)
+            return SavedWave(**fields) if fields["run"] == self.run else None
+        except (OSError, RuntimeError, TypeError, KeyError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
             warn(f"{self._path} is damaged, so its work is done again")
             return None
-        return saved if saved.run == self.run else None
 
     def write_if_due(self, wave: Callable[[], SavedWave]) -> None:
         if time.monotonic() - self._last < SECONDS_BETWEEN:

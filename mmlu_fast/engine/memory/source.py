@@ -63,7 +63,7 @@ class WeightSource:
 
         footprint = Footprint.of(model, parts)
         if adapter and self._device.type == "cpu":  # it waits in host memory, which is then the device's
-            footprint = replace(footprint, small=footprint.small + adapter.nbytes(model.dtype))
+            footprint = replace(footprint, unstreamed=footprint.unstreamed + adapter.nbytes(model.dtype))
         return footprint, stored
 
     @cached_property

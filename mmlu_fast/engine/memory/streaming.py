@@ -1,6 +1,6 @@
-"""A model's structure with no weights, into which one layer at a time is loaded."""
+"""A model's structure with no weights, into which one sublayer at a time is loaded."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmlu_fast.engine.layers.split import Step
 from mmlu_fast.engine.memory.activations import ActivationStore, HostOffload
 from mmlu_fast.engine.memory.experts import ExpertSupply, StreamedExperts
 from mmlu_fast.engine.memory.parts import StreamedParts
@@ -32,28 +33,28 @@ def refusal(reason: str) -> ModelError:
     )
 
 
-def streamed_parts(model: LanguageModel, specs: Mapping[str, WeightSpec]) -> StreamedParts:
-    return StreamedParts(model, lambda name: name in specs and specs[name].by_rows)
+def streamed_parts(model: LanguageModel, specs: Mapping[str, WeightSpec], *, split: bool = True) -> StreamedParts:
+    return StreamedParts(model, lambda name: name in specs and specs[name].by_rows, split=split)
 
 
 class StreamedWeights(Weights):
-    """Takes over `model`, a skeleton of our own. If the plan keeps the stored weights, they are in `kept`."""
+    """Takes over `model`, a skeleton that we built. If the plan keeps the quantised weights, they are in `kept`."""
 
     streamed = True
 
     def __init__(
-        self, model: LanguageModel, specs: Mapping[str, WeightSpec], plan: MemoryPlan, kept: Kept | None = None
+        self, model: LanguageModel, specs: Mapping[str, WeightSpec], plan: MemoryPlan, *, kept: Kept | None = None
     ) -> None:
-        self.model, self.plan, self._device, self.swapped_layers = model, plan, model.device, model.blocks
-        parts, reader = (
-            streamed_parts(model, specs),
-            partial(Reader, model.device, plan.chunk_bytes, plan.dequantise_bytes),
-        )
-        self._loader = loader = SkeletonLoader(model, specs, reader(kept))
-        self._layers, self._loads = parts.layers, ReadAhead(model.device, plan.reads_ahead)
-        loader.install(loader.make(parts.rest, reader=reader()))
+        super().__init__(model, plan)
+        self._device = model.device
+        self._parts = parts = streamed_parts(model, specs, split=plan.splits_blocks)
+        self.splits = parts.splits
+        new_reader = partial(Reader, model.device, plan.copy_bytes, plan.dequantise_bytes)
+        self._loader = loader = SkeletonLoader(model, specs, new_reader(kept))
+        self._loads = ReadAhead(model.device, plan.reads_ahead)
+        loader.install(loader.make(parts.rest, reader=new_reader()))
         for name, module in model.module.named_children() if model.module is not model.base else ():
-            if name == "prompt_encoder":  # an adapter's own tokens
+            if name == "prompt_encoder":  # the tokens that an adapter adds
                 module.to(model.device)
 
         self._tables = [
@@ -63,13 +64,17 @@ class StreamedWeights(Weights):
         if parts.head:
             self.head, self._head = self, specs[parts.head]
             self._head_bias = model.base.get_output_embeddings().bias
-        self._experts: list[list[StreamedExperts]] = [[] for _ in parts.experts]
+        self._experts: dict[Step, list[StreamedExperts]] = {}
         if any(parts.experts):
-            supply = ExpertSupply(model, loader, reader(kept), ReadAhead(model.device, plan.experts_ahead), plan)
-            self._experts = [[StreamedExperts(*mixture, supply) for mixture in own.items()] for own in parts.experts]
+            loads = ReadAhead(model.device, plan.experts_ahead)
+            supply = ExpertSupply(model=model, loader=loader, reader=new_reader(kept), loads=loads, plan=plan)
+            self._experts = {
+                step: [StreamedExperts(module, names, supply) for module, names in parts.experts_of(step).items()]
+                for step in self.splits.steps
+            }
 
-    def has_experts(self, layer: int) -> bool:
-        return bool(self._experts[layer])
+    def experts_of(self, step: Step) -> Sequence[StreamedExperts]:
+        return self._experts.get(step, ())
 
     @contextmanager
     def embedding_of(self, tokens: np.ndarray) -> Iterator[None]:
@@ -78,35 +83,37 @@ class StreamedWeights(Weights):
                 stack.enter_context(table.rows_of(tokens))
             yield
 
-    def embedded(self, units: Iterable[Embeds]) -> Generator[Embeds, None, None]:
-        """Rows are read for as many units at once as fit in a layer's place."""
-        most = self.plan.layer_bytes // max(1, sum(table.row_bytes for table in self._tables))
+    def embedded(self, microbatches: Iterable[Embeds]) -> Generator[Embeds, None, None]:
+        """Rows are read for as many microbatches at once as fit in a step's place."""
+        most = self.plan.step_bytes // max(1, sum(table.row_bytes for table in self._tables))
         groups: list[list[Embeds]] = []
         seen = np.zeros(len(self.model.embedding.weight), bool)
-        for unit in units:
-            seen[unit.tokens] = True
+        for microbatch in microbatches:
+            seen[microbatch.tokens] = True
             if not groups or np.count_nonzero(seen) > most:
                 groups.append([])
                 seen[:] = False
-                seen[unit.tokens] = True
-            groups[-1].append(unit)
+                seen[microbatch.tokens] = True
+            groups[-1].append(microbatch)
         for group in groups:
-            with self.embedding_of(np.concatenate([unit.tokens for unit in group])):
+            with self.embedding_of(np.concatenate([microbatch.tokens for microbatch in group])):
                 yield from group
 
     def activation_store(self) -> ActivationStore:
         return ActivationStore() if self._device.type == "cpu" else HostOffload(self._device, self.model.base)
 
-    def layers(self, first: int = 0, *, several_blocks: bool = False) -> Generator[int, None, None]:
-        indices, keep = range(first, len(self._layers)), several_blocks and self.plan.keeps_experts
-        with closing(self._loads.in_turn([partial(self._load_layer, index) for index in indices])) as loaded:
-            for index, tensors in zip(indices, loaded, strict=True):
+    def steps(self, first: int = 0, *, several_chunks: bool = False) -> Generator[Step, None, None]:
+        steps = self.splits.steps
+        with_next = list(zip(steps, [*steps[1:], steps[0]], strict=True))[first:]
+        loads = [partial(self._load_step, step, next_step=next_step) for step, next_step in with_next]
+        with closing(self._loads.in_turn(loads)) as loaded:
+            for step, tensors in zip(steps[first:], loaded, strict=True):
                 with ExitStack() as turn:
                     turn.callback(self._loader.install, {name: self._loader.blanks[name] for name in tensors})
                     self._loader.install(tensors)
-                    for experts in self._experts[index]:
-                        experts.begin_turn(turn, keep)
-                    yield index
+                    for experts in self.experts_of(step):
+                        experts.begin_turn(turn, keep_on_host=several_chunks and self.plan.keeps_experts)
+                    yield step
 
     def head_rows(self, ids: np.ndarray) -> tuple[Tensor, Tensor | None, np.ndarray]:
         rows, renumbered = np.unique(ids.clip(min=0), return_inverse=True)
@@ -115,8 +122,8 @@ class StreamedWeights(Weights):
         return weight, bias, np.where(ids < 0, -1, renumbered.reshape(ids.shape))
 
     def head_slices(self) -> Iterator[tuple[int, Tensor, Tensor | None]]:
-        vocabulary, width = self._head.sources[0].weight.shape
-        step = max(1, self.plan.layer_bytes // (width * self._head.dtype.itemsize))
+        vocabulary, hidden_size = self._head.sources[0].weight.shape
+        step = max(1, self.plan.step_bytes // (hidden_size * self._head.dtype.itemsize))
         firsts = range(0, vocabulary, step)
         loads = [partial(self._load_head, first, first + step) for first in firsts]
         with closing(self._loads.in_turn(loads)) as loaded:
@@ -132,10 +139,10 @@ class StreamedWeights(Weights):
         with reader.holding([rows], only_remote=True):
             return {"": reader.read(rows, self._head.dtype)}
 
-    def _load_layer(self, index: int) -> Tensors:
+    def _load_step(self, step: Step, *, next_step: Step) -> Tensors:
         return_freed_memory()
-        tensors = self._loader.make(self._layers[index])
-        for name in self._layers[(index + 1) % len(self._layers)]:
+        tensors = self._loader.make(self._parts.names_of(step))
+        for name in self._parts.names_of(next_step):  # the file cache can read these meanwhile
             for part in (part for source in self._loader.specs[name].sources for part in source.weight.parts):
                 part.announce()
         return tensors

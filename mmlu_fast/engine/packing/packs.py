@@ -17,46 +17,55 @@ from mmlu_fast.kernels.tree_layout import TreeLayout
 class PackOnDevice(NamedTuple):
     tokens: Tensor  # int64 [1, tokens]
     position_ids: Tensor  # int64 [1, tokens]
-    scored: Tensor  # int64: the rows that are read
-    carried: Tensor  # int64: the keys that are the next pack's prefix
+    scored_rows: Tensor  # int64
+    cached_keys: Tensor  # int64
     layout: TreeLayout
     scored_layout: TreeLayout  # with only the scored rows as queries
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Pack:
-    """A stretch of the tree. Its keys are the path from the root to its first token, then its own tokens."""
+    """A stretch of the tree. Its keys are the path from the root to its first token, and then its own tokens."""
 
     tokens: np.ndarray
     positions: np.ndarray  # by key
     subtree_end: np.ndarray  # by key
     forks: np.ndarray  # by key: whether several tokens follow it, in this pack or another
-    carried: np.ndarray
-    scored: np.ndarray  # ascending; a row stands once for each read of it
-    reads: np.ndarray
-    _placed: dict[torch.device, PackOnDevice] = field(default_factory=dict, init=False, repr=False)
+    cached_keys: np.ndarray  # those that the next pack finds in the KV cache
+    scored_rows: np.ndarray  # ascending; a row stands once for each time that it is scored
+    scored_positions: np.ndarray  # the same, by their numbers in the Requests
+    _on_device: dict[torch.device, PackOnDevice] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def prefix(self) -> int:
+        """How many of its keys come from the KV cache."""
         return len(self.positions) - len(self.tokens)
 
     def on(self, device: torch.device) -> PackOnDevice:
-        if device not in self._placed:
+        def indices(array: np.ndarray) -> Tensor:
+            return upload(array.astype(np.int64), device)
+
+        if device not in self._on_device:
             rows = np.arange(self.prefix, len(self.positions))
-            wide = self.tokens, self.positions[rows], self.scored, self.carried
-            tokens, position_ids, scored, carried = (upload(x.astype(np.int64), device) for x in wide)
-            keys = self.positions, self.subtree_end, device
-            layouts = TreeLayout.from_arrays(rows, *keys), TreeLayout.from_arrays(rows[self.scored], *keys)
-            self._placed[device] = PackOnDevice(tokens[None], position_ids[None], scored, carried, *layouts)
-        return self._placed[device]
+            self._on_device[device] = PackOnDevice(
+                tokens=indices(self.tokens)[None],
+                position_ids=indices(self.positions[rows])[None],
+                scored_rows=indices(self.scored_rows),
+                cached_keys=indices(self.cached_keys),
+                layout=TreeLayout.from_arrays(rows, self.positions, self.subtree_end, device),
+                scored_layout=TreeLayout.from_arrays(rows[self.scored_rows], self.positions, self.subtree_end, device),
+            )
+        return self._on_device[device]
 
 
 class Tree:
+    """The token tree of some sequences, which are given in the order in which it is laid out."""
+
     def __init__(self, requests: Requests, order: np.ndarray) -> None:
         self._tree = native.TokenTree(requests.tokens, requests.spans, order, requests.scored_counts)
         rows = self._tree.scored_rows()
         by_row = rows.argsort(kind="stable")
-        self._rows, self._reads = rows[by_row], requests.scored_positions(order)[by_row]
+        self._scored_rows, self._scored_positions = rows[by_row], requests.scored_positions(order)[by_row]
 
     def __len__(self) -> int:
         return len(self._tree)
@@ -65,10 +74,17 @@ class Tree:
         """The first pack may be given fewer tokens than the others."""
         cuts = range(min(first_tokens or pack_tokens, pack_tokens), len(self), pack_tokens)
         for start, stop in pairwise([0, *cuts, len(self)]):
-            inside = slice(*self._rows.searchsorted([start, stop]))
-            tokens, positions, subtree_end, carried = self._tree.pack(start, stop)
-            forks = self._tree.forks(start, stop).view(bool)
-            yield Pack(tokens, positions, subtree_end, forks, carried, self._rows[inside] - start, self._reads[inside])
+            inside = slice(*self._scored_rows.searchsorted([start, stop]))
+            tokens, positions, subtree_end, cached_keys = self._tree.pack(start, stop)
+            yield Pack(
+                tokens=tokens,
+                positions=positions,
+                subtree_end=subtree_end,
+                forks=self._tree.forks(start, stop).view(bool),
+                cached_keys=cached_keys,
+                scored_rows=self._scored_rows[inside] - start,
+                scored_positions=self._scored_positions[inside],
+            )
 
 
 def split_tree(requests: Requests, sequences: np.ndarray, most_tokens: int, *, shares: bool = True) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Queries as flat arrays: the sequences that a model is fed, and the positions that are read."""
+"""Queries as flat arrays: the sequences that a model is fed, and the positions that are scored."""
 
 import hashlib
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _NOTHING = np.empty(0, np.int32)
 
 @dataclass(frozen=True)
 class Requests:
-    """A read is one position of a sequence, with the tokens to score there; a sequence's reads end it.
+    """A sequence's last positions are scored, each for some target tokens. Those positions are numbered throughout.
 
     Continuations that differ only in their last token share one sequence, and each has a column of its
     targets. Others have a sequence each, and use the first column.
@@ -27,16 +27,16 @@ class Requests:
     encoder_decoder: bool  # then a sequence is the decoder's input, and its query's context the encoder's
     tokens: np.ndarray  # int32; a beginning that sequences share stands once
     spans: np.ndarray  # [sequences, 4]: where in `tokens` its beginning starts and stops, then its ending
-    first_sequence: np.ndarray  # [queries + 1]
-    first_scored: np.ndarray  # [sequences + 1]
-    targets: np.ndarray  # int64 [reads, columns]; -1 where there is none
+    first_sequence: np.ndarray  # [queries + 1]: where each query's sequences begin
+    first_scored: np.ndarray  # [sequences + 1]: where each sequence's scored positions begin
+    targets: np.ndarray  # int64 [scored positions, columns]; -1 where there is none
 
     @classmethod
     def build(cls, queries: Sequence[Query], wanted: Wanted, decoder_start: int | None = None) -> Self:
-        shares = {own: share_a_sequence(own) for own in {query.continuations for query in queries}}
+        shares = {choices: share_a_sequence(choices) for choices in {query.continuations for query in queries}}
         if not all(shares.values()):  # comparing whole continuations takes their log-probabilities
             wanted = replace(wanted, logprobs=True)
-        columns = max([2, *(len(own) for own, shared in shares.items() if shared)])
+        columns = max([2, *(len(choices) for choices, shared in shares.items() if shared)])
         start = None if decoder_start is None else np.array([decoder_start], np.int32)
         pieces: list[np.ndarray] = []
         places: dict[int, int] = {}  # by the id of a beginning: which of the pieces it is
@@ -60,8 +60,16 @@ class Requests:
         starts[:, 1] = np.maximum(starts[:, 1], stops[:, 1] - wanted.max_length)  # a long input loses its first tokens
         starts[:, 0] = np.maximum(starts[:, 0], stops[:, 0] - wanted.max_length + stops[:, 1] - starts[:, 1])
         spans = np.stack([starts, stops], axis=2).reshape(-1, 4)
-        arrays = np.array(first_sequence), np.array(first_scored), np.array(targets, np.int64)
-        return cls(queries, wanted, start is not None, np.concatenate(pieces), spans, *arrays)
+        return cls(
+            queries=queries,
+            wanted=wanted,
+            encoder_decoder=start is not None,
+            tokens=np.concatenate(pieces),
+            spans=spans,
+            first_sequence=np.array(first_sequence),
+            first_scored=np.array(first_scored),
+            targets=np.array(targets, np.int64),
+        )
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -85,7 +93,7 @@ class Requests:
 
     @cached_property
     def is_answer(self) -> np.ndarray:
-        """By read: whether its query's continuations part there. With a sequence each, that is at their first token."""
+        """By scored position: whether its query's continuations part there. With a sequence each, at their start."""
         bounds, marks = self.first_scored[self.first_sequence], np.zeros(len(self.targets), bool)
         marks[np.where(np.diff(self.first_sequence) == 1, bounds[1:] - 1, bounds[:-1])] = True
         return marks
@@ -104,7 +112,7 @@ class Requests:
         return self.queries[self.query_of[number]].context[-self.wanted.max_length :]
 
     def scored_positions(self, sequences: np.ndarray) -> np.ndarray:
-        """The reads of the sequences, in their order."""
+        """The numbers of the sequences' scored positions, in their order."""
         ends, counts = self.first_scored[sequences + 1], self.scored_counts[sequences]
         return np.repeat(ends - counts.cumsum(), counts) + np.arange(counts.sum())
 

@@ -1,4 +1,4 @@
-"""Right-padded batches of similar length, through the model's own `forward`: the units of `cached` and `plain`."""
+"""The microbatches of `cached` and `plain`: right-padded batches of similar length, through the model's `forward`."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -9,46 +9,52 @@ import torch
 from torch import Tensor
 
 from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
-from mmlu_fast.engine.layers.head import HeadInput, OwnHead, find_head, maker_of
-from mmlu_fast.engine.layers.paused_forward import PausedForward, tensors_among
-from mmlu_fast.engine.memory.footprint import TOKENS_A_FORK
+from mmlu_fast.engine.layers.head import HeadInput, ModelHead, find_head
+from mmlu_fast.engine.layers.paused_forward import PausedForward
+from mmlu_fast.engine.layers.split import Step
+from mmlu_fast.engine.memory.experts import ExpertRequest
+from mmlu_fast.engine.memory.footprint import TOKENS_A_ROW
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.engine.runtime.failures import Unsupported, trial
-from mmlu_fast.engine.runtime.tasks import while_running
+from mmlu_fast.engine.runtime.pausing import tensors_among
 from mmlu_fast.engine.waves import ExecutionPath, Job
 from mmlu_fast.errors import ModelError
 from mmlu_fast.kernels.backends import upload
+
+_MOST_ROWS = 64
 
 
 class BatchPath(ExecutionPath):
     least_positions = 256
 
     def findings(self) -> Findings:
-        return Findings(maker_of(self.head))
+        """Nothing but that it passed: its self-check is short, and is made at every call."""
+        return Findings()
 
-    def products(self) -> AbstractContextManager[Any]:
+    def matmuls(self) -> AbstractContextManager[Any]:
         return fastest_matmuls(self.model)
 
-    def layers(self, first: int = 0, several_blocks: bool = False) -> Generator[int, None, None]:
-        """Resident layers need no turns, so there the forward is left alone."""
+    def steps(self, first: int = 0, *, several_chunks: bool = False) -> Generator[Step, None, None]:
+        """With resident weights there is nothing to wait for, and each batch runs in one go when it is finished."""
         if self.weights.streamed:
-            yield from super().layers(first, several_blocks)
+            yield from super().steps(first, several_chunks=several_chunks)
 
     def most_rows(self, job: Job) -> int:
-        most = job.pack_tokens // TOKENS_A_FORK if self.weights.streamed and self.shares_tokens else 64
-        return int(np.clip(min(self.head.most_positions // job.requests.scored_counts.max(), most), 1, 64))
+        most = job.pack_tokens // TOKENS_A_ROW if self.weights.streamed and self.shares_tokens else _MOST_ROWS
+        for_the_head = self.head.most_positions // job.requests.scored_counts.max()
+        return int(np.clip(min(for_the_head, most), 1, _MOST_ROWS))
 
     def check(self, batch: "Batch", probe: np.ndarray) -> None:
-        """Learn the head from a batch, and unless the weights are streamed, make the path's trial now."""
+        """Learn the head from a batch. Unless the weights are streamed, also run the path's trial now."""
         with self.model.positions_forgotten():
             self.head = find_head(self.model, batch.output, self.weights.head)
-        if self.weights.head and isinstance(self.head, OwnHead):
+        if self.weights.head and isinstance(self.head, ModelHead):
             raise Unsupported(self.head.reason)
-        if not self.weights.streamed and (unit := self.trial(probe)):
-            with closing(unit):
-                unit.begin()
-                unit.finish()
+        if not self.weights.streamed and (microbatch := self.trial(probe)):
+            with closing(microbatch):
+                microbatch.begin()
+                microbatch.finish()
 
 
 class Batch:
@@ -57,102 +63,114 @@ class Batch:
     def __init__(self, path: BatchPath, sequences: Sequence[np.ndarray]) -> None:
         self.path, self.rows = path, padded(sequences)[0]
         self.tokens = self.rows.ravel()
-        self._call: PausedForward | None = None
-        self._reading: tuple[Requests, np.ndarray] | None = None
+        self._paused: PausedForward | None = None  # only with streamed weights
+        self._scoring: tuple[Requests, np.ndarray] | None = None
 
     def forward(self, tokens: Tensor) -> Any:
         # Padding on the right needs no mask in a causal model, and attention is faster without one.
         return self.path.model.forward(input_ids=tokens, attention_mask=torch.ones_like(tokens))
 
-    def reading(self, requests: Requests, sequences: np.ndarray) -> "Batch":
+    def scoring(self, requests: Requests, sequences: np.ndarray) -> "Batch":
         """Say which of the requests' sequences its rows are."""
-        self._reading = requests, sequences
+        self._scoring = requests, sequences
         return self
 
     def output(self) -> Any:
-        """The model's, in one go. Streamed weights are not loaded for it, so there it shows only what follows them."""
+        """The model's output, in one go. Streamed weights are not loaded for it, so it shows only what follows them."""
         with self._running():
-            return self.forward(upload(self.rows, self.path.model.device))
+            return self._forward_rows()
 
-    def begin(self, layers: int = 0, notes: Any = None) -> None:
-        device = self.path.model.device
-        self._call = PausedForward(
-            lambda: self.forward(upload(self.rows, device)), self.path.weights.swapped_layers, device
-        )
+    def begin(self, skipped_steps: int = 0, notes: Any = None) -> None:
+        if self.path.weights.streamed:
+            self._paused = PausedForward(
+                self._forward_rows, blocks=self.path.model.blocks, device=self.path.model.device
+            )
+            with self._running():
+                self._paused.begin(skipped=notes or ())
+
+    def run(self, step: Step) -> ExpertRequest | None:
+        assert self._paused is not None
         with self._running():
-            self._call.begin(notes or ())
+            return self._paused.run_to(step.block + 1)
 
-    def run_layer(self, index: int) -> None:
-        assert self._call
-        with while_running(self._running):
-            self._call.run_layer(index)
-
-    def resume(self) -> Any:
-        assert self._call
+    def resume(self, step: Step, expert_sums: Tensor) -> ExpertRequest | None:
+        assert self._paused is not None
         with self._running():
-            return self._call.finish()
+            return self._paused.run_to(step.block + 1, expert_sums)
+
+    def run_to_the_end(self) -> Any:
+        """The model's output, from wherever the call has got to."""
+        with self._running():
+            return self._forward_rows() if self._paused is None else self._paused.finish()
 
     def finish(self) -> Iterable[HeadInput]:
-        assert self._reading
-        requests, sequences = self._reading
-        reads, lengths = requests.scored_positions(sequences), requests.lengths[sequences]
+        assert self._scoring
+        requests, sequences = self._scoring
+        positions, lengths = requests.scored_positions(sequences), requests.lengths[sequences]
         rows = np.repeat(np.arange(len(sequences)), requests.scored_counts[sequences])
         # Counted from the right, since a cached prefix is missing on the left, or an adapter adds tokens there.
-        columns = reads - (requests.first_scored[sequences + 1] + lengths.max() - lengths)[rows]
+        columns = positions - (requests.first_scored[sequences + 1] + lengths.max() - lengths)[rows]
 
-        def select(states: Tensor) -> Tensor:
-            if states.shape[1] < -columns.min():
+        def select(hidden_states: Tensor) -> Tensor:
+            if hidden_states.shape[1] < -columns.min():
                 raise ModelError("the model gives logits for its last token only, so it cannot score several tokens")
-            return states[upload(rows, states.device), upload(columns, states.device)]
+            return hidden_states[upload(rows, hidden_states.device), upload(columns, hidden_states.device)]
 
-        return [HeadInput(reads, self.path.head.take(self.resume, select))]
+        return [HeadInput(positions, self.path.head.take(self.run_to_the_end, select))]
 
     def tensors(self) -> dict[str, Tensor]:
-        return tensors_among(self._call.values()) if self._call else {}
+        return {} if self._paused is None else tensors_among(self._paused.variables())
 
     def notes(self) -> Any:
-        return self._call and self._call.outlines
+        return None if self._paused is None else self._paused.output_shapes
 
     def close(self) -> None:
-        if self._call:
-            self._call.close()
-        self._call = None
+        if self._paused is not None:
+            self._paused.close()
+        self._paused = None
+
+    def _forward_rows(self) -> Any:
+        return self.forward(upload(self.rows, self.path.model.device))
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         """Dynamic RoPE would remember this batch's length for the next."""
         model = self.path.model
-        with self.path.products(), nullcontext() if model.rope_threshold is None else model.positions_forgotten():
+        with self.path.matmuls(), nullcontext() if model.rope_threshold is None else model.positions_forgotten():
             yield
 
 
 class Trial:
-    """A few small batches that go through the layers as one unit, and raise if the path is not right for the model."""
+    """A path's self-check: a few small batches that run as one microbatch, and raise if the path is not right."""
 
     what: str  # it does, as an error would name it
 
     def __init__(self, path: BatchPath, batches: Sequence[Batch]) -> None:
-        self.path, self._batches, self.tokens = path, batches, np.concatenate([batch.tokens for batch in batches])
+        self.path, self._batches = path, batches
+        self.tokens = np.concatenate([batch.tokens for batch in batches])
         self.running: Batch | None = None
 
-    def judge_layer(self, index: int) -> None:
-        """After each streamed layer."""
+    def judge_block(self, index: int) -> None:
+        """After each streamed block."""
 
     def judge(self) -> None:
         raise NotImplementedError
 
-    def begin(self, layers: int = 0, notes: Any = None) -> None:
+    def begin(self, skipped_steps: int = 0, notes: Any = None) -> None:
         with trial(self.what), self.path.model.positions_forgotten():
-            for i, batch in enumerate(self._batches):
-                batch.begin(layers, notes and notes[i])
+            for number, batch in enumerate(self._batches):
+                batch.begin(skipped_steps, notes and notes[number])
 
-    def run_layer(self, index: int) -> None:
+    def run(self, step: Step) -> None:
         with trial(self.what):
             for batch in self._batches:
                 self.running = batch
-                batch.run_layer(index)
+                batch.run(step)
             self.running = None
-            self.judge_layer(index)
+            self.judge_block(step.block)
+
+    def resume(self, step: Step, expert_sums: Tensor) -> None:
+        raise AssertionError("a trial never waits for experts: one stands in for them all")
 
     def finish(self) -> Iterable[HeadInput]:
         with trial(self.what):
@@ -160,7 +178,7 @@ class Trial:
         return ()
 
     def tensors(self) -> dict[str, Tensor]:
-        return {f"{i}.{key}": x for i, batch in enumerate(self._batches) for key, x in batch.tensors().items()}
+        return {f"{i}.{name}": x for i, batch in enumerate(self._batches) for name, x in batch.tensors().items()}
 
     def notes(self) -> Any:
         return [batch.notes() for batch in self._batches]
@@ -171,7 +189,7 @@ class Trial:
 
 
 def by_length(
-    lengths: np.ndarray, most_tokens: int, *, most_rows: int = 64, exact_past: int | None = None
+    lengths: np.ndarray, most_tokens: int, *, most_rows: int = _MOST_ROWS, exact_past: int | None = None
 ) -> Iterator[np.ndarray]:
     """Positions in `lengths`, shortest first. Sequences longer than `exact_past` are never padded."""
     order = lengths.argsort(kind="stable")

@@ -1,4 +1,4 @@
-"""Checking that a model reads its cache, and goes on from it as it would in a whole prompt."""
+"""Checking that a model reads its KV cache or recurrent state, and goes on from it as it would in a whole prompt."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -12,7 +12,7 @@ from mmlu_fast.engine.model.language_model import first_tensor
 from mmlu_fast.engine.paths.batches import Batch, BatchPath, Trial
 from mmlu_fast.engine.paths.forks import Endings, Prefix
 from mmlu_fast.engine.runtime.failures import Disagreement, Overflow, Unsupported
-from mmlu_fast.engine.runtime.tolerances import agrees
+from mmlu_fast.tolerances import agrees
 
 _MOST_KINDS = 6  # keys, values, convolution and recurrent states, and room for a model's own
 
@@ -45,7 +45,7 @@ class CacheTrial(Trial):
         fork = len(tokens) - self._ending
         self._short = Prefix(path, [tokens[:half]])
         self._poisoned = [
-            _Poisoned(path, self._short, [tokens[half:8]], i + 1 == _MOST_KINDS) for i in range(_MOST_KINDS)
+            _Poisoned(path, self._short, [tokens[half:8]], last=i + 1 == _MOST_KINDS) for i in range(_MOST_KINDS)
         ]
         for number, batch in enumerate(self._poisoned):
             batch.number = number
@@ -58,13 +58,13 @@ class CacheTrial(Trial):
         self._outputs: dict[tuple[nn.Module, Batch], Tensor] = {}
         self._hooks = ExitStack()
 
-    def begin(self, layers: int = 0, notes: Any = None) -> None:
+    def begin(self, skipped_steps: int = 0, notes: Any = None) -> None:
         for layer in self.path.model.blocks:
             self._hooks.enter_context(layer.register_forward_pre_hook(self._feed, with_kwargs=True))
             self._hooks.enter_context(layer.register_forward_hook(self._note, prepend=True))
-        super().begin(layers, notes)
+        super().begin(skipped_steps, notes)
 
-    def judge_layer(self, index: int) -> None:
+    def judge_block(self, index: int) -> None:
         layer, ending = self.path.model.blocks[index], self._ending
         uncached, of_prefix, continued = (self._outputs.pop((layer, batch)) for batch in self._rows)
         if not uncached.isfinite().all():
@@ -81,7 +81,7 @@ class CacheTrial(Trial):
                 batch.require_nan(self._last_rows(batch))
         whole, *_, resumed = (self._last_rows(batch) for batch in (*self._rows, *self._free))
         for index in range(0 if streamed else len(self.path.model.blocks)):
-            self.judge_layer(index)
+            self.judge_block(index)
         if not self._agrees(resumed, whole, 4 * whole):
             raise Disagreement("it gives other values from its cache than for a whole prompt")
 
@@ -94,12 +94,12 @@ class CacheTrial(Trial):
             self.running = batch
             if isinstance(batch, Prefix):
                 return batch.finish()
-            return self.path.head.take(batch.resume, lambda x: x[-1, -self._ending :])
+            return self.path.head.take(batch.run_to_the_end, lambda x: x[-1, -self._ending :])
         finally:
             self.running = None
 
     def _agrees(self, found: Tensor, expected: Tensor, given: Tensor) -> bool:
-        return agrees(found, expected, given, self.path.model.precision, routed=self.path.model.routed)
+        return agrees(found, expected, given=given, dtype=self.path.model.precision, routed=self.path.model.routed)
 
     def _feed(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.running not in self._rows:

@@ -1,25 +1,21 @@
-"""The `cached` path: each shared prefix once, then its cache forked for batches of what follows it."""
+"""The `cached` path: each shared prefix once, then copies of its KV cache for batches of what follows it."""
 
 import numpy as np
 
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.paths.batches import BatchPath, by_length, unaudited
 from mmlu_fast.engine.paths.cache_trial import CacheTrial
-from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.engine.paths.forks import Endings, Prefix
 from mmlu_fast.engine.runtime.failures import Unsupported, trial
-from mmlu_fast.engine.waves import Job, Unit
+from mmlu_fast.engine.waves import Job, Microbatch
 
 _LEAST_SAVING = 64  # tokens: below this, a call for the prefix costs more than it saves
 
 
 class CachedPath(BatchPath):
-    def __init__(self, weights: Weights, probe: np.ndarray, known: Findings | None) -> None:
+    def __init__(self, weights: Weights, *, probe: np.ndarray) -> None:
         super().__init__(weights)
         self._probe_length = len(probe)
-        if known:
-            self.head = known.head(self.model.base.get_output_embeddings())
-            return
         if self.model.layers is None:
             raise Unsupported("it has no single list of layers to check its cache against")
         with trial(CacheTrial.what):
@@ -28,22 +24,22 @@ class CachedPath(BatchPath):
     def trial(self, probe: np.ndarray) -> CacheTrial:
         return CacheTrial(self, np.resize(probe, np.clip(len(probe), 4, self._probe_length)))
 
-    def units(self, job: Job, sequences: np.ndarray) -> list[Unit]:
-        requests, units = job.requests, list[Unit]()
+    def microbatches(self, job: Job, sequences: np.ndarray) -> list[Microbatch]:
+        requests, microbatches = job.requests, list[Microbatch]()
         order, shared = requests.sorted(sequences)
         lengths = requests.lengths[order]
-        unread = lengths - requests.scored_counts[order]  # a prefix must end before any read
-        shared[1:] = np.minimum.reduce([shared[1:], unread[1:], unread[:-1]])
+        unscored = lengths - requests.scored_counts[order]  # a prefix must end before any scored position
+        shared[1:] = np.minimum.reduce([shared[1:], unscored[1:], unscored[:-1]])
         for length, members in sorted(prefix_groups(shared), key=lambda group: unaudited(job, order[group[1]])):
             rows = min(self.most_rows(job), max(1, 4 * job.pack_tokens // max(length, 1)))  # each has the prefix
             groups = [order[members[b]] for b in by_length(lengths[members] - length, job.pack_tokens, most_rows=rows)]
             groups.sort(key=lambda group: unaudited(job, group))
             prefix = Prefix(self, [requests.sequence(groups[0][0])[:length]]) if length else None
-            units += [prefix] if prefix else []
+            microbatches += [prefix] if prefix else []
             for chosen in groups:
                 endings = [requests.sequence(s)[length:] for s in chosen]
-                units.append(Endings(self, prefix, endings, chosen is groups[-1]).reading(requests, chosen))
-        return units
+                microbatches.append(Endings(self, prefix, endings, last=chosen is groups[-1]).scoring(requests, chosen))
+        return microbatches
 
 
 def prefix_groups(shared: np.ndarray) -> list[tuple[int, np.ndarray]]:

@@ -102,12 +102,12 @@ class FallbackOrder:
     ) -> ExecutionPath:
         """The current path, self-checked on the probe's tokens. Earlier `findings` are only confirmed."""
         if self.current in TREE_PATHS:
-            path = TreePath(weights, probe, longest, findings, fuse=self.current == "fused")
+            path = TreePath(weights, probe=probe, longest=longest, findings=findings)
             self._why_unfused = path.why_unfused
             return path
         if self.current == "cached":
-            return CachedPath(weights, probe, findings)
-        return PlainPath(weights, probe, findings, alone=self.current == UNBATCHED)
+            return CachedPath(weights, probe=probe)
+        return PlainPath(weights, probe=probe, unbatched=self.current == UNBATCHED)
 
     def assume_alike(self, first_alike: Sequence[int]) -> None:
         """Take each block to be fused or not as the first of its kind was. `first_alike` is by block."""

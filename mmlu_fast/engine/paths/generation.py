@@ -1,4 +1,4 @@
-"""Greedy generation by transformers' own loop. A decoder goes on from a shared prefix's cache where it can."""
+"""Greedy generation by transformers' own loop. A decoder goes on from a shared prefix's KV cache where it can."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -19,10 +19,10 @@ from mmlu_fast.engine.paths.batches import by_length, padded
 from mmlu_fast.engine.paths.cached import prefix_groups
 from mmlu_fast.engine.paths.forks import named_cache
 from mmlu_fast.engine.runtime.failures import NotFinite, Unsupported, trial
-from mmlu_fast.engine.runtime.tolerances import agrees
 from mmlu_fast.engine.waves import Job
 from mmlu_fast.kernels.backends import upload
 from mmlu_fast.queries import Generated, Stopping
+from mmlu_fast.tolerances import agrees
 
 _SHORT_ANSWER = 32  # tokens: up to here sharing a prefix saves more than batching does
 _NOTHING = np.empty(0, np.int32)
@@ -64,7 +64,13 @@ class Generator:
                 job.usage.advance(sum(map(len, endings)))
                 kept = [row[: count or None] for row, count in zip(rows, lengths, strict=True)]
                 found = zip(queries, kept, lengths, strict=True)
-                yield chosen.tolist(), [Generated(q.number, row, row[-1] in self._ends, not n) for q, row, n in found]
+                generated = [
+                    Generated(
+                        number=query.number, tokens=row, ended=row[-1] in self._ends, cut_off=not length_when_done
+                    )
+                    for query, row, length_when_done in found
+                ]
+                yield chosen.tolist(), generated
 
     def _groups(self, job: Job) -> Iterator[tuple[int, list[np.ndarray]]]:
         """The length of each prefix, and the batches that go on from it."""
@@ -76,8 +82,8 @@ class Generator:
             or (works(shares=True, pads=False) and not (new > _SHORT_ANSWER and works(shares=False, pads=True)))
         ):
             order, shared = requests.sorted(job.sequences)
-            unread = requests.lengths[order] - 2  # given one token, some models take it for a step of decoding
-            shared[1:] = np.minimum.reduce([shared[1:], unread[1:], unread[:-1]])
+            longest_prefix = requests.lengths[order] - 2  # given one token, some models take it for a step of decoding
+            shared[1:] = np.minimum.reduce([shared[1:], longest_prefix[1:], longest_prefix[:-1]])
             groups = prefix_groups(shared)
         for length, members in groups:
             lengths = requests.input_lengths[order[members]]
@@ -103,7 +109,9 @@ class Generator:
                         layer.update(*(x[:, :, -1:].expand(-1, -1, unfed, -1) for x in (layer.keys, layer.values)))
                     gap += unfed
                 found = self._two_steps(prefix, gap)
-                return agrees(found, self._alone, -self._alone, self._model.precision, routed=self._model.routed)
+                return agrees(
+                    found, self._alone, given=-self._alone, dtype=self._model.precision, routed=self._model.routed
+                )
         except Unsupported:
             return False
 
@@ -131,14 +139,19 @@ class Generator:
             return _Prefix(tokens, *named_cache(model.forward(input_ids=ids, use_cache=True, **last_only)))
 
     def _generate(
-        self, prefix: _Prefix, endings: Sequence[np.ndarray], new: int,
-        process: Callable[[Tensor, Tensor], Tensor], lengths: list[int] | None, gap: int = 0,
-    ) -> list[list[int]]:  # fmt: skip
+        self,
+        prefix: _Prefix,
+        endings: Sequence[np.ndarray],
+        new: int,
+        process: Callable[[Tensor, Tensor], Tensor],
+        lengths: list[int] | None,
+        gap: int = 0,
+    ) -> list[list[int]]:
         """Each row's new tokens. `lengths` is filled in as rows are done."""
-        model, own = self._model, dict[str, Any]()
+        model, settings = self._model, dict[str, Any]()
         if model.encoder_decoder:
             tokens, mask = padded(endings)
-            own["decoder_start_token_id"], start = self._decoder_start, 1
+            settings["decoder_start_token_id"], start = self._decoder_start, 1
         else:
             width = max(map(len, endings)) + gap
             # The padding repeats a token of its row, so that it adds nothing to a repetition penalty.
@@ -147,12 +160,12 @@ class Generator:
             after = np.arange(start) - len(prefix.tokens)
             mask = np.stack([(after < 0) | (after >= width - len(row)) for row in endings]).astype(np.int64)
         if prefix.cache is not None:
-            own |= {prefix.name: copy.deepcopy(prefix.cache), "cache_implementation": None}
-            own[prefix.name].reorder_cache(torch.zeros(len(endings), dtype=torch.int64, device=model.device))
+            settings |= {prefix.name: copy.deepcopy(prefix.cache), "cache_implementation": None}
+            settings[prefix.name].reorder_cache(torch.zeros(len(endings), dtype=torch.int64, device=model.device))
         if not self._stopping.own_penalties:
-            own["repetition_penalty"] = 1.0
+            settings["repetition_penalty"] = 1.0
         if lengths is not None:
-            own["stopping_criteria"] = [partial(self._are_done, start, lengths)]
+            settings["stopping_criteria"] = [partial(self._are_done, start, lengths)]
         with nullcontext() if self._path == UNBATCHED else fastest_matmuls(model), model.positions_forgotten():
             output = model.module.generate(
                 input_ids=upload(tokens, model.device),
@@ -163,7 +176,7 @@ class Generator:
                 pad_token_id=int(endings[0][-1]),
                 logits_processor=[process],
                 use_cache=True,
-                **_GREEDY | own,
+                **_GREEDY | settings,
             )
         return output[:, start:].tolist()
 

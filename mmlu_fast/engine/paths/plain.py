@@ -1,4 +1,4 @@
-"""The `plain` path: the model's own forward over whole prompts, with the head only where it is read."""
+"""The `plain` path: the model's own forward over whole prompts, with the head only at the scored positions."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,43 +8,42 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mmlu_fast.engine.layers.head import OwnHead
+from mmlu_fast.engine.layers.head import ModelHead
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.paths.batches import Batch, BatchPath, Trial, by_length, padded, unaudited
-from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.engine.runtime.failures import Disagreement
-from mmlu_fast.engine.runtime.tolerances import rounding
-from mmlu_fast.engine.waves import Job, Unit
+from mmlu_fast.engine.waves import Job, Microbatch
 from mmlu_fast.kernels.backends import upload
+from mmlu_fast.tolerances import SAME_WHEN_PADDED, within
 
 
 class PlainPath(BatchPath):
-    """With `alone`, it runs as the caller's own code would: a prompt at a time, no probe, and all its logits."""
+    """An `unbatched` one runs as the caller's own code would: a prompt at a time, with no probe and all its logits."""
 
     shares_tokens = False
 
-    def __init__(self, weights: Weights, probe: np.ndarray, known: Findings | None = None, *, alone: bool) -> None:
+    def __init__(self, weights: Weights, *, probe: np.ndarray, unbatched: bool) -> None:
         super().__init__(weights)
-        self._alone = alone
-        if known or (alone and not weights.streamed):
-            self.head = known.head(self.model.base.get_output_embeddings()) if known else OwnHead(None, "")
+        self._unbatched = unbatched
+        if unbatched and not weights.streamed:
+            self.head = ModelHead(None, "")
             return
-        short = probe if alone else self._probes(probe)[0]
-        self.check(self.batch([short if alone else short[:3]], [short]), probe)
+        short = probe if unbatched else self._probes(probe)[0]
+        self.check(self.batch([short if unbatched else short[:3]], [short]), probe)
 
     def trial(self, probe: np.ndarray) -> Trial | None:
-        return None if self._alone else _PaddingTrial(self, *self._probes(probe))
+        return None if self._unbatched else _PaddingTrial(self, *self._probes(probe))
 
-    def products(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._alone else super().products()
+    def matmuls(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._unbatched else super().matmuls()
 
-    def units(self, job: Job, sequences: np.ndarray) -> list[Unit]:
+    def microbatches(self, job: Job, sequences: np.ndarray) -> list[Microbatch]:
         requests, lengths = job.requests, job.requests.input_lengths[sequences]
-        rows = 1 if self._alone else self.most_rows(job)
-        groups = by_length(lengths, job.pack_tokens, most_rows=rows, exact_past=self.model.rope_threshold)
+        most_rows = 1 if self._unbatched else self.most_rows(job)
+        groups = by_length(lengths, job.pack_tokens, most_rows=most_rows, exact_past=self.model.rope_threshold)
         return [
-            self.batch([requests.sequence(s) for s in own], [requests.source(s) for s in own]).reading(requests, own)
-            for own in sorted((sequences[group] for group in groups), key=partial(unaudited, job))
+            self.batch([requests.sequence(s) for s in rows], [requests.source(s) for s in rows]).scoring(requests, rows)
+            for rows in sorted((sequences[group] for group in groups), key=partial(unaudited, job))
         ]
 
     def batch(self, sequences: Sequence[np.ndarray], sources: Sequence[np.ndarray]) -> Batch:
@@ -64,9 +63,11 @@ class _PaddingTrial(Trial):
         super().__init__(path, [self._alone, self._padded])
 
     def judge(self) -> None:
-        alone = self.path.head.take(self._alone.resume, lambda states: states[0, -2:]).float()
-        batched = self.path.head.take(self._padded.resume, lambda states: states[0, : self._end][-2:]).float()
-        if (batched - alone).norm() > 16 * rounding(self.path.model.precision) * alone.norm():
+        alone = self.path.head.take(self._alone.run_to_the_end, lambda states: states[0, -2:]).float()
+        batched = self.path.head.take(self._padded.run_to_the_end, lambda states: states[0, : self._end][-2:]).float()
+        if not alone.isfinite().all():
+            return  # which the run reports for the question that it comes from
+        if not within(batched, alone, roundings=SAME_WHEN_PADDED, dtype=self.path.model.precision):
             raise Disagreement("its output depends on padding or on other prompts in a batch")
 
 

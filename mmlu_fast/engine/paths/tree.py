@@ -1,151 +1,199 @@
-"""The `tree` and `fused` paths: packs of the token tree, through layers that the engine calls itself."""
+"""The `fused` and `tree` paths: packs of the token tree, through blocks that the engine calls itself.
+
+On `fused` each block is split into sublayers, and our kernels stand in for whichever modules they can. On `tree`, and
+for a block that does not split, the model's own block runs whole, with the tree's attention inside it.
+"""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import nn
 
-from mmlu_fast.engine.layers.attention import KVCache, PackAttention
-from mmlu_fast.engine.layers.fused import FusedLayer
-from mmlu_fast.engine.layers.head import HeadInput, OwnHead, find_head, maker_of
-from mmlu_fast.engine.layers.llama_shape import LlamaShape, whole_modules
-from mmlu_fast.engine.layers.paused_forward import leaves, tensors_among
-from mmlu_fast.engine.layers.stack import LayerCall, LayerStack
+from mmlu_fast.engine.layers.attention import KVCache
+from mmlu_fast.engine.layers.delta_net import DeltaNet
+from mmlu_fast.engine.layers.experts import RoutedMlp
+from mmlu_fast.engine.layers.fused_attention import FusedAttention
+from mmlu_fast.engine.layers.head import ModelHead, find_head
+from mmlu_fast.engine.layers.linear import LoraLinear
+from mmlu_fast.engine.layers.norm import ModelNorm, Norm
+from mmlu_fast.engine.layers.recognise import Recogniser
+from mmlu_fast.engine.layers.split import Step
+from mmlu_fast.engine.layers.stack import BlockStack
+from mmlu_fast.engine.layers.sublayer import Core, ModelFeedForward, ModelMixer, Sublayer
 from mmlu_fast.engine.memory.weights import Weights
-from mmlu_fast.engine.packing.packs import Pack, Tree
-from mmlu_fast.engine.paths.findings import Findings
+from mmlu_fast.engine.packing.packs import Tree
+from mmlu_fast.engine.paths.findings import Findings, StaleFindings
+from mmlu_fast.engine.paths.pack_state import PackState
 from mmlu_fast.engine.paths.self_check import TreeCheck
 from mmlu_fast.engine.runtime.failures import Unsupported, trial
-from mmlu_fast.engine.waves import ExecutionPath, Job, Unit
+from mmlu_fast.engine.waves import ExecutionPath, Job, Microbatch
 from mmlu_fast.kernels.backends import upload
 
 
 class TreePath(ExecutionPath):
-    def __init__(
-        self, weights: Weights, probe: np.ndarray, longest: int, known: Findings | None, *, fuse: bool
-    ) -> None:
+    def __init__(self, weights: Weights, *, probe: np.ndarray, longest: int, findings: Findings | None = None) -> None:
+        """A resident model is checked here. A streamed one is checked in its first wave, which loads it anyway."""
         super().__init__(weights)
-        self.stack = stack = LayerStack(self.model, longest)
-        self.fused: dict[int, FusedLayer] = {}  # by layer; the others run through their own modules
-        self.why_unfused: dict[int, Unsupported] = {}
-        self._shape = LlamaShape(self.model, stack.delta_nets) if fuse else None
-        self._check: TreeCheck | None = None
-        if known:
-            self.head, stack.extra_outputs = known.head(self.model.base.get_output_embeddings()), known.extra_outputs
-            self.fused = {i: self._shape.read(i).with_form(form) for i, form in known.fused.items() if self._shape}
-            self.why_unfused = known.why_unfused
-            return
-        self._probe, tokens = probe, upload(probe[:3].astype(np.int64), self.model.device)[None]
-        self._check = self._new_check()
+        self._stack = BlockStack(self.model, weights.splits, longest=longest)
+        self._recogniser = Recogniser(self.model, self._stack.delta_nets)
+        self._sublayers: dict[Step, Sublayer] = {}
+        self.why_unfused: dict[int, Unsupported] = dict(weights.splits.why_whole)  # by block
+        self._announced: set[type] = set()
+        self._probe = probe
+        self._check: TreeCheck | None = self._new_check()
+
+        tokens = upload(probe[:3].astype(np.int64), self.model.device)[None]
         with weights.embedding_of(probe):
-            states = stack.begin(tokens, None).states
-        self.head = find_head(self.model, partial(stack.finish, tokens, None, states), weights.head)
-        if isinstance(self.head, OwnHead) and (weights.head or self.head.module is None):
+            hidden_states = self._stack.begin(tokens, None).hidden_states
+        self.head = find_head(self.model, partial(self._stack.finish, tokens, None, hidden_states), weights.head)
+        if isinstance(self.head, ModelHead) and (weights.head or self.head.module is None):
             raise Unsupported(self.head.reason)
-        if not weights.streamed:  # streamed layers are checked during the first wave, which loads them anyway
-            for _ in self.layers():
+
+        if findings:
+            self._confirm(findings)
+        elif not weights.streamed:
+            for _ in self.steps():
                 pass
 
     def findings(self) -> Findings:
-        forms = {index: layer.form for index, layer in self.fused.items()}
-        return Findings(maker_of(self.head), self.stack.extra_outputs, forms, self.why_unfused)
+        forms = {
+            step: sublayer.core.form if isinstance(sublayer.core, FusedAttention) else None
+            for step, sublayer in self._sublayers.items()
+            if not isinstance(sublayer.core, ModelMixer | ModelFeedForward)
+        }
+        return Findings(fused_cores=forms, why_unfused=self.why_unfused)
 
-    def units(self, job: Job, sequences: np.ndarray) -> list[Unit]:
+    def microbatches(self, job: Job, sequences: np.ndarray) -> list[Microbatch]:
         requests = job.requests
-        tree = Tree(
-            requests, requests.sorted_from(sequences, job.audited[0]) if job.audited else requests.sorted(sequences)[0]
-        )
-        # Where a prefix is carried from pack to pack, the audited sequence is cut in two, so that it sees that.
-        carries = job.audited and len(tree) > job.pack_tokens
-        first_tokens = int(requests.lengths[job.audited[0]]) // 2 if carries else None
-        caches: list[KVCache] = [{} for _ in self.stack.layers]
-        return [PackState(self, pack, caches, job.isolate) for pack in tree.packs(job.pack_tokens, first_tokens)]
+        order = requests.sorted_from(sequences, job.audited[0]) if job.audited else requests.sorted(sequences)[0]
+        tree, first_tokens = Tree(requests, order), None
+        if job.audited and len(tree) > job.pack_tokens:  # cut the audited prompt in two, so that it uses the KV cache
+            first_tokens = int(requests.lengths[job.audited[0]]) // 2
+        kv_caches: list[KVCache] = [{} for _ in self._stack.blocks]
+        return [
+            PackState(
+                pack,
+                stack=self._stack,
+                sublayers=self._sublayers,
+                weights=self.weights,
+                head=self.head,
+                kv_caches=kv_caches,
+                isolate=job.isolate,
+            )
+            for pack in tree.packs(job.pack_tokens, first_tokens)
+        ]
 
-    def layers(self, first: int = 0, several_blocks: bool = False) -> Generator[int, None, None]:
-        """The first time round, each is checked, and fused if it can be."""
+    def steps(self, first: int = 0, *, several_chunks: bool = False) -> Generator[Step, None, None]:
+        """The first time round, each step is checked and fused as soon as its weights are in place."""
         check = self._check
-        with closing(super().layers(first, several_blocks)) as indices:
-            for index in indices:
+        with closing(super().steps(first, several_chunks=several_chunks)) as steps:
+            for step in steps:
                 if check:
-                    self._check_and_fuse(index, check)
-                yield index
+                    self._check_and_fuse(step, check)
+                yield step
         if check:
-            check.whole(resident=not self.weights.streamed)
-            self._check = self._new_check() if first else None  # a wave that was taken up midway missed some layers
+            check.check_ends(whole_forward=not self.weights.streamed)
+            self._check = self._new_check() if first else None  # a wave that was resumed midway missed some steps
 
     def _new_check(self) -> TreeCheck:
         with self.weights.embedding_of(self._probe):
-            return TreeCheck(self.stack, self._probe)
+            return TreeCheck(self._stack, self._probe)
 
-    def _check_and_fuse(self, index: int, check: TreeCheck) -> None:
+    def _check_and_fuse(self, step: Step, check: TreeCheck) -> None:
+        """Take our core if it is recognised and right, and otherwise the model's own between the same norms."""
+        if step.part is None:
+            check.check_step(step)
+            return
+        sublayer = self._around_the_models_core(step)
+        module, our_core = self._core_module(step), None
+        with self._unfused_on_failure(step):
+            our_core = self._recogniser.core(step, module)
+        check.check_step(step, core=module, called=_called_modules(sublayer, our_core or sublayer.core))
+
         fused = None
-        with self._unfused_on_failure(index):
-            fused = self._shape and self._shape.read(index)
-        check.layer(index, whole_modules(fused) if fused else ())
-        if fused:
-            with self._unfused_on_failure(index):
-                self.fused[index] = check.fuse(fused)
+        if our_core:
+            with self._unfused_on_failure(step):
+                fused = check.learn(replace(sublayer, core=our_core))
+        try:
+            if fused is None:
+                check.confirm(sublayer)
+            for experts in self.weights.experts_of(step):
+                check.confirm_experts_add(fused or sublayer, experts)
+        except Unsupported as reason:
+            reason.may_be_our_kernels = True  # the model's own modules have just passed over the tree
+            raise
+        self._sublayers[step] = fused or sublayer
+
+    def _confirm(self, findings: Findings) -> None:
+        """Build the sublayers as they were found, and check one step of each kind again: a patch shows in them all."""
+        check, self._check, kinds = self._check, None, set()
+        assert check
+        self.why_unfused, self._announced = dict(findings.why_unfused), set()
+        try:
+            for step in self.weights.splits.steps:
+                sublayer = self._as_found(step, findings) if step.part else None
+                block = self._stack.blocks[step.block]
+                kind = (step.part, findings.fused_cores.get(step, "unfused"), *map(type, block.modules()))
+                if kind not in kinds and sublayer:
+                    called = _called_modules(sublayer, sublayer.core)
+                    check.check_step(step, core=self._core_module(step), called=called)
+                    check.confirm(sublayer)
+                elif kind not in kinds:
+                    check.check_step(step)
+                kinds.add(kind)
+                if sublayer:
+                    self._sublayers[step] = sublayer
+            check.check_ends(whole_forward=False)
+        except Unsupported:
+            raise StaleFindings from None
+
+    def _as_found(self, step: Step, findings: Findings) -> Sublayer:
+        sublayer = self._around_the_models_core(step)
+        if step not in findings.fused_cores:
+            return sublayer
+        core, form = self._recogniser.core(step, self._core_module(step)), findings.fused_cores[step]
+        return replace(sublayer, core=core._replace(form=form) if form and isinstance(core, FusedAttention) else core)
+
+    def _core_module(self, step: Step) -> nn.Module:
+        assert step.part
+        split = self._stack.splits.blocks[step.block]
+        return split.module(split.children[step.part].core)
+
+    def _around_the_models_core(self, step: Step) -> Sublayer:
+        assert step.part
+        split, module = self._stack.splits.blocks[step.block], self._core_module(step)
+
+        def norm(name: str | None) -> Norm | ModelNorm | None:
+            if name is None:
+                return None
+            with self._unfused_on_failure(step):
+                return self._recogniser.norm(split.module(name))
+            return ModelNorm(split.module(name))
+
+        core: Core
+        if step.part == "mixer":
+            core = ModelMixer(module, run=partial(self._stack.run_mixer, step.block))
+        else:
+            core = ModelFeedForward(module, model=self.model)
+        children = split.children[step.part]
+        return Sublayer(pre_norm=norm(children.pre_norm), core=core, post_norm=norm(children.post_norm))
 
     @contextmanager
-    def _unfused_on_failure(self, index: int) -> Iterator[None]:
+    def _unfused_on_failure(self, step: Step) -> Iterator[None]:
         try:
-            with trial("reading a layer as Llama's"):
+            with trial("fusing a layer"):
                 yield
         except Unsupported as reason:
-            if type(reason) not in map(type, self.why_unfused.values()):  # once, not for each layer
+            if type(reason) not in self._announced:  # once, not for each layer
+                self._announced.add(type(reason))
                 reason.announce("the fused block")
-            self.why_unfused[index] = type(reason)(str(reason))  # without its traceback, which holds tensors
+            self.why_unfused.setdefault(step.block, type(reason)(str(reason)))  # its traceback would hold tensors
 
 
-@dataclass(eq=False)
-class PackState:
-    """A pack on its way through the layers."""
-
-    path: TreePath
-    pack: Pack
-    caches: list[KVCache]  # by layer, shared with the packs before and after
-    isolate: bool
-    states: Tensor = field(init=False)
-    calls: list[LayerCall] = field(init=False)
-
-    @property
-    def tokens(self) -> np.ndarray:
-        return self.pack.tokens
-
-    def begin(self, layers: int = 0, notes: Any = None) -> None:
-        placed = self.pack.on(self.path.model.device)
-        inputs = self.path.stack.begin(placed.tokens, placed.position_ids)
-        self.states, self.calls = inputs.states, inputs.calls
-
-    def run_layer(self, index: int) -> None:
-        attention, call = PackAttention(self.pack, self.caches[index], self.isolate), self.calls[index]
-        if fused := self.path.fused.get(index):
-            scored_only = index == len(self.calls) - 1 and len(self.pack.scored) < len(self.tokens)
-            self.states = fused(self.states, call, attention, scored_only=scored_only)
-        else:
-            self.states = self.path.stack.run(index, self.states, call, attention)
-
-    def finish(self) -> Iterator[HeadInput]:
-        placed, head = self.pack.on(self.path.model.device), self.path.head
-        for start in range(0, len(placed.scored), head.most_positions):
-            part = slice(start, start + head.most_positions)
-            rows = placed.scored[part]
-            if self.states.shape[-2] < len(self.tokens):  # the last layer has kept only the scored rows
-                states = self.states[..., part, :]
-            else:
-                states = self.states.index_select(-2, rows.to(self.states.device))
-            finish = partial(self.path.stack.finish, placed.tokens[:, rows], placed.position_ids[:, rows], states)
-            yield HeadInput(self.pack.reads[part], head.take(finish, lambda last: last[0]))
-
-    def tensors(self) -> dict[str, Tensor]:
-        return tensors_among(leaves({"states": self.states, "calls": self.calls}, "pack"))
-
-    def notes(self) -> None:
-        return None
-
-    def close(self) -> None:
-        vars(self).update(states=None, calls=[])
+def _called_modules(sublayer: Sublayer, core: Core) -> list[nn.Module]:
+    """Those that run as they are, or that a kernel stands in for as a whole. What they do within is not traced."""
+    whole = (ModelNorm, ModelMixer, ModelFeedForward, DeltaNet, RoutedMlp, LoraLinear)
+    return [part.module for part in (sublayer.pre_norm, sublayer.post_norm, *core.parts()) if isinstance(part, whole)]

@@ -31,7 +31,7 @@ class Usage:
         self._expected = self.tokens + tokens
         self.advance(0)
 
-    def advance(self, tokens: float, restored: bool = False) -> None:
+    def advance(self, tokens: float, *, restored: bool = False) -> None:
         """What is `restored` was computed by an earlier attempt."""
         self._tokens += 0 if restored else tokens
         self._expected -= tokens if restored else 0
