@@ -4,6 +4,8 @@ import itertools
 import threading
 
 import pytest
+import torch
+from huggingface_hub import constants, snapshot_download
 
 from mmlu_fast import evaluate
 from mmlu_fast.engine.memory import saved_wave
@@ -118,3 +120,16 @@ def test_two_models_in_one_repository_are_refused(publish, download):
     server.commits[NAME][COMMIT]["model.safetensors"] = server.commits[NAME]["b" * 40]["model.safetensors"]
     with pytest.raises(ModelError, match="two different sets of weights"):
         evaluate(NAME, download=download, **CPU)
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_a_downloaded_repository_is_scored_offline(publish, llama, tokenizer, tmp_path, monkeypatch, pickled):
+    files = publish(llama).commits[NAME][COMMIT]
+    if pickled:
+        torch.save(llama.state_dict(), tmp_path / "pickle")
+        files["pytorch_model.bin"] = (tmp_path / "pickle").read_bytes()
+        for name in [name for name in files if "safetensors" in name]:
+            del files[name]
+    snapshot_download(NAME, endpoint=constants.ENDPOINT)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_scores(evaluate(NAME, **CPU), own_logprobs(llama, tokenizer))

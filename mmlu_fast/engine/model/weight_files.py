@@ -78,9 +78,10 @@ class WeightFiles:
         try:
             return HfApi().file_exists(self._source, _SINGLE_FILE, revision=self._revision)
         except Exception:  # the HTTP library, and so the class of its errors, differs by version of the hub's
-            if self._file(_INDEX):
-                return False  # with no network, the shards in the cache can still be read
-            raise
+            if self._by_ranges and not self._file(_INDEX):
+                raise
+            # With no network, what is in the cache can still be read.
+            return not self._by_ranges and self._file(_SINGLE_FILE) is not None
 
     def _require_one_model(self, present: list[str]) -> None:
         readers: dict[str, ReadLayout] = {
