@@ -5,7 +5,7 @@
 #   bench/first_gpu_run.sh [RESULTS]    default: $OUT, or else runs/gpu
 #   bench/first_gpu_run.sh --fetch      beforehand, if that machine has no network: fills .carry/ with what it may lack
 #
-# STEPS="8b peers" runs only those steps, and DEADLINE_SECONDS gives another limit than 570.
+# STEPS="8b peers" runs only those steps, with no limit but the deadline. DEADLINE_SECONDS changes that from 570.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
@@ -27,12 +27,15 @@ fetch() {
   local questions=${MMLU_FAST_SHARED:?must name the folder that holds mmlu/, with the real questions in dev/ and test/}
   local download=(python -m pip download --quiet --only-binary :all: --dest .carry/wheels)
   download+=(--python-version "${GPU_PYTHON:-3.12}" --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64)
-  rm -rf .carry/wheels
+  rm -rf .carry/wheels .carry/kernel-peers
   mkdir -p .carry/mmlu
   cp -RL "$questions"/mmlu/{dev,test} .carry/mmlu
   chmod -R u+w .carry/mmlu
   "${download[@]}" --requirement <(small_requirements)
   "${download[@]}" --no-deps lm-eval==0.4.13 more-itertools # its `hf` back end needs no more
+  # Kept apart, because transformers would take up flash-linear-attention and spend the hybrid's time on tuning it.
+  python -m pip install --quiet --no-deps --no-compile --target .carry/kernel-peers \
+    cut-cross-entropy==25.1.1 liger-kernel==0.8.7 fla-core==0.6.2
   python -c 'from transformers import AutoTokenizer
 AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(".carry/tokenizer")'
   du -sh .carry
@@ -50,12 +53,13 @@ install() {
 }
 export -f small_requirements install
 
-# Takes a name, the seconds that are budgeted for it, and a command. It may overrun by half, at the last steps' cost.
+# Takes a name, the seconds that are budgeted for it, and a command. It may overrun by half, at the later steps' cost.
 step() {
   local name=$1 budget=$2 start=$SECONDS outcome="no time left"
   shift 2
   if [[ " ${STEPS:-$name} " != *" $name "* ]]; then return; fi
-  local limit=$((budget * 3 / 2 < deadline - SECONDS ? budget * 3 / 2 : deadline - SECONDS))
+  local limit=$((deadline - SECONDS))
+  if [ -z "${STEPS:-}" ] && ((limit > budget * 3 / 2)); then limit=$((budget * 3 / 2)); fi
   if ((limit >= 5)); then
     echo "== $name" >>"$results/log.txt"
     # When it is interrupted, pytest still reports the failures so far, and where it was.
@@ -93,6 +97,7 @@ benchmark peers 65 bench/test_evaluate.py::test_peers_on_a_sample
 benchmark experts 80 "bench/test_evaluate.py::test_whole_test[experts]"
 benchmark hybrid 95 "bench/test_evaluate.py::test_whole_test[hybrid]"
 step doctor 40 "${run_module[@]}" mmlu_fast doctor ${MMLU_FAST_BENCH_TINY:+--shape tiny}
-benchmark heads 45 bench/test_head.py -k "1024 or 70" --benchmark-max-time 0.1
-step tests 75 python -m pytest -v -n "$workers" tests/gpu/test_cuda_paths.py tests/kernels
+PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}.carry/kernel-peers benchmark kernels 60 --benchmark-max-time 0.1 \
+  bench/test_{grouped_experts,head,tree_attention,gated_delta_rule}.py -k "not 64 and not 14042"
+step tests 60 python -m pytest -v -n "$workers" tests/gpu/test_cuda_paths.py tests/kernels
 exit $failed

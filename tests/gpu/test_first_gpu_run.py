@@ -39,7 +39,7 @@ def run_script(results, **environment):
 def test_the_steps_are_in_order_of_worth_and_fit_the_deadline(tmp_path):
     status, steps = run_script(tmp_path, DEADLINE_SECONDS="0")
     names, budgets, outcomes = zip(*steps, strict=True)
-    assert names == ("install", "8b", "peers", "experts", "hybrid", "doctor", "heads", "tests")
+    assert names == ("install", "8b", "peers", "experts", "hybrid", "doctor", "kernels", "tests")
     assert sum(budgets) <= 570
     assert (status, set(outcomes)) == (1, {"no time left"})
 
