@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # In a clone's root this folder hides the installed package, which alone has the compiled module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "MMLUFastError",
     "MMLUFastWarning",
