@@ -8,6 +8,7 @@ import transformers
 
 from mmlu_fast import evaluate
 from tests.engine.families import FAMILIES, PAGE, with_table
+from tests.engine.head_sizes import with_real_heads
 from tests.tiny import QUICK, assert_scores, logprobs_of, own_logprobs
 
 pytestmark = pytest.mark.filterwarnings("error:self-check", "error:.*(please report|doctor|the model has)")
@@ -28,7 +29,7 @@ class Fresh:
 def family(request):
     if request.param.model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {request.param.model_type}")
-    return request.param
+    return with_real_heads(request.param)
 
 
 def test_family_is_right_on_its_path(family, tokenizer):
