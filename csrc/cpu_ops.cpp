@@ -112,6 +112,10 @@ void choice_softmax(const ChoiceHead& head, int threads) {
 
 void sum_logits(const LogitTile& tile, int threads) { by_rows(chosen().loops->sum_rows, tile, tile.rows, tile.columns, threads); }
 
+void logit_gradients(const GradientTile& tile, int threads) {
+    by_rows(chosen().loops->differentiate_rows, tile, tile.rows, tile.columns, threads);
+}
+
 void tree_attention(TreeAttention attention, int threads) {
     const VectorLoops& loops = *chosen().loops;
     const AlignedFloats arranged(loops.attention_words(attention));

@@ -39,6 +39,24 @@ struct LogitTile {
     int64_t parts;
 };
 
+// One head's part in a GradientTile.
+struct TileGradients {
+    float* values;      // contiguous [rows, columns]: the matmul's output, then its gradient; null for no second head
+    const float* bias;  // may be null
+    float scale, softcap;
+    const float *row_max, *log_sum;  // by row
+    bool needed;                     // if not, `values` are left as logits
+};
+
+// The terms go by row, and are described in kernels/logit_gradients.py.
+struct GradientTile {
+    TileGradients heads[2];
+    const float *constant, *factor;  // factor may be null where there is one head
+    const int64_t* ids;              // [rows, choices]
+    const float* id_grads;           // [rows, choices]
+    int64_t choices, rows, columns, first_token;
+};
+
 // The operations from here on take float32 or bfloat16.
 
 // [tokens, heads, size] with a contiguous last dimension.
@@ -116,7 +134,7 @@ struct GatedActivation {
     bool gelu;  // its tanh form; otherwise SiLU
 };
 
-constexpr int max_choices = 26;
+constexpr int max_choices = 256;
 constexpr int attention_key_block = 64;
 constexpr int matmul_tokens = 128, matmul_outputs = 96, matmul_depth = 1024;  // the largest block; depth is in words
 
@@ -125,6 +143,7 @@ struct VectorLoops {
     // scratch: (1 + choices) * width floats
     void (*choose)(const ChoiceHead&, int64_t first, int64_t last, float* scratch);
     void (*sum_rows)(const LogitTile&, int64_t first, int64_t last);
+    void (*differentiate_rows)(const GradientTile&, int64_t first, int64_t last);
 
     int attention_rows;                                // the most (query, head) rows in one call of `attend`
     int64_t (*attention_words)(const TreeAttention&);  // the size of `arranged`
@@ -151,6 +170,7 @@ const char* instruction_set();
 
 void choice_softmax(const ChoiceHead& head, int threads);
 void sum_logits(const LogitTile& tile, int threads);
+void logit_gradients(const GradientTile& tile, int threads);
 void tree_attention(TreeAttention attention, int threads);
 void linear(const Matmul& matmul, int threads);
 void gated_delta_rule(const DeltaRule& rule, int threads);

@@ -1,4 +1,5 @@
-// From a tile of a head's products to each row's top logit and sums, in two passes while the row is in the cache.
+// From a tile of a head's matmul output to each row's top logit and sums or, in the backward pass, to its gradient.
+// A row's few passes are made while it is in the cache.
 #pragma once
 
 #include "cpu_ops.h"
@@ -14,7 +15,9 @@ inline Floats load_logits(const float* from, int64_t count) {
     return x;
 }
 
-inline void transform(const TileLogits& head, float* logits, int64_t columns) {
+// Applies the head's bias, scale and cap in place.
+template <typename Head>
+inline void transform(const Head& head, float* logits, int64_t columns) {
     if (!head.bias && head.scale == 1 && head.softcap == 0) return;
     by_vectors(columns, [&](int64_t i, int64_t count) {
         Floats x = (load(logits + i, count) + (head.bias ? load(head.bias + i, count) : Floats{})) * head.scale;
@@ -73,6 +76,56 @@ inline void sum_row(const LogitTile& tile, int64_t row) {
 
 inline void sum_rows(const LogitTile& tile, int64_t first, int64_t last) {
     const auto step = tile.heads[1].products ? sum_row<2, true> : tile.moment ? sum_row<1, true> : sum_row<1, false>;
+    for (int64_t row = first; row < last; ++row) step(tile, row);
+}
+
+// Rounding may take a recomputed logit a little over the row's top. A NaN stays.
+inline Floats log_probs_of(Floats logits, const TileGradients& head, int64_t row) {
+    const Floats log_probs = logits - head.row_max[row] - head.log_sum[row];
+    return log_probs > 0.0f ? Floats{} : log_probs;
+}
+
+inline Floats through_cap_and_scale(const TileGradients& head, Floats logits, Floats grads) {
+    if (head.softcap == 0) return grads * head.scale;
+    const Floats tanh = logits / head.softcap;
+    return grads * (1.0f - tanh * tanh) * head.scale;
+}
+
+template <int heads, bool has_factor>
+inline void differentiate_row(const GradientTile& tile, int64_t row) {
+    const TileGradients head_p = tile.heads[0], head_q = tile.heads[1];
+    const int64_t columns = tile.columns;
+    float *row_p = head_p.values + row * columns, *row_q = heads == 2 ? head_q.values + row * columns : nullptr;
+    transform(head_p, row_p, columns);
+    if constexpr (heads == 2) transform(head_q, row_q, columns);
+
+    const float constant = tile.constant[row], factor = has_factor ? tile.factor[row] : 0.0f;
+    by_vectors(columns, [&](int64_t i, int64_t count) {
+        const Floats logits = load(row_p + i, count);
+        Floats log_ratio = log_probs_of(logits, head_p, row);
+        const Floats p = exp2_negative<false>(log_ratio * log2_e);
+        if constexpr (heads == 2) {
+            const Floats logits_q = load(row_q + i, count), log_q = log_probs_of(logits_q, head_q, row);
+            log_ratio -= log_q;
+            if (head_q.needed) {
+                const Floats grads_q = (exp2_negative<false>(log_q * log2_e) - p) * factor;
+                store(row_q + i, through_cap_and_scale(head_q, logits_q, grads_q), count);
+            }
+        }
+        if (!head_p.needed) return;
+        const Floats grads = has_factor ? (p == 0.0f ? Floats{} : p * (log_ratio * factor + constant)) : p * constant;
+        store(row_p + i, through_cap_and_scale(head_p, logits, grads), count);
+    });
+    for (int64_t cell = row * tile.choices; cell < (row + 1) * tile.choices; ++cell) {
+        const int64_t column = tile.ids[cell] - tile.first_token;
+        if (column >= 0 && column < columns) row_p[column] += tile.id_grads[cell];
+    }
+}
+
+inline void differentiate_rows(const GradientTile& tile, int64_t first, int64_t last) {
+    const auto step = tile.heads[1].values ? differentiate_row<2, true>
+                      : tile.factor        ? differentiate_row<1, true>
+                                           : differentiate_row<1, false>;
     for (int64_t row = first; row < last; ++row) step(tile, row);
 }
 

@@ -10,6 +10,7 @@
 #include "token_tree.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace {
 
@@ -20,6 +21,7 @@ using MatrixArgument = std::tuple<uintptr_t, int, int64_t, int64_t>;
 using HeadsArgument = std::tuple<uintptr_t, int64_t, int64_t>;
 using ProjectionArgument = std::tuple<uintptr_t, int64_t, uintptr_t>;
 using LogitsArgument = std::tuple<uintptr_t, uintptr_t, float, float, uintptr_t, uintptr_t, uintptr_t>;
+using GradientsArgument = std::tuple<uintptr_t, uintptr_t, float, float, uintptr_t, uintptr_t, bool>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 template <typename T>
@@ -55,6 +57,11 @@ TileLogits to_logits(const LogitsArgument& head) {
     return {at<float>(products), at<float>(bias), scale, softcap, at<float>(row_max), at<float>(sum_exp), at<int32_t>(top_id)};
 }
 
+TileGradients to_gradients(const GradientsArgument& head) {
+    const auto [values, bias, scale, softcap, row_max, log_sum, needed] = head;
+    return {at<float>(values), at<float>(bias), scale, softcap, at<float>(row_max), at<float>(log_sum), needed};
+}
+
 void bind_token_tree(nb::module_& m) {
     m.def("sort_sequences", [](Array<int32_t> tokens, Spans spans, Array<int64_t> chosen) {
         SortedSequences sorted = sort_sequences(to_sequences(tokens, spans), to_vector(chosen));
@@ -80,19 +87,30 @@ void bind_cpu_ops(nb::module_& m) {
     m.def("instruction_set", instruction_set);
     m.def("choice_softmax",
           [](MatrixArgument hidden, MatrixArgument weight, MatrixArgument bias, uintptr_t ids, bool shared, int64_t rows,
-             int64_t width, int64_t choices, float scale, float softcap, uintptr_t probs, int threads) {
+             int64_t hidden_size, int64_t choices, float scale, float softcap, uintptr_t probs, int threads) {
               if (choices > max_choices) throw std::invalid_argument("at most " + std::to_string(max_choices) + " choices");
-              choice_softmax({to_matrix(hidden), to_matrix(weight), to_matrix(bias), at<int64_t>(ids), shared, rows, width,
-                              choices, scale, softcap, at<float>(probs)},
+              choice_softmax({to_matrix(hidden), to_matrix(weight), to_matrix(bias), at<int64_t>(ids), shared, rows,
+                              hidden_size, choices, scale, softcap, at<float>(probs)},
                              threads);
           },
+          "hidden"_a, "weight"_a, "bias"_a, "ids"_a, "shared"_a, "rows"_a, "hidden_size"_a, "choices"_a, "scale"_a,
+          "softcap"_a, "probs"_a, "threads"_a,
           Unlocked());
     m.def("sum_logits",
           [](LogitsArgument p, LogitsArgument q, uintptr_t moment, int64_t rows, int64_t columns, int32_t first_token,
              int64_t parts, int threads) {
               sum_logits({{to_logits(p), to_logits(q)}, at<float>(moment), rows, columns, first_token, parts}, threads);
           },
-          Unlocked());
+          "p"_a, "q"_a, "moment"_a, "rows"_a, "columns"_a, "first_token"_a, "parts"_a, "threads"_a, Unlocked());
+    m.def("logit_gradients",
+          [](GradientsArgument p, GradientsArgument q, uintptr_t constant, uintptr_t factor, uintptr_t ids, uintptr_t id_grads,
+             int64_t choices, int64_t rows, int64_t columns, int64_t first_token, int threads) {
+              logit_gradients({{to_gradients(p), to_gradients(q)}, at<float>(constant), at<float>(factor), at<int64_t>(ids),
+                               at<float>(id_grads), choices, rows, columns, first_token},
+                              threads);
+          },
+          "p"_a, "q"_a, "constant"_a, "factor"_a, "ids"_a, "id_grads"_a, "choices"_a, "rows"_a, "columns"_a,
+          "first_token"_a, "threads"_a, Unlocked());
     m.def("tree_attention",
           [](int dtype, HeadsArgument query, HeadsArgument key, HeadsArgument value, HeadsArgument output,
              uintptr_t query_rows, uintptr_t positions, uintptr_t subtree_end, uintptr_t sinks, int64_t queries, int64_t keys,

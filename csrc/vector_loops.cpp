@@ -8,6 +8,6 @@
 
 extern const VectorLoops LOOPS_NAME;
 const VectorLoops LOOPS_NAME = {
-    choose, sum_rows, tile_rows, attention_words, arrange_keys, attend, matmul_words, make_panels, multiply_block,
+    choose, sum_rows, differentiate_rows, tile_rows, attention_words, arrange_keys, attend, matmul_words, make_panels, multiply_block,
     recur, normalise, rotate, activate,
 };

@@ -22,12 +22,12 @@ def without_gradient(result: Tensor, kernel: str, inputs: Sequence[Tensor]) -> T
         return result
     if is_traced(result):
         return _traced_without_gradient(result.detach(), kernel, list(inputs))
-    return _NoGradient.apply(result.detach(), kernel, *inputs)
+    return _NoGradient.apply(result, kernel, False, *inputs)
 
 
 def mark_overwritten(target: Tensor, kernel: str, inputs: Sequence[Tensor]) -> None:
     """`without_gradient` in place, for a tensor that a kernel is about to overwrite."""
-    _NoGradient.apply(target, kernel, *(tensor for tensor in inputs if tensor is not target))
+    _NoGradient.apply(target, kernel, True, *(tensor for tensor in inputs if tensor is not target))
 
 
 def _refuse(kernel: str) -> NoReturn:
@@ -39,8 +39,10 @@ def _refuse(kernel: str) -> NoReturn:
 
 class _NoGradient(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, result: Tensor, kernel: str, *inputs: Tensor) -> Tensor:
+    def forward(context: Any, result: Tensor, kernel: str, in_place: bool, *inputs: Tensor) -> Tensor:
         context.kernel = kernel
+        if not in_place:
+            return result.detach()
         context.mark_dirty(result)
         return result
 

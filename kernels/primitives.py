@@ -25,9 +25,6 @@ def downcast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return x.to(dtype)
 
 
-narrow = downcast
-
-
 @jit()
 def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
     """cap * tanh(x / cap). Near 0 the sigmoid's form cancels, so a series takes over."""

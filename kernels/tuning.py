@@ -5,6 +5,7 @@ A run never autotunes them. The tests compile each default for its cards, and re
 
 import json
 import os
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -25,7 +26,7 @@ class Tile(NamedTuple):
     columns: int = 0  # vocabulary entries, keys, or a block's values
     warps: int = 4
     stages: int = 3
-    block_k: int = 0  # along the hidden width
+    block_k: int = 0  # along the hidden size
     registers: int = 0  # the most for a thread, where the compiler would take more than it needs
 
 
@@ -44,6 +45,8 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
     | {
         "vocabulary": Tile(128, 256, 8, 3, block_k=64),
         "vocabulary, two heads": Tile(128, 64, 8, 3, block_k=64),
+        "backward": Tile(128, 256, 8, 3, block_k=64),
+        "backward, two heads": Tile(128, 128, 8, 3, block_k=64),
         "attention, 64": Tile(128, 64, 8, 3, registers=128),
         "attention, 128": Tile(128, 64, 8, 3),
         "attention, 256": Tile(128, 32, 8, 3),
@@ -55,6 +58,8 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
     | {
         "vocabulary": Tile(128, 128, 8, 3, block_k=32),
         "vocabulary, two heads": Tile(128, 64, 8, 3, block_k=32),
+        "backward": Tile(128, 128, 8, 3, block_k=32),
+        "backward, two heads": Tile(128, 64, 8, 3, block_k=32),
         "attention, 64": Tile(128, 64, 4, 3),
         "attention, 128": Tile(128, 64, 8, 3),
         "attention, 256": Tile(64, 32, 8, 3),
@@ -66,6 +71,8 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
     | {
         "vocabulary": Tile(128, 128, 8, 3, block_k=32),
         "vocabulary, two heads": Tile(128, 64, 8, 3, block_k=32),
+        "backward": Tile(128, 128, 8, 3, block_k=32),
+        "backward, two heads": Tile(128, 64, 8, 3, block_k=32),
         "attention, 64": Tile(64, 64, 4, 3),
         "attention, 128": Tile(128, 32, 8, 3),
         "attention, 256": Tile(64, 16, 4, 3),
@@ -79,6 +86,8 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
         "vocabulary": Tile(64, 64, 4, 2, block_k=32),
         "vocabulary, few rows": Tile(64, 64, 4, 2, block_k=32),
         "vocabulary, two heads": Tile(64, 32, 4, 2, block_k=32),
+        "backward": Tile(64, 64, 4, 2, block_k=32),
+        "backward, two heads": Tile(64, 32, 4, 2, block_k=32),
         "attention, 64": Tile(32, 32, 4, 1),
         "attention, 128": Tile(32, 16, 4, 1),
         "attention, 256": Tile(16, 16, 4, 1),
@@ -111,14 +120,16 @@ def tile(name: str, like: Tensor) -> Tile:
     return DEFAULTS["least"][name] if like.dtype == torch.float32 else tiles(like.device)[name]
 
 
-def vocabulary_tile(*operands: Tensor) -> Tile:
-    """For the states and weight of one head, or of two."""
-    hidden = operands[0]
-    if any(x.shape[1] % 16 or x.dtype != hidden.dtype for x in operands):  # either spills a large tile's registers
-        return DEFAULTS["least"]["vocabulary, two heads" if len(operands) > 2 else "vocabulary"]
+def vocabulary_tile(operands: Sequence[Tensor], backward: bool = False) -> Tile:
+    """For the hidden states and weight of one head, or of two."""
+    hidden, name = operands[0], "backward" if backward else "vocabulary"
     if len(operands) > 2:
-        return tile("vocabulary, two heads", hidden)
-    return tile("vocabulary, few rows" if len(hidden) <= FEW_ROWS else "vocabulary", hidden)
+        name += ", two heads"
+    if any(x.shape[1] % 16 or x.dtype != hidden.dtype for x in operands):  # either spills a large tile's registers
+        return DEFAULTS["least"][name]
+    if name == "vocabulary" and len(hidden) <= FEW_ROWS:
+        name += ", few rows"
+    return tile(name, hidden)
 
 
 def attention_tile(query: Tensor, head_size: int) -> Tile:

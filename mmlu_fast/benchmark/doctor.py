@@ -36,6 +36,13 @@ _CANDIDATES = {
     ],
     "vocabulary, few rows": [Tile(64, 64, 4, 4, 64), Tile(64, 64, 4, 3, 128), Tile(64, 128, 8, 3, 64)],
     "vocabulary, two heads": [Tile(128, 128, 8, 3, 64), Tile(128, 64, 8, 4, 32), Tile(64, 128, 4, 3, 64)],
+    "backward": [
+        Tile(128, 256, 8, 4, 32),
+        Tile(128, 128, 8, 3, 64),
+        Tile(128, 128, 4, 3, 64),
+        Tile(128, 128, 8, 4, 32),
+    ],
+    "backward, two heads": [Tile(128, 128, 8, 4, 32), Tile(128, 64, 8, 3, 64), Tile(64, 128, 4, 3, 64)],
     "choice_softmax": [Tile(block_k=128), Tile(block_k=512, stages=2)],
     "rms_norm": [Tile(columns=4096), Tile(columns=8192, warps=8)],
     "rotary": [Tile(columns=1024, warps=2), Tile(columns=4096, warps=8)],

@@ -1,7 +1,7 @@
 """Each kernel at the sizes of a model's pack, with the work that it has to do."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,6 +77,8 @@ def kernel_cases(shape: Shape, device: torch.device, dtype: torch.dtype) -> Iter
     yield KernelCase("vocabulary, few rows", partial(token_logprobs, few, weight, ids), moved=weight.nbytes)
     diverge = partial(kl_divergence, many, weight, noise(*many.shape), weight)
     yield KernelCase("vocabulary, two heads", diverge, 4 * len(many) * weight.numel())
+    yield _backward_case("backward", partial(token_logprobs, token_ids=ids), many, weight, matmuls=2)
+    yield _backward_case("backward, two heads", partial(kl_divergence, noise(*many.shape), weight), many, weight, 3)
     yield KernelCase("choice_softmax", partial(choice_softmax, states, weight, ids), moved=states.nbytes)
     yield KernelCase("rms_norm", partial(rms_norm, states, noise(shape.width), 1e-5), moved=2 * states.nbytes)
     angles = noise(tokens, own_size // 2).repeat(1, 2)
@@ -86,6 +88,17 @@ def kernel_cases(shape: Shape, device: torch.device, dtype: torch.dtype) -> Iter
     yield KernelCase(
         "gated_activation", partial(gated_activation_, gate, torch.ones_like(gate), "silu"), moved=3 * gate.nbytes
     )
+
+
+def _backward_case(name: str, head: Callable[..., Tensor], hidden: Tensor, weight: Tensor, matmuls: int) -> KernelCase:
+    """The backward pass alone, to the hidden states. Its `matmuls` count those that compute the logits again."""
+    hidden = hidden.detach().requires_grad_()
+    loss = cache(lambda: head(hidden, weight).sum())  # at the first call, which is not timed
+
+    def work() -> Any:
+        return torch.autograd.grad(loss(), hidden, retain_graph=True)
+
+    return KernelCase(name, work, operations=2 * matmuls * len(hidden) * weight.numel())
 
 
 def _delta_rule_case(tokens: int, heads: int, head_size: int, noise: Callable[..., Tensor]) -> KernelCase:

@@ -16,9 +16,9 @@ from mmlu_fast.engine.memory.reader import Reader
 from mmlu_fast.engine.runtime.sizes import MIB
 from mmlu_fast.engine.storage.quantised import Weight
 from mmlu_fast.errors import ModelError
-from mmlu_fast.kernels.divergence import scan_divergence, value_of
+from mmlu_fast.kernels.divergence import scan_divergence
 from mmlu_fast.kernels.head import Head, transform_logits
-from mmlu_fast.kernels.scan import Sums, tile_matmuls
+from mmlu_fast.kernels.scan import Sums, tile_matmuls, value_of
 from mmlu_fast.queries import Answer, LastState
 
 # For the hidden states that share a pass over the heads, and again for a slice of a head. The plan leaves this room.

@@ -11,12 +11,12 @@ import numpy as np
 from mmlu_fast.engine import Engine, EngineOptions, ModelHandle, QueryStream, Run
 from mmlu_fast.errors import UsageError, check_count, recorded_warnings, warn
 from mmlu_fast.evaluation.progress import ProgressBar
-from mmlu_fast.kernels.choice_softmax import MAX_CHOICES
 from mmlu_fast.prompts.encoder import QueryEncoder, spanning_warnings
 from mmlu_fast.queries import Prompt, Query, Share, Wanted
 from mmlu_fast.results.record import grouped
 
 _ALIKE = 200  # characters: contexts that agree this far are tokenised together
+_MOST_CONTINUATIONS = 26  # in one query, since every scored position of a stage is padded to the widest
 
 
 class Likelihood(NamedTuple):
@@ -94,7 +94,7 @@ def _prompts(pairs: Sequence[tuple[str, str]]) -> Iterator[tuple[list[int], Prom
         beginning = os.path.commonprefix(contexts)
         for context in contexts:
             same, ending = by_context[context], context[len(beginning) :]
-            for group in (same[i : i + MAX_CHOICES] for i in range(0, len(same), MAX_CHOICES)):
+            for group in (same[i : i + _MOST_CONTINUATIONS] for i in range(0, len(same), _MOST_CONTINUATIONS)):
                 yield group, Prompt(group[0], f"pair {group[0]}", beginning, ending, tuple(pairs[n][1] for n in group))
 
 

@@ -73,7 +73,9 @@ def test_a_wrong_kernel_is_caught(llama, tokenizer, simulate, monkeypatch, kerne
 def test_a_wrong_native_kernel_is_caught_too(llama, tokenizer, monkeypatch):
     monkeypatch.setattr(dispatch, "_faults", {})
     own = choice_module.native.choice_softmax
-    with patch.object(choice_module.native, "choice_softmax", lambda *a: own(*a[:8], 2 * a[8], *a[9:])):
+    with patch.object(
+        choice_module.native, "choice_softmax", lambda **args: own(**args | {"scale": 2 * args["scale"]})
+    ):
         result = quietly(llama, tokenizer)
     assert any("its native back end is off by" in message for message in result.warnings)
     assert_scores(result, own_logprobs(llama, tokenizer))

@@ -23,6 +23,7 @@ from mmlu_fast.kernels.gated_delta_rule import StateSlots, gated_delta_rule, sta
 from mmlu_fast.kernels.grouped_experts import Experts, Gating, add_experts_, grouped_experts, sort_routes
 from mmlu_fast.kernels.head import Head
 from mmlu_fast.kernels.label_logprobs import label_logprobs
+from mmlu_fast.kernels.logit_gradients import RowTerms, logit_gradients
 from mmlu_fast.kernels.rms_norm import rms_norm
 from mmlu_fast.kernels.rotary import HeadNorm, rotary_
 from mmlu_fast.kernels.token_logprobs import scan_vocabulary
@@ -38,6 +39,15 @@ def attention(tokens, size, dtype, **options):
     tree_attention(query, key, key, TreeLayout(rows, rows, rows + 1), backend="triton", **options)
 
 
+def backward(heads, needed=(True,), choices=0, factor=False):
+    """A tile of the heads' backward pass, rounded as it is on a GPU."""
+    rows, vector = len(heads[0].hidden), torch.empty(len(heads[0].hidden))
+    of_q = [vector if len(heads) == 2 else None] * 2
+    chosen = (torch.zeros(rows, choices, dtype=torch.int64), torch.empty(rows, choices)) if choices else (None, None)
+    terms = RowTerms(vector, vector, *of_q, vector, vector if factor else None, *chosen)
+    logit_gradients("triton", heads, terms, rows, [heads[0].hidden.dtype if each else None for each in needed])
+
+
 def llama(tokens, dtype):
     """What a run of an 8B Llama launches, and a 1B one's attention."""
     states, weight = torch.empty(tokens, 4096, dtype=dtype), torch.empty(1024, 4096, dtype=dtype)
@@ -51,7 +61,10 @@ def llama(tokens, dtype):
     scan_vocabulary(states, weight, [1, 2, 3, 4], backend="triton")
     label_logprobs(states, weight, [1] * tokens, backend="triton")
     token_entropy(states, weight, backend="triton")
-    scan_divergence(*[Head(states, weight, None, 1.0, None)] * 2, argmax=True, backend="triton")
+    head = Head(states, weight, None, 1.0, None)
+    scan_divergence(head, head, argmax=True, backend="triton")
+    backward([head], choices=1)
+    backward([head, head], needed=(False, True), factor=True)
 
 
 def other_families(tokens, experts, dtype):
@@ -73,6 +86,9 @@ def other_families(tokens, experts, dtype):
     given = empty(tokens, 8192), empty(8192, 4), empty(tokens, 32), empty(tokens, 32), slots, states
     gated_delta_rule(*given, key_heads=16, key_size=128, backend="triton")
 
+    gemma = Head(empty(tokens, 5376), empty(1024, 5376), None, 1.0, 30.0)
+    backward([gemma], choices=1, factor=True)
+    backward([gemma, gemma], needed=(True, True), factor=True)
     attention(tokens, 512, dtype)
     rms_norm(empty(tokens, 512), None, 1e-6, backend="triton")
     rotary_(
@@ -98,7 +114,14 @@ def every_option(dtype):
     gated_activation_(states, states, "gelu_tanh", backend="triton")
     choice_softmax(states, weight, ids, **head)
     choice_softmax(states, weight, ids[0], **head)
+    many = torch.ones(100, 256, dtype=torch.int64)
+    choice_softmax(states, weight, many, **head)
+    choice_softmax(states, weight, many[0], **head)
     scan_vocabulary(states, weight, ids, argmax=True, **head)
+    label_logprobs(states, weight, ids[:, 0], return_entropy=True, **head)
+    capped = Head(states, weight, head["bias"], 2.0, 30.0)
+    backward([capped], choices=26, factor=True)
+    backward([capped, capped], needed=(True, True), factor=True)
     kl_divergence(states, weight, states[:, :500], weight[:, :500], **head)
     experts = Experts(weight[:300].view(3, 100, 1000), weight[:150].view(3, 1000, 50), gating=Gating("gelu_tanh"))
     grouped_experts(states, ids[:, :3], states[:, :3], experts, backend="triton")
@@ -126,7 +149,7 @@ def describe(binary, constants):
     warps = binary.metadata.num_warps
     return {
         "kernel": binary.name,
-        "heads": 1 + (constants.get("hidden_q") is not None),
+        "heads": 1 + (constants.get("head_q") is not None),
         "head_size": constants.get("HEAD_SIZE"),
         "shared": binary.metadata.shared,
         "warps": warps,

@@ -20,7 +20,7 @@ def python(*args, **environment):
     return run.stdout
 
 
-ATTENTION, SCAN = "_tree_attention_kernel", "_scan_kernel"
+ATTENTION, SCAN, GRADIENTS = "_tree_attention_kernel", "_scan_kernel", "_logit_gradients_kernel"
 EXPERTS, DELTA_CHUNK, DELTA_RECURRENCE = "_grouped_matmul_kernel", "_delta_chunk_kernel", "_delta_recurrence_kernel"
 # For each thread. Held to 128 registers on sm_90, attention spills two of them under Triton 3.6, and gains a block.
 SPILLED_BYTES = {"llama": 8, "other families": 8, "every option": 64}
@@ -41,11 +41,11 @@ SPILLED_BYTES = {"llama": 8, "other families": 8, "every option": 64}
 )
 def test_the_compiled_kernels(capability, dtype, shared_kib):
     binaries = [json.loads(line) for line in python(HERE / "compile_for.py", str(capability), dtype).splitlines()]
-    assert len({binary["kernel"] for binary in binaries}) == 13
+    assert len({binary["kernel"] for binary in binaries}) == 14
     assert all(binary["shared"] <= shared_kib * 1024 for binary in binaries)
     assert not [binary for binary in binaries if binary["stage"] == "other lengths"]
     assert {b["kernel"] for b in binaries if b["asserts"]} == {"_choice_softmax_kernel", "_finish_kernel"}
-    products = [binary for binary in binaries if binary["kernel"] in (ATTENTION, SCAN)]
+    products = [binary for binary in binaries if binary["kernel"] in (ATTENTION, SCAN, GRADIENTS)]
     if capability < 80 or dtype == "float32":  # which is why a T4 takes SDPA and cuBLAS
         assert not any(binary["matrix_instructions"] or any(binary["in_flight"]) for binary in products)
         return
@@ -95,5 +95,5 @@ def test_portable_loops_without_triton():
 @pytest.mark.parametrize("lesser", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(native.instruction_set())])
 def test_each_lesser_instruction_set(lesser):
     files = [HERE / f"test_{name}.py" for name in ("linear", "gated_delta_rule", "layer_kernels", "tree_attention")]
-    files += [HERE / "test_whole_vocabulary.py", HERE / "test_add_expert.py"]
+    files += [HERE / "test_whole_vocabulary.py", HERE / "test_add_expert.py", HERE / "test_gradients.py"]
     assert " passed" in python("-m", "pytest", "-q", *files, "-k", "native", MMLU_FAST_CPU_ISA=lesser)

@@ -34,6 +34,8 @@ def assert_right(kernel, hidden, weight, ids, backend, **head):
         (70, 64, 1100, (26,)),
         (5, 70, 130, (5, 26)),
         (3, 520, 9, (3, 3)),
+        (17, 40, 300, (256,)),
+        (2, 40, 300, (2, 200)),
     ],
 )
 def test_matches_float64(kernel, backend, dtype, rows, width, vocabulary, ids_shape):
@@ -168,9 +170,9 @@ def test_bad_arguments(kernel, backend, change, message):
         kernel(args.pop("hidden"), args.pop("weight"), args.pop("ids"), **args)
 
 
-@pytest.mark.parametrize("choices", [1, 27])
+@pytest.mark.parametrize("choices", [1, 257])
 def test_choice_count(choices):
-    with pytest.raises(ValueError, match="2 to 26"):
+    with pytest.raises(ValueError, match="2 to 256"):
         choice_softmax(noise(3, 8), noise(5, 8), [0] * choices)
 
 

@@ -5,7 +5,7 @@ import torch
 
 from mmlu_fast import MMLUFastWarning, kl_divergence, label_logprobs, token_entropy
 from mmlu_fast.kernels import dispatch, scan
-from mmlu_fast.kernels.divergence import scan_divergence, value_of
+from mmlu_fast.kernels.divergence import scan_divergence
 from mmlu_fast.kernels.head import Head
 from tests.kernels.cases import backends, dtypes, exact_logits, needs_triton, noise
 
@@ -101,7 +101,7 @@ def test_slices_join_and_name_the_top_tokens(backend):
     ]
     whole = scan.Sums.cat([parts[0], parts[1]._replace(top_id=parts[1].top_id + 500)], 2).joined()
     logits = [exact_logits(*own[:2]) for own in heads]
-    assert_close(value_of(whole), exact_kl(*logits))
+    assert_close(scan.value_of(whole), exact_kl(*logits))
     assert whole.top_id[..., 0].tolist() == [own.argmax(1).tolist() for own in logits]
 
 

@@ -65,6 +65,10 @@ def simulated_gpu(capability=(9, 0), memory=80 * 2**30, interpret=False, arithme
         with arithmetic(), Placement(gpu), Operations(gpu):
             run(thread)
 
+    def backward_with_modes(*args, run_backward=torch.autograd._engine_run_backward, **kwargs):
+        with Placement(gpu):  # it has stepped aside to handle the call of `backward` itself
+            return run_backward(*args, **kwargs)
+
     def forget():
         tuning.generation.cache_clear()
         tuning.tiles.cache_clear()
@@ -81,6 +85,7 @@ def simulated_gpu(capability=(9, 0), memory=80 * 2**30, interpret=False, arithme
         stack.enter_context(patch.multiple(torch.cuda, **_cuda_functions(gpu)))
         stack.enter_context(patch.multiple(torch.accelerator, **_accelerator_functions()))
         stack.enter_context(patch.object(threading.Thread, "run", run_with_modes))
+        stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward_with_modes))
         stack.enter_context(launching(gpu))
         stack.enter_context(arithmetic())
         stack.enter_context(Placement(gpu))

@@ -22,7 +22,8 @@ _WRITES = {
     "_choice_softmax_kernel": ["probs"],
     "_scan_kernel": ["row_maxes", "sum_exps", "top_ids", "moments"],
     "_join_kernel": ["joined_maxes", "joined_sums", "joined_ids", "joined_moments", "values"],
-    "_finish_kernel": ["logprobs", "normalisers", "top_logits", "best_ids"],
+    "_finish_kernel": ["logprobs", "top_logits", "log_sums", "best_ids", "entropies"],
+    "_logit_gradients_kernel": ["grads", "grads_q"],
 }
 
 
@@ -80,17 +81,19 @@ def _stand_in(name, a):
 
 
 def _head_stand_in(name, a):
-    from mmlu_fast.kernels import choice_softmax, divergence, scan, token_logprobs
+    from mmlu_fast.kernels import choice_softmax, logit_gradients, scan, token_logprobs
 
     if name == "_join_kernel":
         sums = scan.Sums(a["row_maxes"], a["sum_exps"], a["top_ids"], a["moments"]).joined()
-        return [*sums, divergence.value_of(sums)]
-    present = [end for end in ("", "_q") if a.get(f"hidden{end}") is not None]
-    heads = [scan.Head(*(a[field + end] for field in scan.Head._fields)) for end in present]
+        return [*sums, scan.value_of(sums)]
+    heads = [scan.Head(*a[key][: len(scan.Head._fields)]) for key in ("head", "head_q") if a.get(key) is not None]
     if name == "_choice_softmax_kernel":
-        return [choice_softmax.choice_softmax_reference(*heads[0][:2], a["choice_ids"], *heads[0][2:])]
+        return [choice_softmax.choice_softmax_reference(heads[0], a["choice_ids"])]
+    if name == "_logit_gradients_kernel":
+        return logit_gradients.logit_gradients_reference("torch", heads, a["terms"], a["first_token"])
     if name == "_finish_kernel":
-        return token_logprobs.logprobs_by_tiles("torch", heads[0], a["token_ids"], a["best_ids"] is not None)
+        wanted = {"argmax": a["best_ids"] is not None, "entropy": a["entropies"] is not None}
+        return token_logprobs.scores_by_tiles("torch", heads[0], a["token_ids"], **wanted)
     if a["moments"] is None:
         return []  # the finish's stand-in needs no partial sums
     sums = scan.scan_tiles("torch", heads, a["top_ids"] is not None, True)

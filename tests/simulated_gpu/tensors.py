@@ -191,6 +191,9 @@ class Operations(TorchDispatchMode):
         waits = self._waits(name, args, named, given, written)
         if name == "mm" and "out_dtype" in named:  # only CUDA has it
             result = args[0].to(named["out_dtype"]) @ args[1].to(named["out_dtype"])
+        elif name == "addmm" and "out_dtype" in named:
+            total, left, right = (operand.to(named["out_dtype"]) for operand in args[:3])
+            result = torch.addmm(total, left, right, beta=named.get("beta", 1), out=named.get("out"))
         elif name == "histc":  # only CUDA's takes integers
             result = operation(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
         else:

@@ -32,6 +32,7 @@ KERNEL_TRAFFIC = {
     "_gated_activation_kernel": ["gate", "gate", "up"],
     "_tree_attention_kernel": [],
     "_grouped_matmul_kernel": [],
+    "_logit_gradients_kernel": [],
     "_combine_routes_kernel": _combine_routes,
     "_delta_recurrence_kernel": _delta_recurrence,
 }
