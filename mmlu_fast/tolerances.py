@@ -52,6 +52,12 @@ def same_activation(found: Tensor, expected: Tensor) -> bool:
     return torch.allclose(found, expected, rtol=1e-5, atol=1e-6)
 
 
+def same_feed_forward(found: Tensor, expected: Tensor) -> bool:
+    """The same for an MLP or an expert, whose rows of output may be of very different sizes."""
+    largest = expected.abs().amax(-1, keepdim=True)
+    return found.shape == expected.shape and same_activation(found / largest, expected / largest)
+
+
 def same_logit_transform(found: Tensor, expected: Tensor) -> bool:
     """The same for what a model does to its logits."""
     return torch.allclose(found, expected, rtol=1e-5, atol=1e-6)

@@ -1,4 +1,4 @@
-"""Count one case. All that is known of the engine is `evaluate`, and what the simulated device sees it do."""
+"""Count one case. The counts are of what the simulated device sees `evaluate` do."""
 
 import random
 import re
@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from bench.counts.cases import CAPABILITIES, VOCABULARY
 from bench.counts.sparse_weights import SkipZeroRows, sparse_model
 from mmlu_fast import evaluate
+from mmlu_fast.engine.paths.fallback import FallbackOrder
 from mmlu_fast.errors import MMLUFastWarning
 from tests.simulated_gpu import simulated_gpu
 from tests.simulated_gpu.tensors import adopt, memory_of
@@ -98,10 +99,17 @@ def count(case):
 def _count_resident(gpu, model, run, counted_layers):
     for tensor in (*model.parameters(), *model.buffers()):
         adopt(gpu, tensor)
-    path = run().stats.path  # makes the checks, which the next run does not repeat
-    gpu.bus_bytes.clear()
-    gpu.on_launch = counter = LayerCounter(gpu, model)
-    stats = run(path="auto" if path in ("fused", "tree") else path).stats  # it would try the tree again
+    path = run().stats.path  # the next run has no audit, and its self-check ends when its path is built
+    counter, build = LayerCounter(gpu, model), FallbackOrder.build
+
+    def build_then_count(*args, **kwargs):
+        built = build(*args, **kwargs)
+        gpu.bus_bytes.clear()
+        gpu.on_launch = counter
+        return built
+
+    with patch.object(FallbackOrder, "build", build_then_count):
+        stats = run(path="auto" if path in ("fused", "tree") else path).stats  # it would try the tree again
 
     launches, traffic, waits = Counter(), Counter(), 0
     for layer, share in counted_layers.items():

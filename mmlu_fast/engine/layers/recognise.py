@@ -4,21 +4,19 @@ What is recognised is only a candidate. The self-check then compares it with the
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
 
 from mmlu_fast.engine.layers.delta_net import DeltaNet
-from mmlu_fast.engine.layers.experts import FusedExperts, RoutedMlp
+from mmlu_fast.engine.layers.experts import fused_experts
 from mmlu_fast.engine.layers.fused_attention import FusedAttention
 from mmlu_fast.engine.layers.gated_mlp import GatedMlp
 from mmlu_fast.engine.layers.linear import linear_of
 from mmlu_fast.engine.layers.norm import Norm, epsilon_of
+from mmlu_fast.engine.layers.routed_mlp import RoutedMlp
 from mmlu_fast.engine.layers.split import Step
 from mmlu_fast.engine.layers.sublayer import Core
-from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.runtime.failures import Unsupported
 from mmlu_fast.kernels.gated_activation import ACTIVATIONS, Activation, gated_activation_reference
@@ -114,9 +112,6 @@ class Recogniser:
         return GatedMlp(gate=gate, up=up, activation=activation, output=down)
 
     def _routed_mlp(self, mlp: Any) -> RoutedMlp:
-        experts, fused = mlp.experts, None
-        plain = all(type(p) is nn.Parameter and p.dtype == self._model.dtype for p in experts.parameters())
-        if plain and "mmlu_fast_streams" not in vars(experts) and internals.are_gated_experts(experts):
-            with suppress(Unsupported):
-                fused = FusedExperts(experts, self.activation(experts.act_fn))
-        return RoutedMlp(mlp, experts=fused, model=self._model)
+        is_streamed = "mmlu_fast_streams" in vars(mlp.experts)
+        experts = None if is_streamed else fused_experts(mlp.experts, self._model)
+        return RoutedMlp(mlp, experts=experts, model=self._model)

@@ -1,16 +1,16 @@
 """Streaming a mixture's experts: they pass through the device a group at a time, over a chunk of tokens that stays."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
-from mmlu_fast.engine.layers.experts import FusedExperts
-from mmlu_fast.engine.layers.recognise import Recogniser
+from mmlu_fast.engine.layers.experts import fused_experts
 from mmlu_fast.engine.memory.plan import MemoryPlan
 from mmlu_fast.engine.memory.read_ahead import ReadAhead
 from mmlu_fast.engine.memory.reader import Reader
@@ -20,6 +20,8 @@ from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.runtime.failures import Unsupported
 from mmlu_fast.engine.runtime.sizes import large_empty
 from mmlu_fast.engine.storage.quantised import Weight
+from mmlu_fast.kernels.backends import upload
+from mmlu_fast.kernels.grouped_experts import Routes, add_experts_, sort_routes
 
 
 class ExpertRequest(NamedTuple):
@@ -97,10 +99,7 @@ class StreamedExperts:
         self._specs = [dict(zip(names, specs, strict=True)) for specs in zip(*by_name, strict=True)]
         for name, spec in self._specs[0].items():
             spec.require_shape(model.base, self._blanks[name].shape)
-        self._fused = None
-        if internals.are_gated_experts(module) and module.down_proj.dtype == model.dtype:
-            with suppress(Unsupported):
-                self._fused = FusedExperts(module, Recogniser(model, delta_nets={}).activation(module.act_fn))
+        self._fused = fused_experts(module, model)
         parent = model.base.get_submodule(names[0].rsplit(".", 2)[0])
         self._weights_inputs = internals.is_llama4_mixture(parent)
         owner, forward = (parent, partial(self._llama4, parent)) if self._weights_inputs else (module, self._forward)
@@ -155,17 +154,42 @@ class StreamedExperts:
 
     def add_experts(self, sums: Tensor, hidden_states: Tensor, *, expert_ids: Tensor, expert_weights: Tensor) -> None:
         """Load each expert that some token has chosen, and add its weighted outputs into the float32 `sums`."""
+        self._first_expert = {}
+        if self._fused and not hidden_states.is_cpu:
+            self._add_groups(sums, hidden_states, sort_routes(expert_ids, expert_weights, self._count))
+            return
         sorted_ids, order = expert_ids.flatten().sort(stable=True)
         counts = sorted_ids.bincount(minlength=self._count).tolist()
         rows_of = (order // expert_ids.shape[1]).split(counts)
         weights_of = expert_weights.flatten()[order].split(counts)
         used, size = [expert for expert in range(self._count) if counts[expert]], self._supply.plan.expert_group
         groups = [used[first : first + size] for first in range(0, len(used), size)]
-        self._first_expert = {}
         with closing(self._supply.loads.in_turn([partial(self._load, group) for group in groups])) as loaded:
             for group, tensors in zip(groups, loaded, strict=True):
                 for at, expert in enumerate(group):
                     self._add_expert(sums, tensors[at], hidden_states, rows_of[expert], weights_of[expert])
+
+    def _add_groups(self, sums: Tensor, hidden_states: Tensor, routes: Routes) -> None:
+        """On a GPU: each group of experts in grouped matmuls."""
+        assert self._fused
+        starts = routes.starts.tolist()  # the one wait for a chunk: it says which experts to load
+        used, size = [e for e in range(self._count) if starts[e] < starts[e + 1]], self._supply.plan.expert_group
+        starts = [starts[expert] for expert in (*used, self._count)]
+        routes = routes._replace(starts=upload(np.array(starts, np.int64), sums.device))
+        most_rows = (
+            4 * self._supply.plan.pack_tokens
+        )  # in the pack's idle work space, a row takes a quarter of a token's
+        firsts = range(0, len(used), size)
+        loads = [partial(self._load_stacked, used[first : first + size]) for first in firsts]
+        with closing(self._supply.loads.in_turn(loads)) as loaded:
+            for first, tensors in zip(firsts, loaded, strict=True):
+                count = min(size, len(used) - first)
+                rows = range(starts[first], starts[first + count])
+                for at in range(0, len(rows), most_rows):
+                    group_routes = routes.of_experts(first, count)
+                    add_experts_(
+                        sums, hidden_states, group_routes, self._fused.stacked(tensors), rows[at : at + most_rows]
+                    )
 
     def _forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return self._answer(ExpertRequest(self, hidden_states, top_k_index, top_k_weights)).to(hidden_states.dtype)
@@ -178,13 +202,14 @@ class StreamedExperts:
 
     def _add_expert(self, sums: Tensor, expert: Tensors, hidden_states: Tensor, rows: Tensor, weights: Tensor) -> None:
         # The pack's work space is idle now, and a row of a fused expert takes less than half of a token's.
-        most_rows = self._supply.plan.pack_tokens * (2 if self._fused and hidden_states.is_cpu else 1)
+        fused = self._fused if hidden_states.is_cpu else None
+        most_rows = self._supply.plan.pack_tokens * (2 if fused else 1)
         parts = max(1, -(-len(rows) // most_rows))
         try:
             self._supply.loader.install(expert)
             for some_rows, their_weights in zip(rows.tensor_split(parts), weights.tensor_split(parts), strict=True):
-                if self._fused:
-                    self._fused.add(sums, 0, hidden_states, some_rows, their_weights)
+                if fused:
+                    fused.add(sums, 0, hidden_states, some_rows, their_weights)
                 else:
                     output = self._by_its_module(hidden_states.index_select(0, some_rows), their_weights)
                     sums.index_add_(0, some_rows, output.float())
@@ -207,6 +232,16 @@ class StreamedExperts:
         loader, reader = self._supply.loader, self._supply.reader
         with reader.holding(self._stored(experts), only_remote=True):
             return [loader.make(self._names, self._specs[expert], reader) for expert in experts]
+
+    def _load_stacked(self, experts: Sequence[int]) -> Tensors:
+        """By the module's own names for its parameters. One expert's matrix at a time is held beside the stacks."""
+        loader, reader, stacks = self._supply.loader, self._supply.reader, Tensors()
+        with reader.holding(self._stored(experts), only_remote=True):
+            for name, blank in self._blanks.items():
+                stacks[name.rpartition(".")[2]] = stack = blank.new_empty((len(experts), *blank.shape[1:]))
+                for place, expert in zip(stack.split(1), experts, strict=True):
+                    place.copy_(loader.make([name], self._specs[expert], reader)[name])
+        return stacks
 
     def _stored(self, experts: Sequence[int]) -> list[Weight]:
         specs = (spec for expert in experts for spec in self._specs[expert].values())

@@ -55,14 +55,11 @@ def is_stateful(model: Any) -> bool:
     return getattr(model, "_is_stateful", False)
 
 
-def are_gated_experts(module: Any) -> bool:
-    """Whether each expert is down(act_fn(gate(x)) * up(x)), stacked as transformers' grouped matmuls expect."""
-    usual = getattr(sys.modules.get("transformers.integrations.moe"), "_default_apply_gate", False)
-    flags = [getattr(module, name, None) for name in ("has_gate", "is_transposed")]
-    joined = getattr(module, "is_concatenated", True) and not getattr(module, "_is_expert_parallel", False)
-    names = {name for name, _ in module.named_parameters()}
-    usual_gate = getattr(getattr(module, "_apply_gate", None), "__func__", None) is usual
-    return usual_gate and flags == [True, False] and joined and names == {"gate_up_proj", "down_proj"}
+def with_eager_experts(config: Any) -> Any:
+    """A copy, under which a module of experts runs its own `forward` and not a kernel."""
+    eager = copy.copy(config)
+    vars(eager)["_experts_implementation_internal"] = "eager"
+    return eager
 
 
 def sums_its_experts(module: Any) -> bool:

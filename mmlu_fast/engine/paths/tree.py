@@ -14,12 +14,12 @@ from torch import nn
 
 from mmlu_fast.engine.layers.attention import KVCache
 from mmlu_fast.engine.layers.delta_net import DeltaNet
-from mmlu_fast.engine.layers.experts import RoutedMlp
 from mmlu_fast.engine.layers.fused_attention import FusedAttention
 from mmlu_fast.engine.layers.head import ModelHead, find_head
 from mmlu_fast.engine.layers.linear import LoraLinear
 from mmlu_fast.engine.layers.norm import ModelNorm, Norm
 from mmlu_fast.engine.layers.recognise import Recogniser
+from mmlu_fast.engine.layers.routed_mlp import RoutedMlp
 from mmlu_fast.engine.layers.split import Step
 from mmlu_fast.engine.layers.stack import BlockStack
 from mmlu_fast.engine.layers.sublayer import Core, ModelFeedForward, ModelMixer, Sublayer
