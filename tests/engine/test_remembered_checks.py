@@ -1,7 +1,10 @@
 """A model's checks are made once, and again whenever more than its weights' values has changed."""
 
+import warnings
+
 import pytest
 import torch
+from transformers.models.llama import modeling_llama as llama_code
 
 from mmlu_fast import evaluate
 from mmlu_fast.cli import main
@@ -48,6 +51,23 @@ def test_a_change_does(change, tokenizer, audits):
     after = evaluate(model, tokenizer, trust_hooks=True, **QUICK)
     assert len(audits) == 2 and after.questions != before.questions
     assert_scores(after, own_logprobs(model, tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "patched"),
+    [
+        (llama_code, "rotate_half", lambda original: lambda x: -original(x)),
+        (llama_code, "apply_rotary_pos_emb", lambda _: lambda query, key, *_, **__: (query, key)),
+        (torch, "rsqrt", lambda original: lambda x: original(x + 1)),
+    ],
+)
+def test_so_does_a_patch_between_two_calls(llama, tokenizer, monkeypatch, owner, name, patched):
+    before = evaluate(llama, tokenizer, **QUICK)
+    monkeypatch.setattr(owner, name, patched(getattr(owner, name)))
+    with warnings.catch_warnings(action="ignore"):
+        after = evaluate(llama, tokenizer, **QUICK)
+    assert after.questions != before.questions
+    assert_scores(after, own_logprobs(llama, tokenizer))
 
 
 def test_so_does_a_longer_prompt(llama, tokenizer, audits):

@@ -56,6 +56,20 @@ def test_the_audit_catches_what_the_probe_cannot_and_nothing_wrong_is_saved(
     assert_scores(result, own_logprobs(llama, tokenizer), 1e-4 if dtype == torch.float32 else 0.05)
 
 
+def test_the_audit_fails_if_only_our_scores_are_nan(llama, tokenizer, monkeypatch):
+    score = head.FusedHead.score
+    monkeypatch.setattr(head.FusedHead, "score", lambda *args: score(*args) * torch.nan)
+    with pytest.warns(UserWarning, match="gives NaN or infinite scores, and the model's own forward does not"):
+        assert_scores(evaluate(llama, tokenizer, **QUICK), own_logprobs(llama, tokenizer))
+
+
+def test_the_audit_fails_if_only_the_models_scores_are_nan(llama, tokenizer, monkeypatch):
+    logits = audit.Audit._model_logits
+    monkeypatch.setattr(audit.Audit, "_model_logits", lambda *args, **how: logits(*args, **how) * torch.nan)
+    with pytest.warns(UserWarning, match="the model's own forward gives NaN or infinite scores, and it does not"):
+        assert evaluate(llama, tokenizer, **QUICK).stats.path == "plain"
+
+
 def test_the_audit_takes_a_few_questions_and_the_longest(llama, tokenizer, monkeypatch):
     seen, own = [], audit.Audit._compare
     monkeypatch.setattr(

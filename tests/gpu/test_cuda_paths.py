@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers
 from mmlu_fast import evaluate, load_result, score
 from mmlu_fast.cli import main
 from mmlu_fast.engine.layers.sublayer import Sublayer
+from mmlu_fast.engine.memory.allocator_cap import allocator_capped
 from mmlu_fast.engine.paths.fallback import PATHS
 from mmlu_fast.engine.runtime.sizes import parse_size
 from mmlu_fast.errors import BudgetError
@@ -158,3 +160,21 @@ def test_a_hybrid_names_the_library_that_it_lacks(gpu, tokenizer, monkeypatch, i
     assert result.stats.path == "cached"
     assert any("pip install flash-linear-attention" in line for line in result.warnings) != installed
     assert_scores(result, expected)
+
+
+@pytest.mark.parametrize("first_to_end", [0, 1])
+def test_runs_that_overlap_leave_the_allocators_cap_as_they_found_it(gpu, first_to_end):
+    fraction = torch.cuda.get_per_process_memory_fraction
+    runs = [allocator_capped(SimpleNamespace(device=gpu, headroom=2**28)) for _ in range(2)]
+    torch.cuda.set_per_process_memory_fraction(0.5)
+    try:
+        runs[0].__enter__()
+        for_one = fraction()
+        runs[1].__enter__()
+        assert for_one < fraction() < 0.5
+        runs.pop(first_to_end).__exit__(None, None, None)
+        assert fraction() == for_one
+        runs.pop().__exit__(None, None, None)
+        assert fraction() == 0.5
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
