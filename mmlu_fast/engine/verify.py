@@ -22,6 +22,7 @@ from mmlu_fast.engine.paths.audit import Audit
 from mmlu_fast.engine.paths.fallback import FallbackOrder
 from mmlu_fast.engine.paths.findings import StaleFindings
 from mmlu_fast.engine.paths.generation import Generator
+from mmlu_fast.engine.runtime.sizes import reuse_freed_memory
 from mmlu_fast.engine.waves import ExecutionPath
 from mmlu_fast.errors import recorded_warnings, warn
 from mmlu_fast.queries import Stopping
@@ -81,6 +82,8 @@ def verify(
         return Verified(check_in_full())
 
     model.wake(probe)
+    if model.device.type == "cpu" and engine.budget.max_memory is None:
+        reuse_freed_memory()
     audit_tokens = max(int(run_tokens * _AUDIT_SHARE), free_tokens)
     kind_of_run = (fallback.current, replace(requests.wanted, max_length=0))
     findings = None if has_user_code else engine.passed_checks.recall(model, kind_of_run, longest=longest)

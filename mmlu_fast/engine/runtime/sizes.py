@@ -97,6 +97,14 @@ def large_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
     return torch.from_numpy(raw[start : start + size]).view(dtype).view(tuple(shape))
 
 
+def reuse_freed_memory() -> None:
+    """Spare each layer's new tensors their page faults, which take a fifth of a model's own `forward`.
+
+    glibc keeps freed memory for reuse only up to twice the largest block, of under 32 MiB, that it has seen freed.
+    """
+    torch.empty(31 * MIB, dtype=torch.uint8, device="cpu")
+
+
 def return_freed_memory() -> None:
     """glibc keeps freed blocks of up to 32 MiB, and they count towards the resident set."""
     try:
