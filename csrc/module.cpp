@@ -79,7 +79,7 @@ void bind_token_tree(nb::module_& m) {
         .def("pack", [](const TokenTree& tree, int64_t start, int64_t stop) {
             Pack pack = tree.pack(start, stop);
             return std::make_tuple(to_numpy(std::move(pack.tokens)), to_numpy(std::move(pack.positions)),
-                                   to_numpy(std::move(pack.subtree_end)), to_numpy(std::move(pack.carried)));
+                                   to_numpy(std::move(pack.subtree_end)), to_numpy(std::move(pack.cached_keys)));
         });
 }
 

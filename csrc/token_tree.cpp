@@ -117,7 +117,7 @@ Pack TokenTree::pack(int64_t start, int64_t stop) const {
         const int64_t end = subtree_end_[keys[key]];
         pack.positions.push_back(depth_[keys[key]]);
         pack.subtree_end.push_back(static_cast<int32_t>(std::min(end, stop) - start + prefix));
-        if (end > stop) pack.carried.push_back(static_cast<int64_t>(key));
+        if (end > stop) pack.cached_keys.push_back(static_cast<int64_t>(key));
     }
     return pack;
 }

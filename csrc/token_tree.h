@@ -26,7 +26,7 @@ struct Pack {
     std::vector<int32_t> tokens;
     std::vector<int32_t> positions;    // by key
     std::vector<int32_t> subtree_end;  // by key, counted in keys
-    std::vector<int64_t> carried;      // the keys that are the next pack's prefix
+    std::vector<int64_t> cached_keys;  // the keys that are the next pack's prefix
 };
 
 class TokenTree {

@@ -13,6 +13,7 @@ from mmlu_fast.errors import KernelError, warn
 from mmlu_fast.kernels import backends, tuning
 from mmlu_fast.kernels.no_gradient import mark_overwritten, tracked, without_gradient
 from mmlu_fast.kernels.storage_checks import is_same_view, may_overlap
+from mmlu_fast.tolerances import kernel_error
 
 Output = TypeVar("Output")
 Noise = Callable[..., Tensor]  # of a shape: seeded normal values, in the dtype and on the device being checked
@@ -115,7 +116,7 @@ class Kernel(Generic[Output]):
         for args in self.examples(noise, *shape):
             expected = outputs("torch", args)
             try:
-                errors = list(map(_error, outputs(backend, args), expected))
+                errors = list(map(kernel_error, outputs(backend, args), expected))
             except (torch.OutOfMemoryError, MemoryError):
                 raise
             except Exception as error:
@@ -155,20 +156,3 @@ def checked_backends() -> dict[str, str | None]:
 
 def forget_checks() -> None:
     _faults.clear()
-
-
-def _error(found: Tensor, expected: Tensor) -> float:
-    """The largest difference, or 0 if there is only rounding."""
-    if expected.numel() == 0:
-        return 0.0
-    if not expected.is_floating_point():  # an arg max, which rounding may move where two logits nearly tie
-        share = float((found != expected).float().mean())
-        return share if share > 0.05 else 0.0
-    if expected.dtype != torch.float32:
-        tolerance = 4 * torch.finfo(expected.dtype).eps
-    else:  # the reference's own matmuls may be in TF32
-        settings = torch.backends.cuda if expected.is_cuda else torch.backends.mkldnn
-        tolerance = 5e-4 if settings.matmul.fp32_precision in ("none", "ieee") else 3e-2
-    found, expected = found.float(), expected.float()
-    wrong = ~torch.isclose(found, expected, rtol=tolerance, atol=tolerance)
-    return float(torch.where(wrong, (found - expected).abs().nan_to_num(torch.inf, torch.inf), 0).max())

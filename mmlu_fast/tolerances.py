@@ -3,6 +3,8 @@
 Most are counted in *roundings*: the relative error that one step of a layer may make in a dtype.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,23 @@ _AUDIT_FLOOR = 1e-3  # within which the scores match lm-eval's
 _AUDIT_ROUNDINGS = 2  # of the largest logit
 
 
+class Limit(NamedTuple):
+    """Rounding may put this `share` of the answers further than `distance` from what they were, but no more."""
+
+    distance: float
+    share: float
+
+
+# For saved scores that are computed again, in nats. Other batch shapes, kernels and devices round otherwise, and a
+# token whose router scores nearly tie may then go to another expert. Hence the shares.
+FLOAT32_SCORES = (Limit(distance=1e-3, share=0.25), Limit(distance=0.25, share=0.0))
+FLOAT16_SCORES = (Limit(distance=0.04, share=0.5),)
+BFLOAT16_SCORES = (Limit(distance=0.2, share=0.5),)
+# For texts, which part for good at the first near tie. In 16 bits only the first 120 characters can be relied on.
+FLOAT32_TEXTS = (Limit(distance=0.0, share=0.25),)
+SIXTEEN_BIT_TEXTS = (Limit(distance=1 / 121, share=0.7),)
+
+
 def rounding(dtype: torch.dtype) -> float:
     """The relative error that one step of a layer may make in this dtype."""
     if dtype.itemsize == 2:
@@ -36,6 +55,23 @@ def within(found: Tensor, expected: Tensor, *, roundings: float, dtype: torch.dt
     """Whether the difference's norm is at most so many roundings of the expected values' norm."""
     found, expected = found.float(), expected.float()
     return bool((found - expected).norm() <= roundings * rounding(dtype) * expected.norm())
+
+
+def kernel_error(found: Tensor, expected: Tensor) -> float:
+    """The largest difference between a kernel's output and its reference's, or 0 if there is only rounding."""
+    if expected.numel() == 0:
+        return 0.0
+    if not expected.is_floating_point():  # an arg max, which rounding may move where two logits nearly tie
+        share = float((found != expected).float().mean())
+        return share if share > 0.05 else 0.0
+    if expected.dtype != torch.float32:
+        tolerance = 4 * torch.finfo(expected.dtype).eps
+    else:  # the reference's own matmuls may be in TF32
+        settings = torch.backends.cuda if expected.is_cuda else torch.backends.mkldnn
+        tolerance = 5e-4 if settings.matmul.fp32_precision in ("none", "ieee") else 3e-2
+    found, expected = found.float(), expected.float()
+    wrong = ~torch.isclose(found, expected, rtol=tolerance, atol=tolerance)
+    return float(torch.where(wrong, (found - expected).abs().nan_to_num(torch.inf, torch.inf), 0).max())
 
 
 def audit_allowance(largest_logit: float, dtype: torch.dtype) -> float:

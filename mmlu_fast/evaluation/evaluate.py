@@ -92,22 +92,22 @@ def evaluate(
     if name is not None and not (isinstance(name, str) and name.strip()):
         raise UsageError(f"name must be some text, not {name!r}")
     options = TaskOptions(
-        data,
-        split,
-        subjects,
-        shots,
-        limit,
-        protocol,
-        chat,
-        chat_template_args,
-        max_length,
-        logprobs,
-        permute,
-        system_prompt,
-        max_new_tokens,
-        subset,
-        seed,
-        data_options,
+        data=data,
+        split=split,
+        subjects=subjects,
+        shots=shots,
+        limit=limit,
+        protocol=protocol,
+        chat=chat,
+        chat_template_args=chat_template_args,
+        max_length=max_length,
+        logprobs=logprobs,
+        permute=permute,
+        system_prompt=system_prompt,
+        max_new_tokens=max_new_tokens,
+        subset=subset,
+        seed=seed,
+        data_options=data_options,
     )
     with Ranks(distributed) as ranks:
         questions = options.load()

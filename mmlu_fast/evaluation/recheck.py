@@ -10,7 +10,6 @@ from dataclasses import replace
 from itertools import combinations
 from os.path import commonprefix
 from statistics import fmean
-from typing import NamedTuple
 
 import torch
 
@@ -22,6 +21,14 @@ from mmlu_fast.queries import Answer, Prompt, PromptSet, Share
 from mmlu_fast.results.record import ModelInfo, Record
 from mmlu_fast.scorers.local import LocalRun
 from mmlu_fast.scorers.scorer import Scorer
+from mmlu_fast.tolerances import (
+    BFLOAT16_SCORES,
+    FLOAT16_SCORES,
+    FLOAT32_SCORES,
+    FLOAT32_TEXTS,
+    SIXTEEN_BIT_TEXTS,
+    Limit,
+)
 
 StatesFor = Callable[[PromptSet], ReferenceStates]  # a reference's hidden states for some of a task's prompts
 ProbeLogprobs = tuple[tuple[float, ...], ...]
@@ -31,23 +38,6 @@ _SERVER_ATTEMPTS = 4  # a saved sample is the odd one out among so many new ones
 _PROBE_QUESTIONS = 8
 _PROBE_CONTINUATIONS = (" A", " B", " C", " D")
 _LEAST_PROBABILITY = 1e-12
-
-
-class Limit(NamedTuple):
-    """Rounding may put this `share` of the answers further than `distance` from what they were, but no more."""
-
-    distance: float
-    share: float
-
-
-# For scores, in nats. Other batch shapes, kernels and devices round otherwise, and a token whose router scores nearly
-# tie may then go to another expert. Hence the shares.
-_FLOAT32_SCORES = (Limit(distance=1e-3, share=0.25), Limit(distance=0.25, share=0.0))
-_FLOAT16_SCORES = (Limit(distance=0.04, share=0.5),)
-_BFLOAT16_SCORES = (Limit(distance=0.2, share=0.5),)
-# For texts, which part for good at the first near tie. In 16 bits only the first 120 characters can be relied on.
-_FLOAT32_TEXTS = (Limit(distance=0.0, share=0.25),)
-_16_BIT_TEXTS = (Limit(distance=1 / 121, share=0.7),)
 
 
 def answers_of(result: Record, task: Task) -> list[Answer]:
@@ -236,12 +226,12 @@ def _says_something(answer: Answer) -> bool:
 def _score_limits(model: ModelInfo) -> Sequence[Limit]:
     """A server's dtype is not known. A loaded quantised model may round its activations as coarsely as bfloat16."""
     if model.quantisation and not model.is_fully_fingerprinted:
-        return _BFLOAT16_SCORES
+        return BFLOAT16_SCORES
     if model.dtype in ("float32", "float64"):
         uses_tf32 = torch.cuda.is_initialized() and "tf32" in torch.backends.cuda.matmul.fp32_precision
-        return _FLOAT16_SCORES if uses_tf32 else _FLOAT32_SCORES
-    return _FLOAT16_SCORES if model.dtype == "float16" else _BFLOAT16_SCORES
+        return FLOAT16_SCORES if uses_tf32 else FLOAT32_SCORES
+    return FLOAT16_SCORES if model.dtype == "float16" else BFLOAT16_SCORES
 
 
 def _text_limits(model: ModelInfo) -> Sequence[Limit]:
-    return _FLOAT32_TEXTS if _score_limits(model) is _FLOAT32_SCORES else _16_BIT_TEXTS
+    return FLOAT32_TEXTS if _score_limits(model) is FLOAT32_SCORES else SIXTEEN_BIT_TEXTS

@@ -74,10 +74,10 @@ def run_task(
 
         answers = answer_all(run, submission, shared, progress=progress)
         questions, facts = task.results(answers), submission.facts()
-        counts = [answer.tokens for answer in answers.values() if answer.tokens]
+        counts = [answer.tokens for answer in answers.values() if answer.tokens]  # of the prompt, and generated
         if facts.tokens is None:  # a server counts them as it answers
             shortened = {id(task.items[number][0]) for number, answer in answers.items() if answer.shortened}
-            facts = facts._replace(tokens=sum(own[0] for own in counts), shortened=len(shortened))
+            facts = facts._replace(tokens=sum(prompt for prompt, _ in counts), shortened=len(shortened))
         reports = ranks.gather("done", [asdict(run.stats()), warnings])
         for message in [message for _, theirs in reports for message in theirs]:
             warn(message)
@@ -97,7 +97,7 @@ def run_task(
             stats=replace(
                 _together([Stats(**stats) for stats, _ in reports]),
                 prompt_tokens=facts.tokens or 0,
-                generated_tokens=sum(own[1] for own in counts) if counts else None,
+                generated_tokens=sum(generated for _, generated in counts) if counts else None,
                 shortened_prompts=facts.shortened,
                 cut_questions=facts.cut_questions or None,
                 seconds=time.perf_counter() - started,
@@ -119,8 +119,9 @@ def _announce_hashing(model: ModelInfo) -> None:
 
 
 def _together(stats: list[Stats]) -> Stats:
-    busiest = max(stats, key=lambda own: own.computed_tokens)
-    tokens, peak = sum(own.computed_tokens for own in stats), max(own.peak_memory for own in stats)
+    """The stats of a run, from those of its ranks."""
+    busiest = max(stats, key=lambda rank: rank.computed_tokens)
+    tokens, peak = sum(rank.computed_tokens for rank in stats), max(rank.peak_memory for rank in stats)
     return replace(busiest, computed_tokens=tokens, peak_memory=peak)
 
 

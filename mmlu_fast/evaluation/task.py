@@ -23,7 +23,7 @@ _GROUP_ITEMS = 512  # tokenised in about a tenth of a second
 _NEW_TOKENS = 2048  # or half of the context, if that is less
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TaskOptions:
     data: Any = "cais/mmlu"
     split: str = "test"
@@ -45,8 +45,8 @@ class TaskOptions:
     @classmethod
     def of(cls, **arguments: Any) -> Self:
         """From `evaluate`'s keywords, among which are the data's options."""
-        own = {name: arguments.pop(name) for name in cls.__dataclass_fields__ if name in arguments}
-        return cls(**own, data_options=arguments)
+        fields = {name: arguments.pop(name) for name in cls.__dataclass_fields__ if name in arguments}
+        return cls(**fields, data_options=arguments)
 
     @cached_property
     def prompt_protocol(self) -> PromptProtocol:

@@ -58,9 +58,15 @@ def rotated(question: Question, turn: int) -> Question:
 
 class Prompter:
     def __init__(
-        self, data: QuestionSet, protocol: PromptProtocol, shots: int, chat: Chat | None,
-        system_prompt: str | None = None, *, bare: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        data: QuestionSet,
+        protocol: PromptProtocol,
+        shots: int,
+        chat: Chat | None,
+        system_prompt: str | None = None,
+        *,
+        bare: bool = False,
+    ) -> None:
         """A `bare` label has no delimiter before it."""
         self.data, self.protocol, self.shots, self.chat, self._bare = data, protocol, shots, chat, bare
         self._spaced = lru_cache(64)(lambda space, labels: tuple(space + label for label in labels))

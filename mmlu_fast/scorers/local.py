@@ -59,7 +59,13 @@ class TokenisedPrompts:
         in_order = sorted(everything, key=attrgetter("number"))
         decoder_start = self._engine.handle.decoder_start
         digest = tokens_fingerprint(in_order, wanted, decoder_start=decoder_start) if fingerprint else None
-        self._facts = PromptFacts(tokens, len(shortened), digest, spanning_warnings(in_order), len(cut_questions))
+        self._facts = PromptFacts(
+            tokens=tokens,
+            shortened=len(shortened),
+            fingerprint=digest,
+            warnings=spanning_warnings(in_order),
+            cut_questions=len(cut_questions),
+        )
 
 
 class LocalScorer:
@@ -71,8 +77,15 @@ class LocalScorer:
 
     def identity(self) -> ModelInfo:
         engine = self.engine
-        weights = engine.quantisation, engine.weight_bytes
-        return ModelInfo(self.name, engine.parameters, engine.dtype_name, engine.handle.revision, None, *weights)
+        return ModelInfo(
+            name=self.name,
+            parameters=engine.parameters,
+            dtype=engine.dtype_name,
+            revision=engine.handle.revision,
+            fingerprint=None,
+            quantisation=engine.quantisation,
+            weight_bytes=engine.weight_bytes,
+        )
 
     def fingerprint(self) -> str:
         return self.engine.fingerprint
