@@ -89,8 +89,8 @@ def test_attentions_check_skips_masks_and_wholly_sees_blocks_with_every_tile(win
     defaults = {tile for tiles in tuning.DEFAULTS.values() for name, tile in tiles.items() if "attention" in name}
     for tile in defaults:
         kinds = torch.zeros(3, dtype=torch.bool)
-        for *_, layout, _, window, _, _ in _examples(torch.zeros, together, 1, 8, 8, windowed, False, False):
-            order, counts = layout.schedule(tile.rows // together, tile.columns, window)
+        for *_, layout, options in _examples(torch.zeros, together, 1, 8, 8, windowed, False, False):
+            order, counts = layout.schedule(tile.rows // together, tile.columns, options.window)
             masked, visited = counts.T
             kinds |= torch.stack([masked > 0, visited > masked, visited < order.shape[1]]).any(1)
         assert kinds.all(), tile
