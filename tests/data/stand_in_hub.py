@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -16,6 +17,8 @@ class StandInHub(ThreadingHTTPServer):
         self.failure = None  # a status to answer everything with
         self.ranges = []  # the lengths of those served
         self.mishap = lambda: None  # for a range: a status to answer with, or "drop"
+        self.storage = None  # a StandInStorage, to which requests for safetensors files are then redirected
+        self.tokens = set()  # the Authorization headers that came
 
     def publish(self, repo, commit, files):
         files = {name: data.encode() if isinstance(data, str) else data for name, data in files.items()}
@@ -26,10 +29,29 @@ class StandInHub(ThreadingHTTPServer):
         return sorted(name for name in names if name != ".gitattributes")
 
 
+class StandInStorage(ThreadingHTTPServer):
+    """The host that holds a hub's large files, and serves them by signed links."""
+
+    def __init__(self, hub):
+        super().__init__(("127.0.0.1", 0), _StorageHandler)
+        self.hub, self.tokens = hub, set()
+        self.links = {}  # those that have not expired: path -> bytes
+
+    def link_to(self, data):
+        path = f"/file?Signature={uuid.uuid4().hex}"
+        self.links[path] = data
+        return f"http://127.0.0.1:{self.server_port}{path}"
+
+
 class _Handler(BaseHTTPRequestHandler):
+    @property
+    def hub(self):
+        return self.server
+
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append((self.command, path))
+        self.server.tokens.add(self.headers.get("Authorization"))
         match = re.fullmatch(
             r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)/(?:revision|resolve|tree)/([^/]+)/?(.*)", path
         )
@@ -51,17 +73,24 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
         if (data := commits[commit].get(name)) is None:
             return self.answer(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        if self.command == "GET" and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-            return self.answer_range(data, int(span[1]), int(span[2]))
-        return self.answer(200, data, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'})
+        etag = f'"{hashlib.sha1(data).hexdigest()}"'
+        if self.server.storage and name.endswith(".safetensors"):
+            linked = {"Location": self.server.storage.link_to(data), "X-Linked-Etag": etag, "X-Linked-Size": len(data)}
+            return self.answer(302, headers={"X-Repo-Commit": commit, **linked})
+        return self.answer_file(data, {"X-Repo-Commit": commit, "ETag": etag})
 
     do_HEAD = do_GET
 
+    def answer_file(self, data, headers=None):
+        if self.command == "GET" and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            return self.answer_range(data, int(span[1]), int(span[2]))
+        return self.answer(200, data, headers)
+
     def answer_range(self, data, first, last):
-        if (mishap := self.server.mishap()) and mishap != "drop":
+        if (mishap := self.hub.mishap()) and mishap != "drop":
             return self.answer(mishap)
         part = data[first : last + 1]
-        self.server.ranges.append(len(part))
+        self.hub.ranges.append(len(part))
         headers = {"Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(data)}", "Content-Length": len(part)}
         return self.answer(206, part[: len(part) // 2] if mishap else part, headers)
 
@@ -75,3 +104,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class _StorageHandler(_Handler):
+    @property
+    def hub(self):
+        return self.server.hub
+
+    def do_GET(self):
+        self.server.tokens.add(self.headers.get("Authorization"))
+        data = self.server.links.get(self.path)
+        return self.answer(403) if data is None else self.answer_file(data)
+
+    do_HEAD = do_GET

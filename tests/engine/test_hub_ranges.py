@@ -11,8 +11,10 @@ from mmlu_fast import evaluate
 from mmlu_fast.engine.memory import saved_wave
 from mmlu_fast.engine.model import checkpoint
 from mmlu_fast.engine.storage import hub as ranges
+from mmlu_fast.engine.storage.stored import read_whole
 from mmlu_fast.errors import BudgetError, ModelError
 from tests.data.conftest import allowed_addresses, hub  # noqa: F401
+from tests.data.stand_in_hub import StandInStorage
 from tests.engine.test_streaming import BY_NAME, CPU
 from tests.tiny import assert_scores, make_model, own_logprobs, saved
 
@@ -30,6 +32,23 @@ def publish(hub, tokenizer, tmp_path, monkeypatch):  # noqa: F811
         return hub
 
     return run
+
+
+@pytest.fixture
+def storage(hub, allowed_addresses, monkeypatch):  # noqa: F811
+    """The hub keeps its shards on another host, and the user has a token."""
+    hub.storage = server = StandInStorage(hub)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    allowed_addresses.add(server.server_address)
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def look_ups(server, name):
+    return sum(path.endswith(f"/{name}") for _, path in server.requests)
 
 
 def weights_on_disk(tmp_path):
@@ -52,12 +71,37 @@ def test_a_tied_head_is_counted_once(publish):
     assert evaluate(NAME, download=False, **CPU).model.parameters == model.num_parameters()
 
 
-def test_a_layer_is_fetched_once_and_from_one_commit(publish, tokenizer, never_resident):
+def test_a_layer_is_fetched_once_and_from_one_commit(publish, storage, tokenizer, never_resident):
     model = make_model("llama", num_hidden_layers=12, intermediate_size=512)
     server = publish(model, max_shard_size="500KB")
     server.mishap = lambda: server.commits[NAME].setdefault("b" * 40, {}) and None  # main moves on
     assert_scores(evaluate(NAME, download=False, max_memory="256MiB", **CPU), own_logprobs(model, tokenizer), 1e-3)
     assert sum(server.ranges) < 1.2 * sum(p.nbytes for p in model.parameters())
+    assert {look_ups(server, name) for name in server.commits[NAME][COMMIT] if name.endswith(".safetensors")} == {1}
+    assert "Bearer hf_made_up" in server.tokens and storage.tokens == {None}
+
+
+def test_a_file_is_looked_up_again_when_its_link_expires(publish, storage, llama, monkeypatch):
+    monkeypatch.setattr(ranges, "_MOST_BYTES", 2**12)
+    server, name = publish(llama, max_shard_size="1GB"), "lm_head.weight"
+    head = ranges.HubFile(NAME, COMMIT, "model.safetensors").tensors()[name]
+    for expiries in range(3):
+        assert torch.equal(read_whole([head])[head], llama.get_parameter(name))
+        assert look_ups(server, "model.safetensors") == 1 + expiries
+        storage.links.clear()
+    assert len(server.ranges) > 60 and storage.tokens == {None}
+
+    server.mishap = lambda: 403
+    with pytest.raises(ModelError, match=r"(?s)cannot read model\.safetensors of us/tiny.*403") as caught:
+        read_whole([head])
+    assert "Signature" not in str(caught.value)
+
+
+def test_a_hub_that_serves_a_file_itself_gets_the_token(publish, storage, llama):
+    server = publish(llama, max_shard_size="1GB")
+    server.storage = None
+    assert "lm_head.weight" in ranges.HubFile(NAME, COMMIT, "model.safetensors").tensors()
+    assert server.tokens == {"Bearer hf_made_up"}
 
 
 def test_a_dropped_connection_or_a_429_is_retried(publish, llama, tokenizer, never_resident):
