@@ -26,11 +26,15 @@ _SELECTION: dict[str, dict[str, Any]] = {
         "metavar": "N",
         "help": "so many questions, or such a fraction, from each subject in proportion",
     },
-    "seed": {"type": int, "default": 0, "help": "for --subset (default: %(default)s)"},
+    "seed": {"type": int, "default": 0, "help": "for --subset and for shuffled choices (default: %(default)s)"},
     "shots_data": {"metavar": "DATA", "help": "where the shots come from (default: the data's dev split)"},
     "data_revision": {"metavar": "REVISION", "help": "a hub data set's commit, tag or branch"},
     "language": {"help": "for Global-MMLU and MMMLU, such as de"},
     "sound_only": {"action": "store_true", "help": "only the questions that MMLU-Redux found sound"},
+    "data_as_is": {
+        "action": "store_true",
+        "help": "score the data as it is, even if it gives its answers away or a part may be missing",
+    },
 }
 _READING: dict[str, dict[str, Any]] = {
     "answer_base": {"type": int, "choices": (0, 1), "help": "the number that stands for the first choice"},

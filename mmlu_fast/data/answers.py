@@ -10,7 +10,7 @@ from typing import Any
 
 from mmlu_fast.data.choices import without_labels
 from mmlu_fast.data.options import ReadOptions, named
-from mmlu_fast.data.records import cell_text, quoted
+from mmlu_fast.data.records import cell_text, is_blank, quoted
 from mmlu_fast.errors import DataError
 
 _LETTER = re.compile(r"(?:(?:option|choice|answer)[ _:]+)?[(\[]?([a-z])[)\]]?[.:]?", re.I | re.A)
@@ -60,6 +60,12 @@ _STYLES: dict[tuple[str, object], _Style] = {
     ("answer_base", 0): partial(WrittenAnswer.as_number, base=0),
     ("answer_base", 1): partial(WrittenAnswer.as_number, base=1),
 }
+
+
+def looks_like_question(cells: Sequence[Any]) -> bool:
+    """Whether a row reads as a question, its choices and an answer."""
+    texts = [str(cell).strip() for cell in cells if not is_blank(cell)]
+    return len(texts) >= 4 and WrittenAnswer(texts[-1], tuple(texts[1:-1]), "").may_be_answer()
 
 
 def answer_text(value: Any, labels: Any, count: int, place: str) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,9 +14,12 @@ from mmlu_fast.data.options import named
 from mmlu_fast.data.records import cell_text, is_blank, quoted
 from mmlu_fast.errors import DataError
 
+MOST_CHOICES = len(ascii_uppercase)
+
 _STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
 # pandas writes a list as ['a', 'b'] and an array as ['a' 'b'], which Python would join into one string.
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_STRING.pattern})\s*+,?\s*+)*+\]")
+_PLURAL = re.compile(r"(answer|choice|option|distract[oe]r)s$", re.I)
 _LABELLED = re.compile(r"\s*(?:[(（]([A-Za-z])[)）]|([A-Za-z])[).:．、])\s*(\S.*)", re.S)
 
 
@@ -24,7 +28,7 @@ def read_choices(cells: Sequence[Any], place: str) -> tuple[str, ...]:
     values = list(cells)
     while values and is_blank(values[-1]):
         values.pop()
-    if not 2 <= len(values) <= len(ascii_uppercase):
+    if not 2 <= len(values) <= MOST_CHOICES:
         raise DataError(f"{place}: a question needs 2 to 26 choices, and this has {len(values)}")
     for letter, value in zip(ascii_uppercase, values, strict=False):
         if is_blank(value):
@@ -45,6 +49,34 @@ def unpack_choices(value: Any, place: str) -> list[Any]:
     raise DataError(
         f"{place}: the choices must be a list, or a mapping from A, B, ... to texts; got {quoted(str(value))}"
     )
+
+
+def choice_scores(value: Any) -> dict[str, float] | None:
+    """For a cell such as {"hen": 0, "owl": 1}: each choice's score. None for any other cell."""
+    try:
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            value = json.loads(value)
+        if not isinstance(value, Mapping):
+            return None
+        # Parquet gives every row the keys of all rows, with nulls.
+        scores = {str(choice): float(score) for choice, score in value.items() if score is not None}
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return None
+    return scores if scores and all(map(math.isfinite, scores.values())) else None
+
+
+def right_and_wrong(right: Any, wrong_cells: Mapping[str, Any], place: str) -> list[Any]:
+    """The right answer, then the wrong ones. `wrong_cells` are by column; a single one may hold a list."""
+    if is_blank(right):
+        raise DataError(f"{place}: the answer is empty")
+    text, wrong = cell_text(right, place, "the answer").strip(), []
+    for name, cell in wrong_cells.items():
+        is_bracketed = isinstance(cell, str) and cell.lstrip().startswith("[") and not text.startswith("[")
+        is_printed_list = len(wrong_cells) == 1 and (is_bracketed or _PLURAL.search(name.strip()))
+        wrong += unpack_choices(cell, place) if isinstance(cell, list | tuple) or is_printed_list else [cell]
+    if text in (str(item).strip() for item in wrong):
+        raise DataError(f"{place}: the right answer {quoted(text)} is also among the wrong ones")
+    return [right, *(item for item in wrong if not is_blank(item))]
 
 
 def without_labels(choices: Sequence[str]) -> tuple[str, ...] | None:

@@ -1,50 +1,126 @@
-"""Warnings of what gives an answer away."""
+"""Removing what gives an answer away: its letter, stray white space, or a shot that is the question itself."""
 
 import math
-from collections.abc import Mapping, Sequence
-from string import ascii_uppercase
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
+from mmlu_fast.data.positions import refers_to_other_choices, refers_to_positions
+from mmlu_fast.data.questions import Question
 from mmlu_fast.data.rows import Row
-from mmlu_fast.errors import warn
+from mmlu_fast.data.subset import uniform
 
-_CHANCE = 0.05
+BySubject = Mapping[str, Sequence[Row]]
 
-
-def warn_of_marks(rows: Sequence[Row]) -> None:
-    """Each needs more evidence than chance would give one time in twenty."""
-    if len({row.answer for row in rows}) == 1 and math.prod(1 / len(row.choices) for row in rows[1:]) < _CHANCE:
-        warn(
-            f"every answer is {ascii_uppercase[rows[0].answer]}, so a model that favours that letter scores well. "
-            "Shuffle the choices, or pass permute=True and read the mean over rotations"
-        )
-    marked = [(row, spaced[0]) for row in rows if len(spaced := _spaced(row)) == 1]
-    right = [row for row, position in marked if position == row.answer]
-    if len(right) > 1 and _at_least(len(right), len(marked), max(1 / len(row.choices) for row, _ in marked)) < _CHANCE:
-        warn(
-            f"{right[0].place}: stray white space marks the right choice, as in {len(right):,} of the {len(marked):,} "
-            "questions where just one choice has any. The model sees it; strip the choices"
-        )
+_SIGNIFICANCE = 0.05  # a pattern that chance gives more often than this is left alone
 
 
-def warn_of_shots(by_subject: Mapping[str, Sequence[Row]], shots: Mapping[str, Sequence[Row]]) -> None:
-    for subject, group in by_subject.items():
-        given_away = set(map(_content, shots.get(subject, ())))
-        if leaked := [row for row in group if given_away and _content(row) in given_away]:
-            warn(f"{leaked[0].place}: this question is also a shot, in some order of its choices, which gives it away")
-            break
+class Repairs(NamedTuple):
+    """The subjects whose choices are shuffled, and those whose choices are stripped."""
+
+    shuffled: frozenset[str]
+    stripped: frozenset[str]
+    seed: int
+
+    def apply(self, by_subject: BySubject) -> dict[str, list[Row]]:
+        return {subject: [self._repaired(subject, row) for row in rows] for subject, rows in by_subject.items()}
+
+    def described(self, by_subject: BySubject) -> list[str]:
+        """What is done to these subjects, for the line that says how the data was read."""
+        notes = []
+        if not self.shuffled.isdisjoint(by_subject):
+            notes.append(f"choices shuffled by seed {self.seed}, since the answers all had one letter")
+        elif any(row.is_unordered for rows in by_subject.values() for row in rows):
+            notes.append(f"choices shuffled by seed {self.seed}")
+        if not self.stripped.isdisjoint(by_subject):
+            notes.append("choices stripped of white space, which marked the right one")
+        return notes
+
+    def _repaired(self, subject: str, row: Row) -> Row:
+        if row.is_unordered or subject in self.stripped:
+            row = _stripped(row)
+        if row.is_unordered or (subject in self.shuffled and not refers_to_positions(row.choices)):
+            row = _shuffled(row, self.seed)
+        return row
 
 
-def _spaced(row: Row) -> list[int]:
-    return [position for position, choice in enumerate(row.choices) if choice != choice.strip()]
+def find_repairs(by_subject: BySubject, seed: int) -> Repairs:
+    """Give it every subject of the split, so that a question's prompt does not depend on which subjects are run."""
+    ordered = {subject: [row for row in rows if not row.is_unordered] for subject, rows in by_subject.items()}
+    return Repairs(
+        shuffled=_beyond_chance(ordered, _chance_of_one_letter),
+        stripped=_beyond_chance(ordered, _chance_of_white_space),
+        seed=seed,
+    )
 
 
-def _content(row: Row) -> tuple[str, ...]:
-    text, *choices = (" ".join(text.casefold().split()) for text in (row.text, *row.choices))
-    return text, *sorted(choices)
+def revealing_shots(
+    questions: Sequence[Question], shots: Mapping[str, Sequence[Question]]
+) -> dict[Question, frozenset[int]]:
+    """For each question that is also a shot, in any order of its choices: the indices of those shots."""
+    indices: dict[tuple[str, ...], set[int]] = {}
+    for subject_shots in shots.values():
+        for shot in subject_shots:
+            indices.setdefault(_content(shot), set()).add(shot.index)
+    found = ((question, indices.get(_content(question))) for question in (questions if indices else ()))
+    return {question: frozenset(same) for question, same in found if same}
 
 
-def _at_least(hits: int, tries: int, chance: float) -> float:
-    """The binomial tail."""
-    ways = (math.lgamma(tries + 1) - math.lgamma(n + 1) - math.lgamma(tries - n + 1) for n in range(hits, tries + 1))
-    odds = math.log(chance / (1 - chance))
-    return sum(math.exp(own + n * odds + tries * math.log(1 - chance)) for n, own in enumerate(ways, hits))
+def _content(question: Question) -> tuple[str, ...]:
+    text, *choices = (" ".join(text.casefold().split()) for text in (question.text, *question.choices))
+    return question.subject, text, *sorted(choices)
+
+
+def _stripped(row: Row) -> Row:
+    """Unless white space is all that tells two choices apart, as in a question about a program's output."""
+    choices = tuple(choice.strip() for choice in row.choices)
+    return row._replace(choices=choices) if len(set(choices)) == len(set(row.choices)) else row
+
+
+def _shuffled(row: Row, seed: int) -> Row:
+    """The order depends only on the seed and the question. A choice such as "none of the above" goes last."""
+
+    def rank(position: int) -> tuple[bool, float]:
+        return refers_to_other_choices(row.choices[position]), uniform(seed, row.text, row.choices, position)
+
+    order = sorted(range(len(row.choices)), key=rank)
+    return row._replace(choices=tuple(row.choices[position] for position in order), answer=order.index(row.answer))
+
+
+def _beyond_chance(by_subject: BySubject, chance_of: Callable[[Sequence[Row]], float]) -> frozenset[str]:
+    """All the subjects if they show the pattern together, or else those that show it by themselves."""
+    if chance_of([row for rows in by_subject.values() for row in rows]) < _SIGNIFICANCE:
+        return frozenset(by_subject)
+    tests = len(by_subject)  # for Bonferroni's correction
+    return frozenset(subject for subject, rows in by_subject.items() if tests * chance_of(rows) < _SIGNIFICANCE)
+
+
+def _chance_of_one_letter(rows: Sequence[Row]) -> float:
+    if len({row.answer for row in rows}) != 1:
+        return 1.0
+    return math.prod(1 / len(row.choices) for row in rows[1:])
+
+
+def _chance_of_white_space(rows: Sequence[Row]) -> float:
+    """How likely it is that the only choice with stray white space, or the only one without, is right so often."""
+    padding = [[choice != choice.strip() for choice in row.choices] for row in rows]
+    chances = [1.0]
+    for odd_one_is_padded in (True, False):
+        marked = [
+            (row, padded.index(odd_one_is_padded))
+            for row, padded in zip(rows, padding, strict=True)
+            if padded.count(odd_one_is_padded) == 1
+        ]
+        if (hits := sum(position == row.answer for row, position in marked)) > 1:
+            guess = max(1 / len(row.choices) for row, _ in marked)
+            chances.append(_binomial_tail(hits, tries=len(marked), chance=guess))
+    return min(chances)
+
+
+def _binomial_tail(hits: int, *, tries: int, chance: float) -> float:
+    """The probability of at least so many hits."""
+
+    def log_probability(count: int) -> float:
+        log_ways = math.lgamma(tries + 1) - math.lgamma(count + 1) - math.lgamma(tries - count + 1)
+        return log_ways + count * math.log(chance) + (tries - count) * math.log(1 - chance)
+
+    return sum(math.exp(log_probability(count)) for count in range(hits, tries + 1))

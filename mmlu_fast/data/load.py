@@ -1,12 +1,12 @@
 """`load_questions`: read a split, choose among its questions, and find their shots."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
 from mmlu_fast.data.identity import genuine_subjects
-from mmlu_fast.data.leaks import warn_of_marks, warn_of_shots
+from mmlu_fast.data.leaks import find_repairs, revealing_shots
 from mmlu_fast.data.options import DataOptions, ReadOptions, check_options, named, nearest
 from mmlu_fast.data.questions import Question, QuestionSet
 from mmlu_fast.data.rows import Row, Table
@@ -43,6 +43,7 @@ def load_questions(
     `data` is a hub data set, a folder, an archive, a file, "sample", a Dataset or a list of dicts.
     `subjects` names subjects or categories, `limit` keeps the first questions of each subject, `subset` draws
     a number or a fraction of them by `seed`, and `scheme` ("lm-eval" or "original") decides the categories.
+    `seed` also orders the choices where their order in the file would give the answer away.
     """
     settings = check_options(options)
     wanted = wanted_names(subjects)
@@ -50,34 +51,42 @@ def load_questions(
     check_subset(subset, seed, limit)
     if scheme not in list(SCHEMES):
         raise UsageError(f"scheme must be {' or '.join(map(repr, SCHEMES))}, not {scheme!r}")
-    shots_data = settings.use("shots_data")
+    shots_data, as_is = settings.use("shots_data"), settings.use("data_as_is")
 
     with open_source(data, settings.fixing(wanted_subjects=wanted), "data") as source:
         split, table = _read_split(source, split)
-        by_subject, skipped = _by_subject(table.rows), list(table.skipped)
+        whole_split, skipped = _by_subject(table.rows), list(table.skipped)
         is_grouped = source.member is None or source.member.has_mmlu_subjects
-        categories, subcategories = group_subjects(by_subject if is_grouped else (), scheme)
-        selected = select_subjects(wanted, by_subject, categories, source.name)
-        by_subject = {subject: by_subject[subject] for subject in selected}
+        categories, subcategories = group_subjects(whole_split if is_grouped else (), scheme)
+        if source.may_lack_files and not as_is:
+            _require_subjects(source, split, whole_split, _mmlu_selection(wanted, scheme))
+        selected = select_subjects(wanted, whole_split, categories, source.name)
+        by_subject = {subject: whole_split[subject] for subject in selected}
         is_mmlu = _is_mmlu(source, split, by_subject)
+        has_published_shots = source.member is not None
         if shots_data is not None:
-            shots, of_shots = _given_shots(shots_data, settings, by_subject)
-            skipped += of_shots
+            shots, skipped_shots, has_published_shots = _given_shots(shots_data, settings, by_subject)
+            skipped += skipped_shots
         elif split == "dev":
             shots = dict(by_subject)
-        elif "dev" in source.splits:
-            dev = source.read("dev")
-            shots, skipped = _share_out(dev.rows, selected), skipped + dev.skipped
         else:
-            shots = {}
+            shots, skipped_shots = _dev_shots(source, selected, as_is=bool(as_is))
+            skipped += skipped_shots
+
+    # A published set keeps its flaws, so that its score is everybody else's.
+    is_published = is_mmlu or source.member is not None
+    has_published_shots = has_published_shots or genuine_subjects(shots, "dev") == shots.keys()
+    notes = []
+    if not as_is:
+        repairs = find_repairs({} if is_published else whole_split, seed)
+        notes = repairs.described(by_subject)
+        by_subject = repairs.apply(by_subject)
+        shots = shots if has_published_shots else repairs.apply(shots)
 
     name = "MMLU" if is_mmlu else source.name
     rows = [row for group in by_subject.values() for row in group]
     sound_only = any(row.error_type is not None for row in rows) and settings.use("sound_only")
     settings.refuse_unused(name)
-    if not (is_mmlu or source.member):  # a published set is scored as it is
-        warn_of_marks(rows)
-        warn_of_shots(by_subject, shots if shots_data is None and split != "dev" else {})
     if skipped:
         warn(f"{len(skipped):,} row(s) cannot be read and are left out, the first being {skipped[0]}")
     everything = {subject: _questions(subject, by_subject[subject], sound_only) for subject in selected}
@@ -88,6 +97,10 @@ def load_questions(
         warn(f"{named('sound_only')} leaves no question of {', '.join(emptied)}")
     questions = draw(questions, subset, seed) if subset else questions
     kept = dict.fromkeys(question.subject for question in questions)
+    examples = {subject: _questions(subject, shots[subject]) for subject in kept if shots}
+    withheld = {} if as_is or (is_published and has_published_shots) else revealing_shots(questions, examples)
+    if withheld:
+        notes.append(f"{len(withheld):,} question(s) kept out of their own shots")
     others = "" if source.is_single else ", ".join(sorted(source.splits.keys() - {split}))
     others = others and f" (it also has {others})"
     whole = sum(subject.test_questions for subject in mmlu_subjects().values())
@@ -98,12 +111,13 @@ def load_questions(
         is_whole_test=is_mmlu and split == "test" and len(questions) == whole,
         split=split,
         questions=questions,
-        examples={subject: _questions(subject, shots[subject]) for subject in kept if shots},
+        examples=examples,
         categories={subject: categories[subject] for subject in kept if subject in categories},
         subcategories={subject: subcategories[subject] for subject in kept if subject in subcategories},
         sizes={subject: len(own) for subject, own in everything.items() if own},
-        reading=f"{len(table.rows):,} {split} rows of {source.origin}{others}: {table.reading}",
+        reading=f"{len(table.rows):,} {split} rows of {source.origin}{others}: " + "; ".join([table.reading, *notes]),
         skipped_rows=tuple(skipped),
+        withheld_shots=withheld,
     )
 
 
@@ -164,10 +178,42 @@ def _is_mmlu(source: Source, split: str, by_subject: Mapping[str, Sequence[Row]]
     return not others
 
 
+def _mmlu_selection(wanted: Sequence[str] | None, scheme: str) -> list[str]:
+    """Those of MMLU's subjects that `subjects` asks for, by name or by category."""
+    keys = wanted and set(map(subject_key, wanted))
+    categories, _ = group_subjects(mmlu_subjects(), scheme)
+    return [subject for subject, category in categories.items() if not keys or keys & {subject, category}]
+
+
+def _require_subjects(source: Source, split: str, present: Collection[str], expected: Iterable[str]) -> None:
+    """Refuse a cache with no listing, unless it is of MMLU or a relative and has the `expected` subjects."""
+    if source.member is None:
+        problem = "nothing shows that the cache has all of it"
+    elif not present:
+        problem = f"the cache lacks its {split} split"
+    elif source.member.has_mmlu_subjects and (missing := [name for name in expected if name not in present]):
+        problem = f"the cache lacks {len(missing)} subject(s) of its {split} split, such as {missing[0]}"
+    else:
+        return
+    raise DataError(
+        f"the hub cannot be reached for {source.name}, and {problem}. Run once with a network, "
+        f"or pass {named('data_as_is', True)} to score what is there"
+    )
+
+
+def _dev_shots(source: Source, subjects: Sequence[str], *, as_is: bool) -> tuple[dict[str, list[Row]], list[str]]:
+    """Each subject's shots from the data's own dev split, and the rows that were skipped."""
+    dev = source.read("dev") if "dev" in source.splits else None
+    shots = _share_out(dev.rows, subjects) if dev else {}
+    if source.may_lack_files and not as_is and source.member and source.member.shots_split:
+        _require_subjects(source, "dev", [subject for subject, rows in shots.items() if rows], subjects)
+    return shots, dev.skipped if dev else []
+
+
 def _given_shots(
     data: Any, settings: ReadOptions, by_subject: Mapping[str, Sequence[Row]]
-) -> tuple[dict[str, list[Row]], list[str]]:
-    """With the rows that were skipped."""
+) -> tuple[dict[str, list[Row]], list[str], bool]:
+    """Each subject's shots from `shots_data`, the rows that were skipped, and whether it is one of the family."""
     for_shots = replace(settings, sheet_option="shots_sheet").fixing(
         data_revision=None, asked_subjects=sorted(map(subject_key, by_subject))
     )
@@ -177,6 +223,9 @@ def _given_shots(
         split = "dev" if "dev" in source.splits else next(iter(source.splits))
         rows, _, skipped, _ = source.read("dev" if source.is_single else split)
         named_after = source.splits[split]()[0].subject if source.is_single else None
+    if source.may_lack_files and not settings.peek("data_as_is"):
+        expected = mmlu_subjects().keys() & set(map(subject_key, by_subject))
+        _require_subjects(source, split, _by_subject(rows), sorted(expected))
     if named_after and subject_key(named_after) not in {*map(subject_key, by_subject), *mmlu_subjects()}:
         # The name my_dev.csv states no subject.
         rows = [row._replace(subject=None) if row.subject == named_after else row for row in rows]
@@ -186,9 +235,7 @@ def _given_shots(
             f"{named('shots_data')}: {source.name} has shots for none of the subjects "
             f"({', '.join(list(by_subject)[:5])}). Give it those subjects, or none, which serves them all"
         )
-    if not source.member:
-        warn_of_shots(by_subject, shots)
-    return shots, skipped
+    return shots, skipped, source.member is not None
 
 
 def _share_out(rows: Sequence[Row], subjects: Iterable[str]) -> dict[str, list[Row]]:

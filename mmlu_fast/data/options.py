@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
@@ -16,6 +17,7 @@ class DataOptions(TypedDict, total=False):
     data_revision: str | None
     language: str | None
     sound_only: bool | None
+    data_as_is: bool | None
     answer_base: Literal[0, 1] | None
     answer_format: Literal["letter", "text"] | None
     columns: Mapping[str, str | Sequence[str]] | str | None
@@ -54,7 +56,7 @@ def named(key: str, *values: object) -> str:
     def spelled(value: object) -> str:
         if isinstance(value, bool):
             return f"{key}={value} ({flag if value else '--no-' + flag[2:]})"
-        return f"{key}={value!r} ({flag} {value})"
+        return f"{key}={value!r} ({flag} {shlex.quote(str(value))})"
 
     return " or ".join(map(spelled, values)) or f"{key} ({flag})"
 
@@ -105,7 +107,7 @@ def check_options(options: Mapping[str, Any]) -> ReadOptions:
         given["columns"] = _column_names(given["columns"])
     if given.get("delimiter") in _TAB:
         given["delimiter"] = "\t"
-    for switch in ("sound_only", "ragged_rows", "skip_bad_rows"):
+    for switch in ("sound_only", "data_as_is", "ragged_rows", "skip_bad_rows"):
         if given.get(switch) is False:
             del given[switch]
     return ReadOptions(given)
@@ -148,7 +150,8 @@ _TAB = ("tab", "\\t")
 _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(("data_revision", "language", "sheet", "shots_sheet"), ("a name", _is_name)),
     **dict.fromkeys(
-        ("sound_only", "header", "ragged_rows", "skip_bad_rows"), ("True or False", lambda v: isinstance(v, bool))
+        ("sound_only", "data_as_is", "header", "ragged_rows", "skip_bad_rows"),
+        ("True or False", lambda v: isinstance(v, bool)),
     ),
     "answer_base": ("0 or 1", lambda value: type(value) is int and value in (0, 1)),
     "answer_format": ("'letter' or 'text'", lambda value: value in ("letter", "text")),

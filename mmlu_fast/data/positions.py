@@ -18,13 +18,18 @@ _LETTERS = re.compile(
 )
 
 
+def refers_to_other_choices(choice: str) -> bool:
+    """As "none of the above" does."""
+    return bool(_PLACES.search(choice))
+
+
 def refers_to_positions(choices: Sequence[str]) -> bool:
     """As "all of the above" and "A and B" do. Letters count only where they can name other choices."""
     for position, choice in enumerate(choices):
         found = _LETTERS.fullmatch(choice.strip())
         named = {ord(x) - ord("a") for x in re.findall(r"\b[a-j]\b", found["letters"].lower())} if found else {position}
         if (
-            _PLACES.search(choice)
+            refers_to_other_choices(choice)
             or _NUMBERS.match(choice.strip())
             or (position not in named and max(named) < len(choices))
         ):

@@ -30,3 +30,5 @@ class QuestionSet:
     sizes: Mapping[str, int] = field(default_factory=dict)  # by subject, before any limit or subset
     reading: str = ""  # one line on how it was read
     skipped_rows: tuple[str, ...] = ()  # with what is wrong with each
+    # For a question that is among its subject's examples: their indices. Its prompt leaves those out.
+    withheld_shots: Mapping[Question, frozenset[int]] = field(default_factory=dict)

@@ -1,14 +1,16 @@
 """From one file's records to checked questions."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from mmlu_fast.data import limits
 from mmlu_fast.data.answers import WrittenAnswer, answer_text, check_readable, reconcile_answers
-from mmlu_fast.data.choices import read_choices, unpack_choices, without_labels
-from mmlu_fast.data.columns import Columns, find_columns, may_belong_to_question
+from mmlu_fast.data.choices import choice_scores, read_choices, right_and_wrong, unpack_choices, without_labels
+from mmlu_fast.data.columns import Columns, find_columns, may_belong_to_question, missing_column, scored_choice_fields
+from mmlu_fast.data.inline_choices import split_question
 from mmlu_fast.data.nesting import flattened
 from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.records import Record, cell_text, is_blank, joined_lines, quoted
@@ -16,6 +18,7 @@ from mmlu_fast.data.splits import rows_of_split
 from mmlu_fast.data.subjects import without_file_suffix
 from mmlu_fast.errors import DataError, warn
 
+_MOST_NAMED = 5  # columns, in a message
 _SKIP = f"To leave such rows out, pass {named('skip_bad_rows', True)}"
 
 
@@ -26,6 +29,7 @@ class Row(NamedTuple):
     choices: tuple[str, ...]
     answer: int
     error_type: str | None
+    is_unordered: bool = False  # the file keeps right and wrong answers apart, so their order gives the answer away
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class _Draft(NamedTuple):
     """A row whose answer is yet to be read, which takes the whole file."""
 
     row: Row
-    answers: dict[str, WrittenAnswer]  # by column
+    answers: dict[str, WrittenAnswer]  # by column; empty where the row's answer is known already
 
 
 def read_rows(
@@ -79,102 +83,154 @@ def read_rows(
         raise DataError(f"{name} holds no questions" + (f" that can be read: {skipped[0]}" if skipped else ""))
     reader.announce(len(drafts))
     drafts, unlabelled = _unlabelled(drafts)
-    column, positions = reconcile_answers([draft.answers for draft in drafts], settings)
-    rows = [row._replace(answer=position) for (row, _), position in zip(drafts, positions, strict=True)]
-    return Table(rows, reader.reading(column, unlabelled), skipped, has_splits)
+    rows, answer_column = _answered(drafts, settings)
+    return Table(rows, reader.reading(answer_column, unlabelled), skipped, has_splits)
 
 
 class _RowReader:
     def __init__(self, settings: ReadOptions, subject: str | None, quirks: Quirks) -> None:
         self._settings, self._subject, self._quirks = settings, subject, quirks
         self._layouts: dict[tuple[str, ...], Columns] = {}
-        self._notes: dict[str, list[str]] = {}  # the places of each
-        self._unread, self._prose = Counter[str](), dict[str, list[str]]()
+        self._first_layout: Columns | None = None  # of a row that had its choices where the layout says
+        self._places = defaultdict[str, list[str]](list)  # of the rows with each kind of oddity
+        self._unread = Counter[str]()  # the filled cells of each column that is not read
+        self._prose = defaultdict[str, list[str]](list)  # the places of those that hold prose
 
     @property
     def has_layout(self) -> bool:
-        return bool(self._layouts)
+        return self._first_layout is not None
 
     def draft(self, record: Record) -> _Draft:
-        place, fields = record.place, flattened(record.fields)
+        place = record.place
         if record.problem:
             raise DataError(f"{place}: {record.problem}")
+        scored = [] if self._quirks.known else scored_choice_fields(record.fields, self._settings)
+        fields = flattened(record.fields, whole=scored)
         if (names := tuple(fields)) not in self._layouts:
             self._layouts[names] = find_columns(names, place, self._settings)
         columns = self._layouts[names]
+        scores = choice_scores(fields[columns.choices[0]]) if columns.choices and columns.choices[0] in scored else None
+        if not (columns.answers or scores):
+            raise missing_column("for the answer", names, place)
+
         parts = [cell_text(joined_lines(fields[name]), place, "the question") for name in columns.question]
-        if not parts[-1].strip() and (columns.adds_passage or not "".join(parts).strip()):
-            raise DataError(f"{place}: the question is empty")
-        if columns.adds_passage and parts[0].strip():
-            self._notes.setdefault("passage", []).append(place)
-        choices = self._choices([fields[name] for name in columns.choices], place)
-        if record.from_pandas and fields[columns.choices[-1]] is None:
-            self._notes.setdefault("missing in pandas", []).append(place)
-        for name in columns.other_choices:
-            if (
-                isinstance(other := fields[name], list | tuple)
-                and len(other) > 1
-                and other != fields[columns.choices[0]]
-            ):
-                options = named("columns", f"choices={name}", f"choices={columns.choices[0]}")
-                raise DataError(f"{place}: two columns may hold the choices, and they differ. Choose with {options}")
-        answers = self._answers(fields, columns, choices, record)
-        own = cell_text(fields[columns.subject], place, "the subject") if columns.subject else ""
-        verdict = cell_text(fields[columns.error_type], place, "error_type") if columns.error_type else None
-        text = "\n".join(part for part in parts if part.strip())
+        inline = None if columns.choices else split_question(parts[-1], place)
+        if not (columns.choices or inline):
+            raise missing_column("for the choices, and no lettered choices in the question,", names, place)
+        self._first_layout = self._first_layout or columns
+        if inline:
+            parts[-1], cells = inline
+        else:
+            cells = list(scores) if scores else self._choice_cells(fields, columns, record)
+        text, choices = self._question(parts, columns, place), self._choices(cells, place)
+        _refuse_other_choices(fields, columns, place)
+
+        answers, right = {}, 0
+        if not columns.right_choice:
+            answers = self._answers(fields, columns, choices, scores, record)
+        elif self._settings.peek("data_as_is"):  # the choices keep the order of their columns
+            right = min(columns.choices.index(columns.right_choice), len(choices) - 1)
+            choices = (*choices[1 : right + 1], choices[0], *choices[right + 1 :])
+        subject = cell_text(fields[columns.subject], place, "the subject") if columns.subject else ""
         for name in () if self._quirks.known else columns.unread:
             self._unread[name] += not is_blank(fields[name])
             if may_belong_to_question(name, fields[name], (text, *choices)):
-                self._prose.setdefault(name, []).append(place)
-        subject = without_file_suffix(" ".join(own.split())) or self._subject
-        return _Draft(Row(place, subject, text, choices, 0, verdict), answers)
+                self._prose[name].append(place)
+        row = Row(
+            place=place,
+            subject=without_file_suffix(" ".join(subject.split())) or self._subject,
+            text=text,
+            choices=choices,
+            answer=right,
+            error_type=cell_text(fields[columns.error_type], place, "error_type") if columns.error_type else None,
+            is_unordered=bool(columns.right_choice),
+        )
+        return _Draft(row, answers)
 
     def announce(self, count: int) -> None:
-        columns = next(iter(self._layouts.values()))
-        if places := self._notes.get("repaired"):
+        """Warn of what the `count` rows that were read have shown."""
+        columns = self._first_layout
+        assert columns
+        if places := self._places["repaired"]:
             warn(f"{places[0]}: an empty choice is read as {self._quirks.lost_choice!r} ({len(places)} such rows)")
-        if 0 < 20 * len(places := self._notes.get("shortened", [])) <= count:  # more likely a loss than a design
-            if missing := self._notes.get("missing in pandas"):
+        if 0 < 20 * len(places := self._places["shortened"]) <= count:  # more likely a loss than a design
+            if missing := self._places["missing in pandas"]:
                 raise DataError(
                     f"{missing[0]}: the last choice is a missing value, which is what pandas makes of a choice such "
                     'as None or NA. Read the table with keep_default_na=False, or call fillna("") if it is truly empty'
                 )
             warn(f"{places[0]}: the last choice is empty and left out, as in only {len(places)} row(s)")
-        if places := self._notes.get("passage"):
-            remedy = named("columns", f"question={columns.question[-1]}")
-            warn(f"{places[0]}: column 'passage' is put before the question. To leave it out, pass {remedy}")
-        for name, places in self._prose.items():
-            if 2 * len(places) > self._unread[name]:
-                remedy = named("columns", "question=" + "+".join([name, *columns.question]))
-                warn(f"{places[0]}: the model does not see column {quoted(name)}. If it should, pass {remedy}")
+        for layout in dict.fromkeys(self._layouts.values()):
+            if layout.adds_passage and (places := self._places.pop(f"passage in {layout.question[0]}", [])):
+                passage, remedy = layout.question[0], named("columns", f"question={layout.question[-1]}")
+                warn(f"{places[0]}: column {passage!r} is put before the question. To leave it out, pass {remedy}")
+        if unseen := [name for name, places in self._prose.items() if 2 * len(places) > self._unread[name]]:
+            more = f" and {len(unseen) - _MOST_NAMED} more" if len(unseen) > _MOST_NAMED else ""
+            remedy = named("columns", "question=" + "+".join([unseen[0], *columns.question]))
+            warn(
+                f"{self._prose[unseen[0]][0]}: the model does not see column{'s' * (len(unseen) > 1)} "
+                f"{', '.join(map(quoted, unseen[:_MOST_NAMED]))}{more}. To show it one, pass {remedy}"
+            )
 
-    def reading(self, answer: str, unlabelled: bool) -> str:
-        columns = next(iter(self._layouts.values()))
-        roles = {"question": columns.question, "choices": columns.choices, "answer": [answer]}
-        parts = [f"{role}={'+'.join(names)}" for role, names in roles.items()]
-        parts += (
-            [f"subject={columns.subject}"] if columns.subject else ["subject by the file's name"] * bool(self._subject)
-        )
-        unread = [name for name, filled in self._unread.items() if filled]
-        more = [*["the choices' own labels removed"] * unlabelled, *["not used: " + ", ".join(unread)] * bool(unread)]
-        return "; ".join([", ".join(parts), *more])
+    def reading(self, answer_column: str | None, unlabelled: bool) -> str:
+        columns = self._first_layout
+        assert columns
+        roles = [
+            f"question={'+'.join(columns.question)}",
+            f"choices={'+'.join(columns.choices)}" if columns.choices else "choices from the question's text",
+            f"answer={answer_column or columns.right_choice}",
+        ]
+        if columns.subject or self._subject:
+            roles.append(f"subject={columns.subject}" if columns.subject else "subject by the file's name")
+        notes = ["the choices' own labels removed"] if unlabelled else []
+        if unread := [name for name, filled in self._unread.items() if filled]:
+            more = f" and {len(unread) - _MOST_NAMED} more" if len(unread) > _MOST_NAMED else ""
+            notes.append(f"not used: {', '.join(unread[:_MOST_NAMED])}{more}")
+        return "; ".join([", ".join(roles), *notes])
+
+    def _question(self, parts: list[str], columns: Columns, place: str) -> str:
+        if not parts[-1].strip() and (columns.adds_passage or not "".join(parts).strip()):
+            raise DataError(f"{place}: the question is empty")
+        if columns.adds_passage and parts[0].strip():
+            if columns.question[0].strip().lower() != "passage" and parts[0].strip() in parts[-1]:
+                return parts[-1]  # which quotes its context already
+            self._places[f"passage in {columns.question[0]}"].append(place)
+        return "\n".join(part for part in parts if part.strip())
+
+    def _choice_cells(self, fields: Mapping[str, Any], columns: Columns, record: Record) -> list[Any]:
+        """A cell for each choice. Where a column holds the right one, that comes first."""
+        cells = {name: fields[name] for name in columns.choices}
+        if record.from_pandas and fields[columns.choices[-1]] is None:
+            self._places["missing in pandas"].append(record.place)
+        if columns.right_choice:
+            if len(cells) > 2 and any(map(is_blank, cells.values())):
+                self._places["shortened"].append(record.place)
+            return right_and_wrong(cells.pop(columns.right_choice), cells, record.place)
+        return unpack_choices(fields[columns.choices[0]], record.place) if len(cells) == 1 else list(cells.values())
 
     def _choices(self, cells: list[Any], place: str) -> tuple[str, ...]:
-        quirks, cells = self._quirks, unpack_choices(cells[0], place) if len(cells) == 1 else cells
+        quirks = self._quirks
         if quirks.lost_choice and any(map(is_blank, cells)):
             cells = [quirks.lost_choice if is_blank(cell) else cell for cell in cells]
-            self._notes.setdefault("repaired", []).append(place)
+            self._places["repaired"].append(place)
         while quirks.padding and len(cells) > 2 and cells[-1] == quirks.padding:
             cells.pop()
         if cells and is_blank(cells[-1]):
-            self._notes.setdefault("shortened", []).append(place)
+            self._places["shortened"].append(place)
         choices = read_choices(cells, place)
         return tuple(choice.strip() for choice in choices) if quirks.strips_choices else choices
 
     def _answers(
-        self, fields: Mapping[str, Any], columns: Columns, choices: tuple[str, ...], record: Record
+        self,
+        fields: Mapping[str, Any],
+        columns: Columns,
+        choices: tuple[str, ...],
+        scores: Mapping[str, float] | None,
+        record: Record,
     ) -> dict[str, WrittenAnswer]:
         answers, labels, faults = {}, fields[columns.labels] if columns.labels else None, []
+        if scores:
+            answers[columns.choices[0]] = WrittenAnswer(_best_scored(scores, record.place), choices, record.place)
         for name in columns.answers[: 1 if self._quirks.known else None]:
             try:
                 if text := answer_text(fields[name], labels, len(choices), record.place):
@@ -185,6 +241,37 @@ class _RowReader:
             raise faults[0] if faults else DataError(f"{record.place}: the answer is empty")
         check_readable(answers.values(), choices)
         return answers
+
+
+def _best_scored(scores: Mapping[str, float], place: str) -> str:
+    """The letter of the choice with the highest score."""
+    values = list(scores.values())
+    if (tied := values.count(max(values))) > 1:
+        raise DataError(f"{place}: {tied} choices share the highest score, and only one can be right")
+    return f"({ascii_uppercase[values.index(max(values))]})"
+
+
+def _refuse_other_choices(fields: Mapping[str, Any], columns: Columns, place: str) -> None:
+    for name in columns.other_choices:
+        other = fields[name]
+        if isinstance(other, list | tuple | Mapping) and len(other) > 1 and other != fields[columns.choices[0]]:
+            options = named("columns", f"choices={name}", f"choices={columns.choices[0]}")
+            raise DataError(f"{place}: two columns may hold the choices, and they differ. Choose with {options}")
+    if columns.next_choice and not is_blank(fields[columns.next_choice]):
+        without = "choices=" + "+".join(columns.choices)
+        options = named("columns", f"{without}+{columns.next_choice}", without)
+        raise DataError(f"{place}: column {quoted(columns.next_choice)} may be one more choice. Choose with {options}")
+
+
+def _answered(drafts: list[_Draft], settings: ReadOptions) -> tuple[list[Row], str | None]:
+    """The rows with their answers, and the column that those were read from."""
+    written = [draft.answers for draft in drafts if draft.answers]
+    if not written:
+        settings.use("answer_format")  # a column of right answers holds texts, and the caller may say so
+        return [draft.row for draft in drafts], None
+    column, positions = reconcile_answers(written, settings)
+    remaining = iter(positions)
+    return [row._replace(answer=next(remaining)) if answers else row for row, answers in drafts], column
 
 
 def _unlabelled(drafts: list[_Draft]) -> tuple[list[_Draft], bool]:

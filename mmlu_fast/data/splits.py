@@ -8,6 +8,7 @@ from mmlu_fast.data.records import Record
 from mmlu_fast.errors import DataError, warn
 
 SPLITS = {"test", "dev", "validation", "train"}
+SPLIT_WORDS = "auxiliary_train|test|dev|val|valid|validation|train"  # in the names of files, as a pattern
 
 
 def split_name(word: str) -> str:

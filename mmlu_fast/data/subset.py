@@ -21,18 +21,19 @@ def check_subset(subset: object, seed: object, limit: object) -> None:
         raise UsageError(f"{named('subset')} draws from all the questions, so it does not go with {named('limit')}")
 
 
+def uniform(seed: int, *key: object) -> float:
+    """A number from 0 to 1 for a key. It is a hash, since no library promises to keep its generator's sequence."""
+    return int.from_bytes(hashlib.sha256(repr((int(seed), *key)).encode()).digest()[:6]) / 2**48
+
+
 def draw(questions: Sequence[Question], subset: float, seed: int) -> tuple[Question, ...]:
     """Each subject's questions are shuffled and spread evenly from 0 to 1, and the lowest of all are taken.
 
-    So a smaller subset lies within a larger. Hashes do the shuffling, since no library promises to keep its own.
+    So a smaller subset lies within a larger.
     """
-
-    def uniform(*key: object) -> float:
-        return int.from_bytes(hashlib.sha256(repr((int(seed), *key)).encode()).digest()[:6]) / 2**48
-
     places: dict[Question, float] = {}
     for subject, members in groupby(questions, key=lambda question: question.subject):
-        shuffled, offset = sorted(members, key=lambda q: uniform(q.subject, q.index)), uniform(subject)
+        shuffled, offset = sorted(members, key=lambda q: uniform(seed, q.subject, q.index)), uniform(seed, subject)
         places |= {question: (rank + offset) / len(shuffled) for rank, question in enumerate(shuffled)}
     count = int(subset) if isinstance(subset, Integral) else max(1, round(subset * len(questions)))
     taken = set(sorted(places, key=places.__getitem__)[:count])

@@ -13,7 +13,7 @@ from mmlu_fast.data import Question, QuestionSet, load_questions
 from mmlu_fast.data.positions import refers_to_positions
 from mmlu_fast.errors import ModelError, UsageError, check_count, recorded_warnings, warn
 from mmlu_fast.prompts.chat import Chat, ChatUse, chat_for
-from mmlu_fast.prompts.prompter import Prompter, settle_shots
+from mmlu_fast.prompts.prompter import Prompter, examples_for, settle_shots, shots_for
 from mmlu_fast.prompts.protocols import PromptProtocol, ProtocolSource, find_protocol
 from mmlu_fast.queries import NO_LIMIT, Answer, Prompt, PromptSet, Wanted
 from mmlu_fast.results.record import DataInfo, QuestionResult, Settings
@@ -152,6 +152,10 @@ class Task:
             *data.questions,
             *(shot for examples in shots.values() for shot in examples if self.settings.shots),
         ]
+        for question in data.withheld_shots:
+            its_shots = list(shots_for(question, data, self.settings.shots))
+            if its_shots != list(examples_for(question, data)[: self.settings.shots]):
+                shown += [question, *its_shots]
         digest = hashlib.sha256()  # of one JSON list, which is never held whole
         for position, q in enumerate(shown):
             digest.update(

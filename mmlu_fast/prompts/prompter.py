@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
@@ -50,6 +51,14 @@ def examples_for(question: Question, data: QuestionSet) -> Sequence[Question]:
     return [shot for shot in examples if (shot.text, shot.choices) != (question.text, question.choices)]
 
 
+def shots_for(question: Question, data: QuestionSet, count: int) -> Sequence[Question]:
+    """The shots in a question's prompt. One that would give it away makes room for the next, if there is another."""
+    examples = examples_for(question, data)
+    if withheld := data.withheld_shots and data.withheld_shots.get(question):
+        return list(islice((shot for shot in examples if shot.index not in withheld), count))
+    return examples[:count]
+
+
 def rotated(question: Question, turn: int) -> Question:
     """The question with choice (i + turn) % n under letter i."""
     choices = question.choices[turn:] + question.choices[:turn]
@@ -77,7 +86,7 @@ class Prompter:
     def prompt(self, number: int, question: Question, turn: int = 0, shots: int | None = None) -> Prompt:
         """The question under a rotation of its choices."""
         shots, protocol, subject = self.shots if shots is None else shots, self.protocol, question.subject
-        examples, asked = examples_for(question, self.data)[:shots], rotated(question, turn)
+        examples, asked = shots_for(question, self.data, shots), rotated(question, turn)
         if (key := (subject, *(example.index for example in examples))) not in self._beginnings:
             self._beginnings[key] = self._beginning(subject, examples)
         beginning = self._beginnings[key]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from mmlu_fast.queries import Answer
 from mmlu_fast.results.record import ModelInfo, Record, Settings
 
+DATA = "data (questions or shots)"
 TOKENS = "tokens (tokenizer or chat template)"
 
 
@@ -54,7 +55,7 @@ class RunIdentity:
         facts = asdict(self.settings)
         for key, value in (facts.pop("definition") or {}).items():
             facts[f"protocol (its {key})"] = value
-        facts["data (questions or shots)"] = self.data_fingerprint
+        facts[DATA] = self.data_fingerprint
         facts["dtype"] = _first_dtype(self.model)
         facts["reference (its presence or dtype)"] = self.reference and _first_dtype(self.reference)
         where_known = {

@@ -1,7 +1,7 @@
 """Reading what earlier releases stored. No other module knows their formats, and tests/releases/ has samples.
 
 Version 0.1.0 was released twice, as fe309a1 and as 8b21a63. Both wrote journals of version 1, and results that load as
-they are. What has changed since is how a run is identified, how its prompts are numbered, and two defaults.
+they are. What has changed since is how a run is identified, how its prompts are numbered, and some defaults.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from mmlu_fast.queries import Answer
-from mmlu_fast.results.identity import TOKENS, RunIdentity, SavedRun
+from mmlu_fast.results.identity import DATA, TOKENS, RunIdentity, SavedRun
 from mmlu_fast.results.record import ModelInfo, Settings
 
 Item = tuple[Any, int]  # a question, and the rotation of its choices
@@ -89,6 +89,12 @@ def ways_to_continue(saved: RunIdentity, difference: str) -> list[str]:
         ways.append(
             "If it was begun by version 0.1.0, which took AutoTokenizer's tokens and not those of tokenizer.json, "
             "auto_tokenizer=True (--auto-tokenizer) continues it"
+        )
+    if difference == DATA:
+        ways.append(
+            "If it was begun by version 0.1.0 on your own questions, data_as_is=True (--data-as-is) continues it: that "
+            "version left in what gives an answer away, and took a version or a language in a file's name for a "
+            'subject. It also left out a column called context or article, as columns="question=NAME" (--columns) does'
         )
     return ways
 

@@ -3,7 +3,6 @@ import gzip
 import io
 import json
 import sys
-from contextlib import nullcontext
 
 import pytest
 
@@ -27,9 +26,7 @@ SAME = {
     "clean.csv": CLEAN,
     "no-header.csv": delimited(ROWS),
     "bom.csv": CLEAN.encode("utf-8-sig"),
-    "utf-16.txt": delimited([HEADER, *ROWS], delimiter="\t").encode("utf-16"),
-    "unmarked-utf-16.csv": CLEAN.encode("utf-16-be"),
-    "utf-32.csv": CLEAN.encode("utf-32"),
+    "tabs.txt": delimited([HEADER, *ROWS], delimiter="\t"),
     "semicolons.csv": delimited(ROWS, delimiter=";"),
     "excel-hint.csv": "sep=|\n" + delimited(ROWS, delimiter="|"),
     "crlf.csv": CLEAN.replace("\n", "\r\n"),
@@ -69,10 +66,8 @@ def test_every_way_of_saving_gives_the_same_questions(save, name):
 @pytest.mark.parametrize(
     ("data", "warning"),
     [
-        (CLEAN.encode("cp1252"), "read as Windows-1252"),
         ("My quiz\n\n" + delimited(ROWS), "line 1: 'My quiz' is taken for a title"),
-        (delimited([[*HEADER, "context"], *([*row, "Mars"] for row in ROWS)]), "does not see column 'context'"),
-        (delimited([[*HEADER, "Option E (if any)"], *ROWS]), "is not a choice here"),
+        (delimited([[*HEADER, "intro"], *([*row, "On Mars, once"] for row in ROWS)]), "does not see column 'intro'"),
     ],
 )
 def test_guesses_and_omissions_are_announced(save, data, warning):
@@ -117,6 +112,12 @@ def test_cells_stay_as_meant(save, data, expected):
             "--columns",
             {"columns": {"answer": "Correct Answer"}},
             [("Q", ("x", "y"), 1)],
+        ),
+        (
+            "question,Option A,Option B,Option C (if any),answer\nQ,x,y,,B\nR,x,y,z,A\n",
+            r"--columns 'choices=Option A\+Option B\+Option C \(if any\)'",
+            {"columns": "choices=Option A+Option B+Option C (if any)"},
+            [("Q", ("x", "y"), 1), ("R", tuple("xyz"), 0)],
         ),
         ("Q~x~y~B\n", "--delimiter", {"delimiter": "~"}, [("Q", ("x", "y"), 1)]),
         ("1,x,y,z,B\n", "--no-header", {"header": False}, [("1", ("x", "y", "z"), 1)]),
@@ -183,24 +184,20 @@ def test_bad_files_are_refused_with_the_place(save, data, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
+    ("text", "encoding", "line"),
     [
-        *((text, "cp1252") for text in ("Größe?", "Ação? Não é", "Où est “déjà” – vu?", "é?")),
-        *((text, "utf-8") for text in ("cafÃ© Ã¨Ã", "∀x∃y ¬(⊃≡∧∨)§¶†‡", "°", "±½", "ő ű", "这是什么?")),
-        *(("这是什么?", encoding) for encoding in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        ("Größe?", "cp1252", 301),
+        ("这是什么?", "gbk", 301),
+        ("Что?", "koi8-r", 301),
+        ("这是什么?", "utf-16", 1),
+        ("Why not?", "utf-16-be", 1),
     ],
 )
-def test_a_short_file_is_decoded_rightly(save, text, encoding):
-    with pytest.warns(MMLUFastWarning, match="Windows-1252") if encoding == "cp1252" else nullcontext():
-        assert read(save(f"{text},x,y,A\n".encode(encoding))) == [(text, ("x", "y"), 0)]
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"), [("这是什么?", "gbk"), ("これは何ですか", "shift_jis"), ("Что?", "koi8-r")]
-)
-def test_another_code_page_is_not_guessed(save, text, encoding):
-    with pytest.raises(DataError, match=r"line 301: .*--encoding"):
-        read(save(("Why?,x,y,A\n" * 300 + f"{text},x,y,A\n").encode(encoding)))
+def test_text_is_utf_8_unless_its_encoding_is_given(save, text, encoding, line):
+    table = "Why?,x,y,A\n" * 300 + f"{text},x,y,B\n"
+    assert read(save(table))[-1] == read(save(table.encode(encoding)), encoding=encoding)[-1] == (text, ("x", "y"), 1)
+    with pytest.raises(DataError, match=f"line {line}: .*not UTF-8 text.*--encoding"):
+        read(save(table.encode(encoding)))
 
 
 def test_a_last_choice_that_pandas_took_for_a_missing_value_is_refused():
@@ -309,8 +306,7 @@ def test_python_objects(tmp_path):
         assert read(data) == EXPECTED
     assert read(dataset.to_iterable_dataset()) == read(datasets.DatasetDict(train=dataset)) == EXPECTED
     assert read(dataset.select([2, 1])) == [EXPECTED[2], EXPECTED[1]]
-    with pytest.warns(MMLUFastWarning, match="also a shot"):
-        found = load_questions(datasets.DatasetDict(test=dataset.select([0, 1]), dev=dataset.select([1])))
+    found = load_questions(datasets.DatasetDict(test=dataset.select([0, 1]), dev=dataset.select([1])))
     assert [shot.text for shot in found.examples["general_knowledge"]] == [ROWS[1][0]]
     # The one answer is 2, whose base only the label's names can tell.
     labelled = dataset.cast_column("answer", datasets.ClassLabel(names=list("ABCD"))).select([0])

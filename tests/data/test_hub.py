@@ -95,13 +95,33 @@ def test_what_the_hubs_own_client_downloaded_serves_offline(hub, monkeypatch):
     assert read("cais/mmlu") == EXPECTED
 
 
-def test_files_that_another_client_cached_without_a_listing_serve_offline(hub, monkeypatch):
+def test_a_cache_without_a_listing_serves_only_what_it_is_seen_to_have(hub, monkeypatch):
+    def cache(name, repo="cais/mmlu"):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        hf_hub_download(repo, name, repo_type="dataset")  # which keeps no listing
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
     publish(hub, "cais/mmlu", MMLU_FILES)
-    for name in list(MMLU_FILES)[:3]:
-        hf_hub_download("cais/mmlu", name, repo_type="dataset")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.warns(MMLUFastWarning, match="cannot be shown to be whole"):
-        assert read("cais/mmlu") == EXPECTED
+    first_shard, second_shard, dev = list(MMLU_FILES)[:3]
+    cache(first_shard)
+    with pytest.raises(DataError, match="one of 2 shards, and only 1"):
+        read("cais/mmlu", subjects="anatomy")
+    cache(second_shard)
+    with pytest.raises(DataError, match="the cache lacks its dev split"):
+        read("cais/mmlu", subjects="anatomy")
+    cache(dev)
+    assert read("cais/mmlu", subjects="anatomy") == EXPECTED
+    for subjects, missing in ((None, 56), ("stem", 18)):
+        with pytest.raises(DataError, match=f"lacks {missing} subject.* of its test split.*--data-as-is"):
+            read("cais/mmlu", subjects=subjects)
+    with pytest.raises(DataError, match=r"lacks 5 subject.* of its dev split"):
+        load_questions("sample", shots_data="cais/mmlu")
+
+    hub.publish("us/quiz", OLD, {"test.csv": delimited(ROWS), "dev.csv": delimited(ROWS[:1])})
+    cache("test.csv", "us/quiz")
+    with pytest.raises(DataError, match="nothing shows that the cache has all of it"):
+        read("us/quiz")
+    assert read("us/quiz", data_as_is=True) == read("cais/mmlu", data_as_is=True) == EXPECTED
 
 
 @pytest.mark.parametrize("repo", ["us/empty", "us/absent"])

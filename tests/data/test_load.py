@@ -7,7 +7,7 @@ import pytest
 
 from mmlu_fast.cli.data_flags import add_data_flags, data_arguments
 from mmlu_fast.data import DataOptions, load_questions
-from mmlu_fast.errors import DataError, MMLUFastWarning, UsageError
+from mmlu_fast.errors import DataError, UsageError
 from tests.data.quiz import DICTS, EXPECTED, ROWS, content, delimited
 
 
@@ -107,8 +107,6 @@ def test_shots_with_subjects_serve_only_those(save):
     assert (found.examples["art"], [shot.text for shot in found.examples["law"]]) == ((), ["S0", "S2"])
     with pytest.raises(DataError, match=r"shots_data \(--shots-data\).*none of the subjects"):
         load_questions(about("art"), shots_data=save(delimited(ROWS), "anatomy_dev.csv"))
-    with pytest.warns(MMLUFastWarning, match="also a shot"):
-        load_questions(DICTS, shots_data=DICTS[1:2])
 
 
 def test_flags_match_the_keywords(save):

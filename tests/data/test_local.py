@@ -75,8 +75,10 @@ def test_no_file_is_passed_over_or_read_twice_silently(folder, save):
         read(folder)
     old.unlink()
     copy = save(delimited(ROWS), "data/test/anatomy_test (1).csv")
-    with pytest.warns(MMLUFastWarning, match=r"anatomy_test \(1\).csv, line 1: no subject"):
+    with pytest.raises(DataError, match=r"anatomy_test \(1\).csv looks like a copy of .*anatomy_test.csv"):
         read(folder)
+    with pytest.warns(MMLUFastWarning, match=r"anatomy_test \(1\).csv, line 1: no subject"):
+        assert len(read(folder, data_as_is=True)) == 10
     copy.unlink()
     save(json_lines(DICTS), "data/test/anatomy_test.jsonl")
     with pytest.raises(DataError, match="two versions"):

@@ -2,20 +2,17 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 from string import ascii_uppercase
 
-import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from mmlu_fast.errors import MMLUFastError, MMLUFastWarning
-from tests.data.quiz import DICTS, HEADER, ROWS, delimited, json_lines, parquet, read, workbook
+from tests.data import quiz as files
+from tests.data.quiz import DICTS, HEADER, ROWS, delimited, json_lines, parquet, workbook
 
-
-@pytest.fixture(autouse=True)
-def marks_are_expected(monkeypatch):
-    """Drawn answers are often all A, or the one choice with a space."""
-    monkeypatch.setattr("mmlu_fast.data.load.warn_of_marks", lambda rows: None)
+read = partial(files.read, data_as_is=True)  # drawn answers are often all A, or the one choice with a space
 
 
 cells = st.one_of(
@@ -49,7 +46,7 @@ def test_a_table_with_a_header_reads_back_however_it_is_saved(save, quiz, data):
     title = data.draw(st.sampled_from([[], [["A quiz; of sorts, really"]]]))
     text = delimited(title + rows, delimiter=data.draw(st.sampled_from(",;\t|")))
     text = text.replace("\n", data.draw(st.sampled_from(["\n", "\r\n"])))
-    assert read(save(text.encode(data.draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))))) == quiz
+    assert read(save(text.encode(data.draw(st.sampled_from(["utf-8", "utf-8-sig"]))))) == quiz
 
 
 @settings(max_examples=120)

@@ -22,6 +22,9 @@ WITH_FIXED_CHOICES = [
     {"question": "Which is a planet?", "choices": ["Vega", "Io", "Mars", "Sol"], "answer": "C"},
 ]
 PERMUTED = {"data": WITH_FIXED_CHOICES, "subjects": None, "limit": None, "shots": 0, "permute": True}
+# Every answer is A and has a space before it, and the first question is also the first shot.
+_MARKED = [{"question": f"Which is {n}?", "choices": [f" {n}", "ten", "none"], "answer": "A"} for n in range(8)]
+GIVEN_AWAY = {"data": {"test": _MARKED[:6], "dev": [_MARKED[0], *_MARKED[6:]]}, "subjects": None, "limit": None}
 
 _TURNS = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
 PLAIN_TEMPLATE = _TURNS + "{% if add_generation_prompt %}[assistant]\n{% endif %}"
@@ -56,6 +59,7 @@ RUNS_UNDER_OLD_DEFAULTS = {
     "dropped-system-prompt": {"template": NO_SYSTEM_TEMPLATE, "chat": True, "system_prompt": "Be brief."},
     "rebuilt-tokenizer": {"form": "rebuilt-tokenizer"},
     "server-chat": {"form": "server", "chat": True},
+    "given-away": GIVEN_AWAY,
 }
 
 

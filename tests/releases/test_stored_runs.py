@@ -97,6 +97,7 @@ def test_an_old_run_is_not_taken_for_another(name, change, difference, state, tm
         ("dropped-system-prompt", 'chat="as-is"', {"chat": "as-is"}),
         ("server-chat", 'chat="as-is"', {"chat": "as-is"}),
         ("rebuilt-tokenizer", "auto_tokenizer=True", {"auto_tokenizer": True}),
+        ("given-away", "data_as_is=True", {"data_as_is": True}),
     ],
 )
 def test_a_run_under_an_old_default_is_told_how_to_go_on(name, advice, argument, state, tmp_path, server, monkeypatch):

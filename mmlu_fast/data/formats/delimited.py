@@ -9,8 +9,9 @@ from itertools import islice
 from typing import Any
 
 from mmlu_fast.data import limits
+from mmlu_fast.data.answers import looks_like_question
 from mmlu_fast.data.columns import is_header
-from mmlu_fast.data.formats.grid import TITLE_ROWS, Line, looks_like_question
+from mmlu_fast.data.formats.grid import TITLE_ROWS, Line
 from mmlu_fast.data.options import ReadOptions
 from mmlu_fast.errors import DataError
 
@@ -72,7 +73,7 @@ def _first_rows(text: str, delimiter: str) -> list[list[str]]:
 def _fit(text: str, delimiter: str, settings: ReadOptions) -> tuple[int, ...]:
     """How well a separator explains the first rows. csv.Sniffer counts characters, which prose misleads."""
     rows = _first_rows(text, delimiter)
-    has_header = any(is_header(row, settings) for row in rows if len(row) >= 3)
+    has_header = any(is_header(row, settings) for row in rows)
     questions = sum(map(looks_like_question, rows))
     # Tabs are rare inside cells, and pass for spaces around them when the text is split at commas.
     return has_header, questions, bool(questions) and delimiter == "\t", sum(len(row) >= 3 for row in rows)

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mmlu_fast.data.answers import WrittenAnswer
+from mmlu_fast.data.answers import WrittenAnswer, looks_like_question
+from mmlu_fast.data.choices import MOST_CHOICES
 from mmlu_fast.data.columns import column_key, find_columns, is_header
 from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.records import Record, is_blank, quoted
@@ -20,12 +21,6 @@ _COMMA_ADVICE = "A cell that holds the separator needs quotation marks"
 class Line:
     place: str
     cells: Sequence[Any]
-
-
-def looks_like_question(cells: Sequence[Any]) -> bool:
-    """Whether the row reads as a question, its choices and an answer."""
-    texts = [str(cell).strip() for cell in cells if not is_blank(cell)]
-    return len(texts) >= 4 and WrittenAnswer(texts[-1], tuple(texts[1:-1]), "").may_be_answer()
 
 
 def grid_records(all_lines: Sequence[Line], settings: ReadOptions) -> Iterator[Record]:
@@ -113,6 +108,8 @@ def _by_position(lines: Sequence[Line], header: bool | None, settings: ReadOptio
                 f"{len(cells)} cell(s), beginning {quoted(str(cells[0]))}"
                 + (f". Does the file need its {named('delimiter')}?" if usual == 1 else "")
             )
+        elif len(cells) > MOST_CHOICES + 2 and line is lines[0]:
+            problem = f"{len(cells)} cells are too many for a question, its choices and an answer{hint}"
         elif len(cells) != usual and not ragged:
             problem = (
                 f"{len(cells)} cells where other rows have {usual}. {_COMMA_ADVICE}; "

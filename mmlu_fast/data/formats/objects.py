@@ -13,6 +13,8 @@ from mmlu_fast.errors import DataError
 
 Placed = Iterable[tuple[str, Any]]
 
+_OF_EVERY_QUESTION = ("subject", "task_prefix")  # beside a list of questions. The second is BIG-bench's instruction
+
 
 def numbered(items: Iterable[Any], name: str) -> Placed:
     return ((f"{name}, item {count}", item) for count, item in enumerate(items, 1))
@@ -46,8 +48,8 @@ def unwrap(value: Mapping[Any, Any], name: str, place: str) -> Placed:
     if len(lists) > 1 and not _is_one_question(value):
         raise DataError(f"{name} has several lists ({', '.join(map(str, lists))}); keep one in each file")
     if lists and not is_header(list(value), ReadOptions({})) and not _is_one_question(value):
-        subject = {"subject": value["subject"]} if "subject" in value else {}
-        return numbered(({**subject, **item} if isinstance(item, Mapping) else item for item in value[lists[0]]), name)
+        shared = {key: value[key] for key in _OF_EVERY_QUESTION if key in value}
+        return numbered(({**shared, **item} if isinstance(item, Mapping) else item for item in value[lists[0]]), name)
     if parts and all(isinstance(part, Mapping) for part in parts):
         return [(f"{name}, item {quoted(str(key))}", part) for key, part in value.items()]
     return [(place, value)]

@@ -9,8 +9,9 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
 from mmlu_fast.data import limits
+from mmlu_fast.data.answers import looks_like_question
 from mmlu_fast.data.columns import is_header
-from mmlu_fast.data.formats.grid import TITLE_ROWS, Line, looks_like_question
+from mmlu_fast.data.formats.grid import TITLE_ROWS, Line
 from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.records import Unreadable, is_blank
 from mmlu_fast.errors import DataError, MMLUFastError, UsageError, import_extra, warn

@@ -62,7 +62,7 @@ def _hub_source(data: Any, path: Path, settings: ReadOptions, argument: str) -> 
     if revision and match["revision"]:
         raise UsageError(f"{data} already has a revision; drop {named('data_revision')}")
     repo = member.repo if member else match["repo"]
-    commit, files = hub_files(repo, revision or match["revision"], member.pinned if member else None, argument)
+    commit, files, are_all = hub_files(repo, revision or match["revision"], member.pinned if member else None, argument)
     place = repo
     if match["folder"]:
         prefix = match["folder"].strip("/") + "/"
@@ -72,9 +72,11 @@ def _hub_source(data: Any, path: Path, settings: ReadOptions, argument: str) -> 
         settings = settings.fixing(**{**dict.fromkeys(LAYOUT_OPTIONS), "answer_base": 0})
     parts, language = tree_parts(files, place, settings)
     name = member.name if member else place
-    source = Source(f"{name} ({language})" if language else name, f"{place}@{commit}", parts, settings)
+    source = Source(
+        f"{name} ({language})" if language else name, f"{place}@{commit}", parts, settings, may_lack_files=not are_all
+    )
     if not member:
         return source
-    if member.shots_split in parts:
+    if member.shots_split and member.shots_split in parts:
         parts["dev"] = parts.pop(member.shots_split)
     return replace(source, member=member)

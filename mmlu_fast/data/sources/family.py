@@ -10,7 +10,7 @@ class Member:
     repo: str
     name: str
     pinned: str  # the commit read by default, so that a score does not move when the repository does
-    shots_split: str = "dev"
+    shots_split: str | None = "dev"
     has_mmlu_subjects: bool = True
     quirks: Quirks = field(default_factory=Quirks)
 
@@ -29,9 +29,11 @@ FAMILY = (
         has_mmlu_subjects=False,
         quirks=Quirks(padding="N/A", strips_choices=True),  # a stray space nearly always marks the right one
     ),
-    Member("edinburgh-dawg/mmlu-redux-2.0", "MMLU-Redux 2.0", "372ea425445d51e1ba1188c56e5e893f8138621f"),
+    Member(
+        "edinburgh-dawg/mmlu-redux-2.0", "MMLU-Redux 2.0", "372ea425445d51e1ba1188c56e5e893f8138621f", shots_split=None
+    ),
     Member("CohereLabs/Global-MMLU", "Global-MMLU", "0e619dbeb34206cd48705a1a0ea7fb21cae09993", quirks=_LOST_NONE),
-    Member("openai/MMMLU", "MMMLU", "325a01dc3e173cac1578df94120499aaca2e2504", quirks=_LOST_NONE),
+    Member("openai/MMMLU", "MMMLU", "325a01dc3e173cac1578df94120499aaca2e2504", shots_split=None, quirks=_LOST_NONE),
 )
 
 

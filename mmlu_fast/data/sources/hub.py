@@ -19,6 +19,13 @@ TIMEOUT_SECONDS = 10.0
 class _Listing(NamedTuple):
     commit: str
     sizes: dict[str, int]  # by path
+    is_complete: bool = True  # False for the files that happen to be in the cache
+
+
+class HubFiles(NamedTuple):
+    commit: str
+    files: dict[str, File]  # by path
+    are_all: bool  # False where the hub cannot be reached, and the cache has files but no listing
 
 
 class _UnreachableError(DataError):
@@ -30,7 +37,7 @@ class _NoBar(tqdm):
         super().__init__(*args, **options | {"disable": True})
 
 
-def hub_files(repo: str, revision: str | None, pinned: str | None, argument: str) -> tuple[str, dict[str, File]]:
+def hub_files(repo: str, revision: str | None, pinned: str | None, argument: str) -> HubFiles:
     """The commit that `revision`, or else `pinned`, or else the main branch resolves to, and its files."""
     wanted = revision or pinned or "main"
     advice = (
@@ -65,7 +72,8 @@ def hub_files(repo: str, revision: str | None, pinned: str | None, argument: str
         return read_file(Path(path))
 
     sizes = sorted(listing.sizes.items())
-    return commit, {name: File(f"{repo}/{name}", partial(read, name, size)) for name, size in sizes}
+    files = {name: File(f"{repo}/{name}", partial(read, name, size)) for name, size in sizes}
+    return HubFiles(commit, files, are_all=listing.is_complete)
 
 
 def _ask_hub(repo: str, revision: str, *, advice: str, or_main: bool) -> _Listing:
@@ -116,9 +124,7 @@ def _cached_files(repo: str, revision: str) -> _Listing | None:
     commit = (root / "refs" / revision).read_text().strip() if (root / "refs" / revision).is_file() else revision
     folder = root / "snapshots" / commit
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
-    if sizes:
-        warn(f"the cache has no listing of {repo}, so its download cannot be shown to be whole. Check the count")
-    return _Listing(commit, sizes) if sizes else None
+    return _Listing(commit, sizes, is_complete=False) if sizes else None
 
 
 def _first_line(error: Exception) -> str:

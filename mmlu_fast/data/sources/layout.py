@@ -6,25 +6,39 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePath, PurePosixPath
+from typing import NamedTuple
 
 from mmlu_fast.data.formats import SUFFIXES
 from mmlu_fast.data.options import ReadOptions, named
 from mmlu_fast.data.sources.source import File, Part
-from mmlu_fast.data.splits import split_name
+from mmlu_fast.data.sources.tags import choose_language, without_languages, without_version
+from mmlu_fast.data.splits import SPLIT_WORDS, split_name
 from mmlu_fast.data.subjects import mmlu_subjects, subject_key
-from mmlu_fast.errors import DataError, UsageError, warn
+from mmlu_fast.errors import DataError, warn
 
 Splits = dict[str, Callable[[], Sequence[Part]]]
 
-_SPLIT = "auxiliary_train|test|dev|val|valid|validation|train"
-_SPLIT_ALONE = re.compile(rf"({_SPLIT})(?:-[0-9]+(?:-of-[0-9]+.*)?)?", re.I)
+_SPLIT_ALONE = re.compile(rf"({SPLIT_WORDS})(?:-[0-9]+(?:-of-[0-9]+.*)?)?", re.I)
 _SUBJECT_AND_SPLIT = re.compile(r"(.+)_(test|dev|val|validation)", re.I)
-_WITH_A_SPLIT = re.compile(rf"(?P<before>.+?)[-_. ](?P<last>{_SPLIT})|(?P<first>{_SPLIT})[-_. ](?P<after>.+)", re.I)
+_WITH_A_SPLIT = re.compile(
+    rf"(?P<before>.+?)[-_. ](?P<last>{SPLIT_WORDS})|(?P<first>{SPLIT_WORDS})[-_. ](?P<after>.+)", re.I
+)
 _GENERAL_NAMES = {"shots", "examples", "fewshot", "few_shot", "questions", "data"}
 _SHARD = re.compile(r"(?:data|part|shard|chunk)?[-_]?[0-9]+(?:-of-[0-9]+.*)?", re.I)
+_SHARD_NUMBER = re.compile(r"(?P<series>.*?)(?<![0-9])(?P<number>[0-9]+)-of-(?P<count>[0-9]+)")
+_COPY = re.compile(
+    r"(.+?)(?: \([0-9]+\)|(?: -)? copy(?: [0-9]+| \([0-9]+\))?)", re.I
+)  # as browsers and desktops name one
 _UNREADABLE = (".xls", ".ods", ".numbers", ".docx")  # which may well hold questions
 _LANGUAGE = re.compile(r"(?:mmlu_)?((?:[a-z]{2}|fil)(?:[-_][a-z]{2})?)", re.I)
 _NOT_DATA = re.compile(r"(^|/)(\.[^./]|~\$|__MACOSX/)|(^|/)(dataset_infos?|dataset_dict|state)\.json$")
+
+
+class _Name(NamedTuple):
+    path: PurePosixPath  # without ".gz"
+    file: File
+    stem: str  # the part of the file's name that may give a split and a subject
+    version: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,7 @@ class _Entry:
     subject: str | None
     language: str | None
     own_name: str | None  # of its file, where that says nothing else
+    version: str | None
 
     @property
     def is_table(self) -> bool:
@@ -43,19 +58,27 @@ class _Entry:
 
 def file_parts(name: str, read: Callable[[], bytes], settings: ReadOptions) -> Splits:
     """A file given by itself. Only the authors' SUBJECT_SPLIT naming says anything about it."""
-    match = _SUBJECT_AND_SPLIT.fullmatch(stem := PurePath(name.removesuffix(".gz")).stem)
-    part = Part(name, read, match[1] if match else stem if _is_asked(stem, settings) else None)
+    stem = PurePath(name.removesuffix(".gz")).stem
+    match = _SUBJECT_AND_SPLIT.fullmatch(stem)
+    subject = match[1] if match else stem if _is_asked(stem, settings) else None
+    if subject and match and not settings.peek("data_as_is"):
+        subject, _ = without_version(subject)
+        subject = None if without_languages([subject], settings) else subject
+    part = Part(name, read, subject or None)
     return {split_name(match[2]) if match else "test": lambda: [part]}
 
 
 def tree_parts(files: Mapping[str, File], place: str, settings: ReadOptions) -> tuple[Splits, str | None]:
     """The splits of a folder, an archive or a repository, and the language chosen."""
-    entries = [_entry(name, file) for name, file in files.items() if not _NOT_DATA.search(name)]
-    entries = _with_named_splits(entries)
+    as_is = settings.peek("data_as_is")
+    paths = {name: PurePosixPath(name.removesuffix(".gz")) for name in files if not _NOT_DATA.search(name)}
+    names = [_Name(path, files[name], path.stem) for name, path in paths.items()]
+    names, language_by_name = (names, None) if as_is else _without_tags(names, place, settings)
+    entries = _with_named_splits(list(map(_entry, names)))
     tables = [entry for entry in entries if entry.is_table]
     if not tables:
         raise DataError(f"{place} holds no files of questions ({', '.join(SUFFIXES)})")
-    language = _choose_language(sorted({entry.language for entry in tables if entry.language}), place, settings)
+    language = choose_language(sorted({entry.language for entry in tables if entry.language}), place, settings)
     tables = [entry for entry in tables if not language or entry.language == language]
     # cais/mmlu has every question twice: under its subject and under all/.
     if whole := [entry for entry in tables if entry.path.parent.name == "all" and entry.split and not entry.subject]:
@@ -72,13 +95,33 @@ def tree_parts(files: Mapping[str, File], place: str, settings: ReadOptions) -> 
         if (not language or entry.language in (None, language)) and _is_stray(entry, has_test)
     ]
     by_file = any(len({entry.own_name for entry in group} - {None}) > 1 for group in by_split.values())
-    names = {entry.own_name for entry in tables if entry.own_name}
-    subjects = {x for x in names if (by_file and subject_key(x) not in _GENERAL_NAMES) or _is_asked(x, settings)}
+    own_names = {entry.own_name for entry in tables if entry.own_name}
+    subjects = {x for x in own_names if (by_file and subject_key(x) not in _GENERAL_NAMES) or _is_asked(x, settings)}
     splits: Splits = {}
     for split, group in by_split.items():
         group = [replace(x, subject=x.subject or (x.own_name if x.own_name in subjects else None)) for x in group]
-        splits[split] = partial(_parts, group, strays, split)
-    return splits, language
+        splits[split] = partial(_parts, group, strays, split, as_is=bool(as_is))
+    return splits, language or language_by_name
+
+
+def _without_tags(names: list[_Name], place: str, settings: ReadOptions) -> tuple[list[_Name], str | None]:
+    """The files of one language, with no version or language in their stems, and that language if it was chosen."""
+    untagged = []
+    for name in names:
+        stem, version = without_version(name.path.stem)
+        untagged.append(name._replace(stem=stem, version=version))
+    stems = {name.stem for name in untagged if name.path.suffix.lower() in SUFFIXES and not _is_nameless(name.stem)}
+    if any(stem.startswith("mmlu_") and _LANGUAGE.fullmatch(stem) for stem in stems):
+        return untagged, None  # MMMLU's naming, which `_entry` reads
+    parsed = without_languages(stems, settings)
+    languages = sorted({language for _, language in parsed.values()})
+    language = choose_language(languages, place, settings, f". If these are subjects, list them in {named('subjects')}")
+    kept = []
+    for name in untagged:
+        stem, its_language = parsed.get(name.stem, (name.stem, None))
+        if language is None or its_language in (None, language):
+            kept.append(name._replace(stem=stem))
+    return kept, language
 
 
 def _with_folders_as_subjects(tables: list[_Entry], wanted: Sequence[str]) -> list[_Entry]:
@@ -121,51 +164,45 @@ def _with_named_splits(entries: list[_Entry]) -> list[_Entry]:
     ]
 
 
-def _entry(name: str, file: File) -> _Entry:
-    path = PurePosixPath(name.removesuffix(".gz"))
-    folders = list(reversed(path.parent.parts))
-    if match := _SUBJECT_AND_SPLIT.fullmatch(path.stem):
+def _is_nameless(stem: str) -> bool:
+    return not stem or any(form.fullmatch(stem) for form in (_SPLIT_ALONE, _SHARD))
+
+
+def _entry(name: _Name) -> _Entry:
+    stem, folders = name.stem, list(reversed(name.path.parent.parts))
+    if match := _SUBJECT_AND_SPLIT.fullmatch(stem):
         subject, word, own = match[1], match[2], None
     else:
-        is_nameless = any(form.fullmatch(path.stem) for form in (_SPLIT_ALONE, _SHARD))
-        own = None if is_nameless else re.sub(r"^[a-z]*mmlu[-_](?=.)", "", path.stem, flags=re.I)
+        own = None if _is_nameless(stem) else re.sub(r"^[a-z]*mmlu[-_](?=.)", "", stem, flags=re.I)
         subject = next((part for part in (own, *folders) if part in mmlu_subjects()), None)
-        word = next((found[1] for part in (path.stem, *folders) if (found := _SPLIT_ALONE.fullmatch(part))), None)
-    tagged = [*folders, path.stem] if path.stem.startswith("mmlu_") else folders
+        word = next((found[1] for part in (stem, *folders) if (found := _SPLIT_ALONE.fullmatch(part))), None)
+    tagged = [*folders, stem] if stem.startswith("mmlu_") else folders
     language = next((found[1] for part in tagged if (found := _LANGUAGE.fullmatch(part))), None)
     own = None if own == language else own
     if subject and language and subject.lower() == language.lower():  # cs/cs_test.csv
         language = None
-    return _Entry(path, file, split_name(word) if word else None, subject, language, own)
+    return _Entry(
+        path=name.path,
+        file=name.file,
+        split=split_name(word) if word else None,
+        subject=subject,
+        language=language,
+        own_name=own,
+        version=name.version,
+    )
 
 
-def _choose_language(languages: Sequence[str], place: str, settings: ReadOptions) -> str | None:
-    if not languages:
-        return None
-    wanted = settings.use("language")
-    if wanted is None:
-        if len(languages) == 1:
-            return None
-        raise UsageError(f"{place} needs a {named('language')}, one of: {', '.join(languages)}")
-    tags = {language: language.lower().replace("_", "-") for language in languages}
-    tag = wanted.strip().lower().replace("_", "-")
-    matches = [language for language in languages if tags[language] == tag] or [
-        # "de" stands for "DE-DE" and the reverse, but "pt-PT" never for "PT-BR".
-        language
-        for language in languages
-        if tags[language].startswith(f"{tag}-") or tag.startswith(f"{tags[language]}-")
-    ]
-    if len(matches) != 1:
-        raise UsageError(f"{named('language')}: {place} has no {wanted!r}; choose among: {', '.join(languages)}")
-    return matches[0]
-
-
-def _parts(entries: Sequence[_Entry], strays: Sequence[_Entry], split: str) -> list[Part]:
+def _parts(entries: Sequence[_Entry], strays: Sequence[_Entry], split: str, *, as_is: bool) -> list[Part]:
+    if not as_is:
+        _refuse_missing_shards(entries)
+        _refuse_copies(entries)
     first: dict[str | None, _Entry] = {}
     for entry in entries:
         other = first.setdefault(entry.subject, entry)
         same_stem = other.path.stem == entry.path.stem
-        if other is not entry and (other.path.parent != entry.path.parent or same_stem):
+        if other is not entry and (
+            other.path.parent != entry.path.parent or same_stem or other.version != entry.version
+        ):
             raise DataError(
                 f"{other.file.name} and {entry.file.name} may be two versions of the same {split} questions; "
                 f"give {named('data')} the one file or folder that you mean"
@@ -177,3 +214,28 @@ def _parts(entries: Sequence[_Entry], strays: Sequence[_Entry], split: str) -> l
         more = f" and {len(skipped) - 5} more" if len(skipped) > 5 else ""
         warn(f"not read as part of the {split} split, for its name or type: {', '.join(skipped[:5])}{more}")
     return [Part(entry.file.name, entry.file.read, entry.subject) for entry in entries]
+
+
+def _refuse_missing_shards(entries: Sequence[_Entry]) -> None:
+    """A name such as `test-00000-of-00002` says how many files there are."""
+    series: dict[tuple[PurePosixPath, str, int], list[_Entry]] = {}
+    for entry in entries:
+        if shard := _SHARD_NUMBER.match(entry.path.stem):
+            series.setdefault((entry.path.parent, shard["series"], int(shard["count"])), []).append(entry)
+    for (_, _, count), shards in series.items():
+        if len(shards) < count:
+            raise DataError(
+                f"{shards[0].file.name} is one of {count:,} shards, and only {len(shards):,} can be found. "
+                f"Fetch the rest, or pass {named('data_as_is', True)} to score what is there"
+            )
+
+
+def _refuse_copies(entries: Sequence[_Entry]) -> None:
+    """`law (1).csv` beside `law.csv` would count each question twice."""
+    by_path = {entry.path: entry for entry in entries}
+    for entry in entries:
+        if (copy := _COPY.fullmatch(entry.path.stem)) and (original := by_path.get(entry.path.with_stem(copy[1]))):
+            raise DataError(
+                f"{entry.file.name} looks like a copy of {original.file.name}. Remove or rename one, "
+                f"or pass {named('data_as_is', True)} to score both"
+            )

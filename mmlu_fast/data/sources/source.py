@@ -40,6 +40,7 @@ class Source:
     settings: ReadOptions
     member: Member | None = None
     is_single: bool = False  # one table, with no splits to choose among
+    may_lack_files: bool = False  # it is read from a cache that does not say which files the hub has
 
     def read(self, split: str) -> Table:
         """A single table is asked for its rows of that split, if it has a column for that."""
