@@ -37,6 +37,7 @@ _ANY_CARD = {
     "rms_norm": Tile(columns=2048),
     "rotary": Tile(columns=2048),
     "gated_activation": Tile(columns=2048),
+    "dequantise": Tile(rows=32, columns=128, warps=8),
 }
 # Attention's go by the largest head size that each serves, and its block_k is the most values that a program sums.
 # The delta rule's rows are a chunk's tokens, and its columns a program's values.

@@ -44,6 +44,7 @@ _CANDIDATES = {
     ],
     "backward, two heads": [Tile(128, 128, 8, 4, 32), Tile(128, 64, 8, 3, 64), Tile(64, 128, 4, 3, 64)],
     "choice_softmax": [Tile(block_k=128), Tile(block_k=512, stages=2)],
+    "dequantise": [Tile(64, 64, 8), Tile(64, 128, 8), Tile(16, 256, 8), Tile(32, 128, 4)],
     "rms_norm": [Tile(columns=4096), Tile(columns=8192, warps=8)],
     "rotary": [Tile(columns=1024, warps=2), Tile(columns=4096, warps=8)],
     "gated_activation": [Tile(columns=1024), Tile(columns=4096, warps=8)],

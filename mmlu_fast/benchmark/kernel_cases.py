@@ -13,6 +13,8 @@ from mmlu_fast.engine.packing.packs import Pack, Tree
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.runtime.sizes import require_free
 from mmlu_fast.kernels.choice_softmax import choice_softmax
+from mmlu_fast.kernels.dequantise import dequantise_into
+from mmlu_fast.kernels.dequantise.integers import Gptq
 from mmlu_fast.kernels.divergence import kl_divergence
 from mmlu_fast.kernels.gated_activation import gated_activation_
 from mmlu_fast.kernels.gated_delta_rule import StateSlots, gated_delta_rule, state_size
@@ -70,6 +72,7 @@ def kernel_cases(shape: Shape, device: torch.device, dtype: torch.dtype) -> Iter
     yield _delta_rule_case(tokens, shape.heads, own_size, noise)
     if device.type == "cuda":  # on a CPU each expert is a plain matmul
         yield _experts_case(tokens, shape.width // 2, noise)
+        yield _dequantise_case(noise(shape.inner, shape.width))
     weight = noise(vocabulary, shape.width) * shape.width**-0.5
     states, ids = noise(tokens, shape.width), torch.tensor([330, 389, 340, 422], device=device)
     many, few = states[: max(tokens // 8, 128)], states[:16]
@@ -108,6 +111,14 @@ def _delta_rule_case(tokens: int, heads: int, head_size: int, noise: Callable[..
     given = inputs, noise(inputs.shape[1], taps), -gates, gates, slots, states
     work = partial(gated_delta_rule, *given, key_heads=heads, key_size=head_size)
     return KernelCase("delta rule", work, moved=inputs.nbytes * 4 // 3)
+
+
+def _dequantise_case(weight: Tensor) -> KernelCase:
+    layout, (rows, columns) = Gptq(bits=4, group_size=128), weight.shape
+    made = layout.random_parts([torch.int32, torch.float16, torch.int32], matrices=1, rows=rows, columns=columns)
+    parts = [part.to(weight.device) for part in made]
+    moved = weight.nbytes + sum(part.nbytes for part in parts)
+    return KernelCase("dequantise", partial(dequantise_into, weight, layout, parts), moved=moved)
 
 
 def _experts_case(tokens: int, hidden_size: int, noise: Callable[..., Tensor]) -> KernelCase:

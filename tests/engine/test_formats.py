@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 from mmlu_fast import evaluate, load_result
 from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
 from mmlu_fast.engine.memory.reader import Reader
-from mmlu_fast.engine.storage.quantised import DEQUANTISE_BYTES, fields
+from mmlu_fast.engine.storage.quantised import DEQUANTISE_BYTES
 from mmlu_fast.errors import BudgetError, ModelError
 from mmlu_fast.evaluation.score import score_pairs
+from mmlu_fast.kernels.dequantise.bits import fields
 from tests.engine.families import EXPERTS, LOCAL_EXPERTS
 from tests.engine.test_checkpoints import edit_tensors
 from tests.engine.test_streaming import CPU, reads  # noqa: F401

@@ -16,6 +16,7 @@ from mmlu_fast.engine.memory.reader import Reader
 from mmlu_fast.engine.storage.ggml import ggml_weight
 from mmlu_fast.engine.storage.stored import LocalFile, Stamp
 from mmlu_fast.errors import ModelError
+from mmlu_fast.kernels.dequantise.ggml import BLOCK_TYPES
 from tests.engine.families import EXPERTS, LOCAL_EXPERTS, rope
 from tests.engine.test_streaming import CPU
 from tests.tiny import assert_scores, make_model, own_logprobs
@@ -107,11 +108,13 @@ def test_a_quantised_file_split_in_several(kind, tokenizer, tmp_path, request):
         evaluate(first, **CPU)
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "Q2_K", "IQ4_XS"])
+@pytest.mark.parametrize("name", [*BLOCK_TYPES, "IQ3_S"])
 def test_block_types_are_dequantised_as_the_package_does(name, tmp_path, gpu):
     kind, path = gguf.GGMLQuantizationType[name], tmp_path / "blocks"
     values, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(0).integers(256, size=(9, 512 // values * size), dtype=np.uint8)
+    if name == "MXFP4":  # llama.cpp takes a scale of 255 for a number, where the format's standard has NaN
+        blocks[:, ::size] %= 250
     path.write_bytes(blocks.tobytes())
     with np.errstate(invalid="ignore"):
         expected = torch.from_numpy(gguf.dequantize(blocks, kind))

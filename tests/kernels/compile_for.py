@@ -1,5 +1,6 @@
 """Compile every kernel for a GPU that need not be present, as its launcher would: compile_for.py 90 bfloat16
 
+With the names of quantised formats after that, it compiles the kernels that dequantise those instead.
 Prints one JSON line for each distinct binary, with what its code shows.
 """
 
@@ -17,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from mmlu_fast.kernels import backends, tuning
 from mmlu_fast.kernels.choice_softmax import choice_softmax
+from mmlu_fast.kernels.dequantise import dequantise_into
 from mmlu_fast.kernels.divergence import kl_divergence, scan_divergence, token_entropy
 from mmlu_fast.kernels.gated_activation import gated_activation_
 from mmlu_fast.kernels.gated_delta_rule import StateSlots, gated_delta_rule, state_size
@@ -29,6 +31,7 @@ from mmlu_fast.kernels.rotary import HeadNorm, rotary_
 from mmlu_fast.kernels.token_logprobs import scan_vocabulary
 from mmlu_fast.kernels.tree_attention import tree_attention
 from mmlu_fast.kernels.tree_layout import TreeLayout
+from tests.kernels.quantised_formats import random_parts
 
 REGISTERS_A_CORE = 65536
 
@@ -129,6 +132,13 @@ def every_option(dtype):
         attention(100, size, dtype, window=9, softcap=30.0, sinks=torch.zeros(32))
 
 
+def dequantise(name, dtype, *, rows):
+    """gpt-oss's MXFP4 is written transposed."""
+    layout, parts = random_parts(name, rows=rows, columns=512)
+    out = torch.empty(512, rows, dtype=dtype).T if name == "MXFP4" else torch.empty(rows, 512, dtype=dtype)
+    dequantise_into(out, layout, parts, backend="triton")
+
+
 def innermost_loops(ir):
     """The body of each loop of Triton's GPU IR that holds a matrix product and no other loop."""
     bodies = re.findall(r"(?ms)^(?=( +)[^\n]*scf\.for[^\n]*\n(.*?)^\1\})", ir)
@@ -158,12 +168,13 @@ def describe(binary, constants):
         "spilled": spilled,
         "matrix_instructions": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", binary.asm["ptx"])),
         "wide_loads": bool(re.search(r"ld\.global\.v4|cp\.async\.cg", binary.asm["ptx"])),
+        "wide_stores": "st.global.v4" in binary.asm["ptx"],
         "in_flight": [copies_in_flight(loop) for loop in innermost_loops(binary.asm["ttgir"])],
         "asserts": "__assertfail" in binary.asm["ptx"],
     }
 
 
-def main(capability, dtype):
+def main(capability, dtype, *formats):
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
@@ -185,6 +196,11 @@ def main(capability, dtype):
         return warm_up
 
     triton.JITFunction.__getitem__ = compile_only
+    if formats:
+        for stage in formats:
+            for rows in (128, 4096):
+                dequantise(stage, dtype, rows=rows)
+        return
     stage = "llama"
     for tokens in (3, 200):
         llama(tokens, dtype)
@@ -199,4 +215,4 @@ def main(capability, dtype):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), getattr(torch, sys.argv[2]))
+    main(int(sys.argv[1]), getattr(torch, sys.argv[2]), *sys.argv[3:])

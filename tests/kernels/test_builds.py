@@ -8,6 +8,7 @@ import pytest
 
 from mmlu_fast.kernels.backends import native
 from tests.kernels.cases import needs_triton
+from tests.kernels.quantised_formats import PUBLISHED
 
 HERE = Path(__file__).parent
 INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512_bf16"]
@@ -15,6 +16,7 @@ INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512_bf16"]
 
 def python(*args, **environment):
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    inherited["PYTHONPATH"] = os.pathsep.join(filter(None, [inherited.get("PYTHONPATH"), str(HERE.parents[1])]))
     run = subprocess.run([sys.executable, *args], env=inherited | environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
     return run.stdout
@@ -66,6 +68,21 @@ def test_the_compiled_kernels(capability, dtype, shared_kib):
         if binary["kernel"] == ATTENTION and binary["stage"] == "llama":
             blocks = min(binary["blocks_by_registers"], (shared_kib + 1) // (binary["shared"] // 1024 + 1))
             assert blocks * binary["warps"] >= (16 if (capability, binary["head_size"]) == (90, 64) else 8), binary
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "dtype", "formats"),
+    [(75, "float16", list(PUBLISHED)), (90, "bfloat16", ["FP8", "NVFP4", "GPTQ", "AWQ", "GGUF Q4_K", "GPTQ, 3 bits"])],
+    ids=["with no FP8 type", "H100"],
+)
+def test_the_compiled_dequantise_kernels(capability, dtype, formats):
+    lines = python(HERE / "compile_for.py", str(capability), dtype, *formats).splitlines()
+    binaries = list(map(json.loads, lines))
+    assert [binary["stage"] for binary in binaries] == formats  # one for matrices of any size
+    for binary in binaries:
+        assert binary["wide_stores"] and not binary["spilled"] and binary["shared"] <= 64 * 1024, binary
 
 
 AGREES_WITH_TORCH = """

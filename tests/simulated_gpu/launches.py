@@ -1,5 +1,6 @@
 """Triton's launches on the simulated device: interpreted, or by much quicker CPU code that stands in for a kernel."""
 
+import dataclasses
 from unittest.mock import patch
 
 import torch
@@ -11,6 +12,7 @@ from tests.simulated_gpu.traffic import kernel_traffic
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _WRITES = {
     "_rms_norm_kernel": ["out"],
+    **{f"_dequantise_{name}_kernel": ["out"] for name in ("scaled", "fp4", "gptq", "awq", "compressed", "bnb", "ggml")},
     "_rotary_kernel": ["states"],
     "_gated_activation_kernel": ["gate"],
     "_tree_attention_kernel": ["output"],
@@ -63,6 +65,8 @@ def _stand_in(name, a):
 
     if name in STAND_INS:
         return STAND_INS[name](a)
+    if name.startswith("_dequantise_"):
+        return _dequantise_stand_in(name, a)
     if name == "_rms_norm_kernel":
         given = a["states"], a["weight"], a["eps"], a["OFFSET"], a["residual"]
         return [rms_norm.rms_norm_reference(*given, round_once=a["ROUND_ONCE"])]
@@ -78,6 +82,21 @@ def _stand_in(name, a):
         options = {option: a[option] for option in ("scale", "window", "softcap", "sinks")}
         return [tree_attention.tree_attention(a["query"], a["key"], a["value"], layout, backend="native", **options)]
     return _head_stand_in(name, a)
+
+
+def _dequantise_stand_in(name, a):
+    from mmlu_fast.kernels.dequantise import bnb, dequantise_into, fp4, ggml, integers, scaled
+
+    kinds = scaled.Scaled, fp4.Fp4, integers.Gptq, integers.Awq, integers.CompressedIntegers, bnb.Bnb, ggml.Ggml
+    (kind,) = (kind for kind in kinds if kind.kernel.__name__ == name)
+    layout = kind(**{field.name: a[field.name.upper()] for field in dataclasses.fields(kind)})
+    float8 = {type_name: dtype for dtype, type_name in scaled.FLOAT8_TYPES.items()}
+    parts = [
+        a[part].view(float8.get(a.get(f"{part[:-1].upper()}_TYPE"), a[part].dtype))
+        for part in layout.parts(a["rows"], a["columns"])
+    ]
+    dequantise_into(a["out"], layout, parts, backend="torch")
+    return []
 
 
 def _head_stand_in(name, a):

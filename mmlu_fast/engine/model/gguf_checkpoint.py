@@ -3,18 +3,17 @@
 import re
 from collections import Counter
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
-from torch import Tensor
 
 from mmlu_fast.engine.model.checkpoint import Checkpoint, explained
 from mmlu_fast.engine.model.gguf_config import ARCHITECTURES, gguf_config
 from mmlu_fast.engine.model.gguf_tokenizer import end_of_turn_tokens, gguf_tokenizer
 from mmlu_fast.engine.storage.formats import Format
-from mmlu_fast.engine.storage.ggml import ggml_weight
+from mmlu_fast.engine.storage.ggml import ggml_weight, without_rope_permutation
 from mmlu_fast.engine.storage.quantised import Weight, transformed
 from mmlu_fast.engine.storage.stored import FileTensor, LocalFile, Stamp, damaged, read_whole
 from mmlu_fast.errors import ModelError, UsageError, import_extra
@@ -104,8 +103,7 @@ class GgufCheckpoint(Checkpoint):
             if is_gemma and part.endswith("norm"):  # stored with the 1 added that the model adds
                 weight = transformed(weight, lambda values: values - 1)
             if self._architecture == "llama" and part in ("attn_q", "attn_k"):
-                head_size = self.config.head_dim
-                weight = transformed(weight, partial(_undo_rope_permutation, head_size), rows_together=head_size)
+                weight = without_rope_permutation(weight, self.config.head_dim)
             if part in _EXPERTS:
                 module = _EXPERTS[part].mixtral if is_mixtral else _EXPERTS[part].qwen
                 for expert in range(weight.shape[0]):
@@ -149,11 +147,6 @@ def _split_files(path: Path) -> list[Path]:
     if absent := [part for part in (path, *paths) if not part.is_file()]:
         raise ModelError(f"there is no GGUF file at {absent[0]}")
     return paths
-
-
-def _undo_rope_permutation(head_size: int, rows: Tensor) -> Tensor:
-    """llama.cpp rotates neighbouring pairs, and orders a Llama's queries and keys to suit."""
-    return rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _one_expert(stacked: Any, index: int) -> Weight:

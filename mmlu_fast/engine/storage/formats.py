@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from mmlu_fast.engine.storage import compressed
+from mmlu_fast.engine.storage import compressed, modelopt
 from mmlu_fast.engine.storage.bnb import STATE, bnb_weights
 from mmlu_fast.engine.storage.fp4 import mxfp4_weights
 from mmlu_fast.engine.storage.integers import awq_weights, gptq_weights
@@ -20,6 +20,7 @@ class Format(NamedTuple):
     find: Finder | None  # None where only its maker's library can load it
     quantises_activations: bool = False  # on a server; we never do
     refusal: str | None = None  # why neither we nor transformers may load it
+    expert_bits: float | None = None  # where a mixture's routed experts have another size than the rest
 
 
 _OTHER_LAYOUTS = {"gptq_p", "marlin", "bitblas", "gemv", "gemv_fast", "llm-awq"}
@@ -30,11 +31,15 @@ def quantisation_of(config: Any) -> dict[str, Any]:
     """A model's quantization_config, which a multimodal model may state for its text side alone."""
     text_config = config.get_text_config(decoder=True)
     found = getattr(config, "quantization_config", None) or getattr(text_config, "quantization_config", None) or {}
-    return found if isinstance(found, dict) else found.to_dict()
+    found = found if isinstance(found, dict) else found.to_dict()
+    expert_dtype = getattr(text_config, "expert_dtype", None)  # DeepSeek states it beside the rest, or among it
+    return {"expert_dtype": expert_dtype} | found if found and expert_dtype else found
 
 
 def method_of(config: Mapping[str, Any]) -> str:
     """Its quant_method. bitsandbytes' early configs name none, and nor do MLX's."""
+    if modelopt.is_modelopt(config):
+        return "modelopt"
     is_bitsandbytes = config.get("load_in_4bit") or config.get("load_in_8bit")
     return _plain(config.get("quant_method", "bitsandbytes" if is_bitsandbytes else "one with no quant_method"))
 
@@ -45,7 +50,9 @@ def format_of(config: Mapping[str, Any]) -> Format | None:
         return None
     method = method_of(config)
     if method in ("fp8", "fbgemm_fp8"):
-        return FP8
+        return FP8._replace(name="fp8+fp4", expert_bits=4.25) if config.get("expert_dtype") == "fp4" else FP8
+    if method == "modelopt":
+        return _modelopt_format(config)
     if method == "mxfp4":
         return Format("mxfp4", bits=4.25, find=mxfp4_weights)
     if method in ("gptq", "awq"):
@@ -99,6 +106,23 @@ def _compressed_tensors_format(config: Mapping[str, Any]) -> Format:
         bits=max(bits, default=None),
         find=compressed.compressed_weights if compressed.is_readable(config) else None,
         quantises_activations=quantises_inputs or bool(config.get("kv_cache_scheme")),
+    )
+
+
+def _modelopt_format(config: Mapping[str, Any]) -> Format:
+    names, settings = modelopt.algorithms_of(config), modelopt.settings_of(config)
+    name = f"modelopt {'+'.join(names).lower()}".strip()
+    if not set(names) <= modelopt.ALGORITHMS.keys():
+        return Format(name, bits=None, find=None)
+    algorithms = [modelopt.ALGORITHMS[name] for name in names]
+    quantises_kv_cache = bool(settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme"))
+    stated = {"scale_fmt": "ue8m0", "weight_block_size": [settings.get("group_size") or 128] * 2}
+    return Format(
+        name,
+        bits=max((algorithm.bits for algorithm in algorithms), default=None),
+        expert_bits=min((algorithm.bits for algorithm in algorithms), default=None),
+        find=lambda tensors, _: fp8_weights(tensors, stated),
+        quantises_activations=quantises_kv_cache or any(algorithm.quantises_activations for algorithm in algorithms),
     )
 
 

@@ -1,49 +1,54 @@
-"""Four-bit floats, two to a byte: MXFP4 with a power of two for each 32, and NVFP4 with an FP8 scale for each 16."""
+"""Finding four-bit floats in a checkpoint: gpt-oss's MXFP4, and any weight of FP4 pairs beside its scales."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
-from mmlu_fast.engine.storage.parts import require_shapes, siblings
-from mmlu_fast.engine.storage.quantised import ROWS, Quantised, fields, looked_up
+from mmlu_fast.engine.storage.parts import as_exponents, siblings
+from mmlu_fast.engine.storage.quantised import Quantised
 from mmlu_fast.engine.storage.stored import FileTensor
+from mmlu_fast.errors import ModelError
+from mmlu_fast.kernels.dequantise.fp4 import Fp4
+from mmlu_fast.kernels.dequantise.scaled import FLOAT8_TYPES
 
-
-def fp4_values(pairs: Tensor, scales: Tensor, divisor: Tensor | None = None) -> Tensor:
-    """Dequantise codes of [..., bytes] with scales of [..., groups], to float32 [..., values]."""
-    codes = torch.arange(16, device=pairs.device)
-    exponent, half = (codes >> 1 & 3).float(), (codes & 1) / 2
-    table = torch.where(exponent > 0, (1 + half) * 2 ** (exponent - 1), half) * (1 - 2 * (codes >> 3))
-    values = looked_up(table.float(), fields(pairs, 4)).unflatten(-1, (scales.shape[-1], -1))
-    factors = scales.float() if divisor is None else scales.float() / divisor.float()
-    return values.mul_(factors[..., None]).flatten(-2)
-
-
-def as_exponents(scales: FileTensor) -> FileTensor:
-    """A scale that is stored as a plain byte is a power of two."""
-    return replace(scales, dtype=torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
+_MX_GROUP, _NV_GROUP = 32, 16
 
 
 def mxfp4_weights(tensors: Mapping[str, FileTensor], _: Mapping[str, Any]) -> list[Quantised]:
     """gpt-oss's experts: stored as [experts, outputs, groups, 16], and used as [experts, inputs, outputs]."""
-    weights = []
+    weights, layout = [], Fp4(group_size=_MX_GROUP, scale_type="e8m0")
     for stem, (blocks, scales) in siblings(tensors, "_blocks", "_scales"):
-        require_shapes({blocks: (*scales.shape, 16)})
         experts, outputs, groups = scales.shape
-        weights.append(
-            Quantised(
-                name=stem,
-                shape=(experts, 32 * groups, outputs),
-                parts=(blocks, as_exponents(scales)),
-                cuts=(ROWS, ROWS),
-                dequantise=_dequantise_experts,
-            )
-        )
+        codes = replace(blocks, shape=(*blocks.shape[:-2], math.prod(blocks.shape[-2:])))
+        shape = (experts, _MX_GROUP * groups, outputs)
+        weights.append(Quantised.of(stem, shape, layout, [codes, as_exponents(scales)], transposed=True))
     return weights
 
 
-def _dequantise_experts(blocks: Tensor, scales: Tensor) -> Tensor:
-    return fp4_values(blocks.flatten(-2), scales).mT
+def fp4_weight(
+    name: str,
+    pairs: FileTensor,
+    scales: FileTensor,
+    *global_scale: FileTensor,
+    that: Literal["multiplies", "divides"] = "multiplies",
+) -> Quantised:
+    """MXFP4, or with a `global_scale` NVFP4. The pairs run along the last dimension.
+
+    In a stack that is used as [experts, inputs, outputs], as Llama 4's and gpt-oss's are, they run along the inputs.
+    """
+    if len(pairs.shape) < 2:
+        raise ModelError(f"{pairs.name} in {pairs.file.name} has shape {list(pairs.shape)}, which is not a matrix")
+    scales, (*stack, rows, columns) = as_exponents(scales), pairs.shape
+    by_columns = bool(stack) and scales.shape[-1:] == (columns,)
+    shape = (*stack, 2 * rows, columns) if by_columns else (*stack, rows, 2 * columns)
+    layout = Fp4(
+        group_size=_NV_GROUP if global_scale or scales.dtype == torch.float8_e4m3fn else _MX_GROUP,
+        scale_type=FLOAT8_TYPES.get(scales.dtype, "plain"),
+        global_scale=that if global_scale else None,
+        by_columns=by_columns,
+    )
+    parts = [replace(pairs, dtype=torch.uint8), scales, *global_scale]
+    return Quantised.of(name, shape, layout, parts, transposed=by_columns)

@@ -1,6 +1,9 @@
-"""Finding the tensors that make one quantised weight, and naming any that is missing or misshapen."""
+"""Finding the tensors that make one quantised weight, and naming any that is missing."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
 
 from mmlu_fast.engine.storage.stored import FileTensor
 from mmlu_fast.errors import ModelError
@@ -21,10 +24,16 @@ def beside(tensors: Mapping[str, FileTensor], found: str, stem: str, suffixes: S
     return [tensors[stem + suffix] for suffix in suffixes]
 
 
-def require_shapes(expected: Mapping[FileTensor, Sequence[int]]) -> None:
-    for tensor, shape in expected.items():
-        if tensor.shape != tuple(shape):
-            raise ModelError(
-                f"{tensor.name} in {tensor.file.name} has shape {list(tensor.shape)}, but the tensors beside it "
-                f"call for {list(shape)}"
-            )
+def those_present(tensors: Mapping[str, FileTensor], *names: str) -> list[FileTensor]:
+    return [tensors[name] for name in names if name in tensors]
+
+
+def as_exponents(scales: FileTensor) -> FileTensor:
+    """A scale that is stored as a plain byte is a power of two."""
+    return replace(scales, dtype=torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
+
+
+def require_words(*tensors: FileTensor) -> None:
+    for tensor in tensors:
+        if tensor.dtype != torch.int32:
+            raise ModelError(f"{tensor.name} in {tensor.file.name} holds {tensor.dtype}, but its format has int32")

@@ -3,42 +3,51 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from mmlu_fast.engine.runtime.sizes import large_empty
-from mmlu_fast.engine.storage.stored import Stored
+from mmlu_fast.engine.storage.stored import FileTensor, Stored
+from mmlu_fast.errors import ModelError
+from mmlu_fast.kernels.dequantise import dequantise_into
+from mmlu_fast.kernels.dequantise.layout import ROWS, Cut, Layout
 
-DEQUANTISE_BYTES = 24  # held at most, for each value that is being dequantised
-
-
-class Cut(NamedTuple):
-    """Which entries of a part belong to which rows of the weight."""
-
-    dim: int = 0
-    per_row: Fraction = Fraction(1)
-
-    def of(self, start: int, stop: int) -> slice:
-        return slice(int(start * self.per_row), math.ceil(stop * self.per_row))
-
-
-ROWS, COLUMNS = Cut(), Cut(1)
+DEQUANTISE_BYTES = 24  # held at most, for each value that plain PyTorch is dequantising
 
 
 @dataclass(frozen=True)
 class Quantised:
-    """A quantised weight: the stored tensors that make it, how each is cut by rows, and how to dequantise them."""
+    """A quantised weight: the stored tensors that make it, how each is cut by rows, and how to dequantise them.
+
+    The rows of a stack of matrices, such as a mixture's experts, are the matrices.
+    """
 
     name: str
     shape: tuple[int, ...]  # once dequantised
     parts: tuple[Stored, ...]
     cuts: tuple[Cut | None, ...]  # by part; None for one that every row needs whole
-    # Given the parts, cut to the same rows, it returns those rows in float32 and leaves the parts as they are.
-    dequantise: Callable[..., Tensor]
+    # Its layout, which has a kernel. Or else a function from the parts, cut to the same rows, to those rows in float32.
+    dequantise: Layout | Callable[..., Tensor]
     rows_together: int = 1  # rows that cannot be dequantised apart, beyond what the cuts imply
+    transposed: bool = False  # each matrix is the transpose of the layout's
+    flat_rows: bool = False  # the layout's matrix has all but the first dimension as its columns
+
+    @classmethod
+    def of(
+        cls, name: str, shape: Sequence[int], layout: Layout, parts: Sequence[Stored], *, transposed: bool = False
+    ) -> Self:
+        """A matrix or a stack of them. Raises a ModelError that names any part whose shape is not the layout's."""
+        if len(shape) not in (2, 3):
+            raise ModelError(f"{name} is quantised and has shape {list(shape)}, which is neither a matrix nor a stack")
+        stack, (rows, columns) = tuple(shape[:-2]), shape[-2:][::-1] if transposed else shape[-2:]
+        shaped, cuts = [], []
+        for part, expected in zip(parts, layout.parts(rows, columns).values(), strict=True):
+            is_shared = bool(stack) and math.prod(part.shape) == 1 and stack != (1,)
+            shaped.append(_with_shape(part, expected.shape if is_shared else stack + expected.shape))
+            cuts.append(None if is_shared else ROWS if stack else expected.cut)
+        return cls(name, tuple(shape), tuple(shaped), tuple(cuts), dequantise=layout, transposed=transposed)
 
     @property
     def nbytes(self) -> int:
@@ -57,17 +66,21 @@ class Quantised:
         return replace(self, shape=(stop - start, *self.shape[1:]), parts=parts)
 
     def dequantised(self, parts: Sequence[Tensor], rows: int, dtype: torch.dtype, most_values: int) -> Tensor:
-        """The weight in `dtype`, from its parts on the device. About `most_values` are dequantised at a time."""
-        weight = large_empty((rows, *self.shape[1:]), dtype, parts[0].device)
+        """So many rows of the weight in `dtype`, from their parts on the device."""
+        return self.dequantise_into(large_empty((rows, *self.shape[1:]), dtype, parts[0].device), parts, most_values)
+
+    def dequantise_into(self, out: Tensor, parts: Sequence[Tensor], most_values: int) -> Tensor:
+        """Overwrite `out`, which may be any view. Plain PyTorch dequantises about `most_values` at a time."""
+        if isinstance(self.dequantise, Layout):
+            matrices = out.view(len(out), -1) if self.flat_rows else out.mT if self.transposed else out
+            dequantise_into(matrices, self.dequantise, parts, most_values=most_values)
+            return out
         step = max(1, most_values // (math.prod(self.shape[1:]) * self.step)) * self.step
-        for start in range(0, rows, step):
-            stop = min(start + step, rows)
-            cut_parts = (
-                part[(slice(None),) * cut.dim + (cut.of(start, stop),)] if cut else part
-                for part, cut in zip(parts, self.cuts, strict=True)
-            )
-            weight[start:stop] = self.dequantise(*cut_parts).reshape(stop - start, *self.shape[1:])
-        return weight
+        for start in range(0, len(out), step):
+            stop = min(start + step, len(out))
+            pieces = (cut.take(part, start, stop) if cut else part for part, cut in zip(parts, self.cuts, strict=True))
+            out[start:stop] = self.dequantise(*pieces).reshape(stop - start, *self.shape[1:])
+        return out
 
 
 Weight = Stored | Quantised
@@ -81,34 +94,29 @@ def stored_by_rows(weight: Weight) -> bool:
 
 
 def transformed(weight: Weight, change: Callable[[Tensor], Tensor], *, rows_together: int = 1) -> Quantised:
-    """The weight with a change made to its float32 rows, which it must see `rows_together` at a time."""
+    """The weight with a change made to its float32 rows, which it must see `rows_together` at a time.
+
+    Its first part must have a row for each of the weight's, as in GGUF.
+    """
     if not isinstance(weight, Quantised):
         weight = Quantised(name=weight.name, shape=weight.shape, parts=(weight,), cuts=(ROWS,), dequantise=Tensor.float)
-    dequantise, rest = weight.dequantise, weight.shape[1:]
-    return replace(
-        weight, dequantise=lambda *parts: change(dequantise(*parts).reshape(-1, *rest)), rows_together=rows_together
-    )
+    unchanged = weight
+
+    def dequantise(*parts: Tensor) -> Tensor:
+        rows = len(parts[0])  # which are already few enough for the work space
+        return change(unchanged.dequantised(parts, rows, torch.float32, rows * math.prod(unchanged.shape[1:])))
+
+    together = math.lcm(weight.rows_together, rows_together)
+    return replace(weight, dequantise=dequantise, rows_together=together, transposed=False)
 
 
-def fields(words: Tensor, bits: int) -> Tensor:
-    """Unpack the unsigned numbers of `bits` bits that fill the last dimension, lowest bits first, as uint8."""
-    raw = words.reshape(-1).contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
-    if 8 % bits == 0:
-        return torch.stack([raw >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).flatten(-2)
-    count = raw.shape[-1] * 8 // bits
-    first = torch.arange(count, device=raw.device) * bits
-    low, high = (raw.index_select(-1, (first // 8 + i).clamp(max=raw.shape[-1] - 1)).short() for i in (0, 1))
-    return ((low | high << 8) >> (first % 8).short() & (1 << bits) - 1).to(torch.uint8)
-
-
-def looked_up(table: Tensor, codes: Tensor) -> Tensor:
-    """`table[codes]`, with no int64 copy of the codes."""
-    return table.index_select(0, codes.flatten().int()).view(codes.shape)
-
-
-def spread(scale: Tensor, shape: Sequence[int], block: Sequence[int]) -> Tensor:
-    """Repeat one value for each block of the last two dimensions, so that it broadcasts over `shape`."""
-    for dim in (-1, -2):
-        if scale.shape[dim] > 1 and block[dim] > 1:
-            scale = scale.repeat_interleave(block[dim], dim).narrow(dim, 0, shape[dim])
-    return scale
+def _with_shape(part: Stored, shape: tuple[int, ...]) -> Stored:
+    """Makers differ in where they put dimensions of size 1."""
+    if part.shape == shape or not isinstance(part, FileTensor):
+        return part
+    if [size for size in part.shape if size != 1] != [size for size in shape if size != 1]:
+        raise ModelError(
+            f"{part.name} in {part.file.name} has shape {list(part.shape)}, but the tensors beside it "
+            f"call for {list(shape)}"
+        )
+    return replace(part, shape=shape)

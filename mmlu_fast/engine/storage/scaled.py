@@ -1,72 +1,93 @@
-"""Weights of one byte each beside their scales: every variant of FP8, and compressed-tensors' int8."""
+"""Finding weights of single bytes beside their scales: FP8 in every variant, and the FP4 that is stored among it."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from mmlu_fast.engine.storage.quantised import ROWS, Cut, Quantised, spread
+from mmlu_fast.engine.storage.fp4 import fp4_weight
+from mmlu_fast.engine.storage.parts import as_exponents, beside, those_present
+from mmlu_fast.engine.storage.quantised import Quantised
 from mmlu_fast.engine.storage.stored import FileTensor
 from mmlu_fast.errors import ModelError
+from mmlu_fast.kernels.dequantise.scaled import FLOAT8_TYPES, Scaled
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_MX_BLOCK = (1, 32)
 
 
 def fp8_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> list[Quantised]:
+    """Each weight's own dtype and scales say what it is, since DeepSeek and ModelOpt mix formats in one checkpoint."""
     weights = []
     for key, tensor in tensors.items():
-        if tensor.dtype in FP8 and not key.endswith("scale"):
-            names = (f"{key}_scale_inv", f"{key}_scale", f"{key.removesuffix('.weight')}.scale")
-            if (scale := next((tensors[name] for name in names if name in tensors), None)) is None:
-                raise ModelError(f"{key} is in FP8, but the checkpoint has no {key}_scale_inv or _scale")
-            if not scale.dtype.is_floating_point:
-                if scale.dtype != torch.uint8 or config.get("scale_fmt") != "ue8m0":
-                    raise ModelError(
-                        f'{scale.name} holds integers, and the config does not call them exponents ("ue8m0")'
-                    )
-                scale = replace(scale, dtype=torch.float8_e8m0fnu)
-            blocks = [config.get("weight_block_size") or (128, 128)]
-            weights.append(scaled(tensor, scale, blocks, divides=config.get("weight_scale_semantics") == "inverse"))
+        is_fp4 = bool(config) and tensor.dtype in (torch.int8, torch.uint8)
+        if not (is_fp4 or tensor.dtype in FP8) or key.endswith(("scale", "scale_inv")):
+            continue
+        scales = those_present(
+            tensors, f"{key}_scale_inv", f"{key}_scale", f"{key}_weight_scale", f"{key.removesuffix('.weight')}.scale"
+        )
+        if scales:
+            weights.append(_fp4(tensor, scales[0], tensors) if is_fp4 else _fp8(tensor, scales[0], config))
+        elif not is_fp4:
+            raise ModelError(f"{key} is in FP8, but the checkpoint has no {key}_scale_inv or _scale")
     return weights
 
 
+def _fp4(pairs: FileTensor, scales: FileTensor, tensors: Mapping[str, FileTensor]) -> Quantised:
+    is_nvfp4 = scales.dtype == torch.float8_e4m3fn
+    global_scale = beside(tensors, scales.name, scales.name, ["_2"]) if is_nvfp4 else []
+    return fp4_weight(pairs.name, pairs, scales, *global_scale)
+
+
+def _fp8(codes: FileTensor, scales: FileTensor, config: Mapping[str, Any]) -> Quantised:
+    if not scales.dtype.is_floating_point and (scales.dtype != torch.uint8 or config.get("scale_fmt") != "ue8m0"):
+        raise ModelError(f'{scales.name} holds integers, and the config does not call them exponents ("ue8m0")')
+    scales, blocks = as_exponents(scales), [config.get("weight_block_size") or (128, 128)]
+    if scales.dtype == torch.float8_e8m0fnu:
+        blocks.append(_MX_BLOCK)
+    return scaled(codes, scales, blocks, divides=config.get("weight_scale_semantics") == "inverse")
+
+
 def scaled(
-    tensor: FileTensor, scale: FileTensor, blocks: Sequence[Sequence[int]], *zero: FileTensor, divides: bool = False
+    codes: FileTensor, scales: FileTensor, blocks: Sequence[Sequence[int]], *zeros: FileTensor, divides: bool = False
 ) -> Quantised:
-    """A weight of one byte a value, with its scale and perhaps its zero point.
+    """A weight of one byte a value, with its scales and perhaps its zero points.
 
-    The scale's shape shows whether it is for the whole tensor, for each row or column, or for blocks of one of the
-    sizes in `blocks`. Whatever its name it multiplies, except in what gptqmodel writes, where it `divides`.
+    The scales' shape shows whether there is one for the whole matrix, for each row or column, or for each block of one
+    of the sizes in `blocks`. Whatever their name they multiply, except in what gptqmodel writes, where each `divides`.
     """
-    *lead, rows, columns = tensor.shape
-    shape = scale.shape
-    if math.prod(shape) == 1:
-        shape = (1,) * len(tensor.shape)
-    elif shape in (tensor.shape[:-1], tuple(lead)):
-        shape += (1,) * (len(tensor.shape) - len(shape))
-    kinds = [*blocks, (rows, columns), (1, columns), *([(rows, 1)] if lead else [])]
-    counts = [(*lead, -(-rows // block_rows), -(-columns // block_columns)) for block_rows, block_columns in kinds]
-    if math.prod(shape) > 1 and shape not in counts:
-        size = "×".join(map(str, kinds[0]))
-        raise ModelError(f"{scale.name} has shape {list(scale.shape)}, but {size} blocks need {list(counts[0])}")
-    block = kinds[counts.index(shape)] if shape in counts else (rows, columns)
-    cut = None if shape[0] == 1 else ROWS if lead else Cut(per_row=Fraction(1, block[0]))
-
-    def dequantise(values: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
-        upcast = values.float()
-        if zeros is not None:
-            upcast -= spread(zeros.float(), upcast.shape, block)
-        return (upcast.div_ if divides else upcast.mul_)(spread(scales.float(), upcast.shape, block))
-
-    others = [replace(part, shape=shape) for part in (scale, *zero)]
-    return Quantised(
-        name=tensor.name,
-        shape=tensor.shape,
-        parts=(tensor, *others),
-        cuts=(ROWS, *[cut] * len(others)),
-        dequantise=dequantise,
+    block_rows, block_columns = _block_of(codes, scales, blocks)
+    layout = Scaled(
+        code_type=FLOAT8_TYPES.get(codes.dtype, "plain"),
+        scale_type=FLOAT8_TYPES.get(scales.dtype, "plain"),
+        zero_type=FLOAT8_TYPES.get(zeros[0].dtype, "plain") if zeros else None,
+        block_rows=block_rows,
+        block_columns=block_columns,
+        divides=divides,
     )
+    return Quantised.of(codes.name, codes.shape, layout, [codes, scales, *zeros])
+
+
+def _block_of(codes: FileTensor, scales: FileTensor, stated: Sequence[Sequence[int]]) -> Sequence[int]:
+    """The rows and columns that share a scale, with 0 for all of them."""
+    *stack, rows, columns = codes.shape
+    shape = scales.shape
+    if math.prod(shape) == 1 or shape == tuple(stack):
+        return 0, 0
+    if shape == (*stack, rows):
+        return 1, 0
+    if stack and shape == (*stack, columns):
+        return 0, 1
+    if not stack and len(shape) == 4 and shape[1::2] == (1, 1):  # ModelOpt keeps a dimension for each side of a block
+        shape = shape[::2]
+
+    def counts(block: Sequence[int]) -> tuple[int, ...]:
+        return *stack, -(-rows // (block[0] or rows)), -(-columns // (block[1] or columns))
+
+    blocks = [*stated, (0, 0), (1, 0), *([(0, 1)] if stack else [])]
+    for block in blocks:
+        if counts(block) == shape:
+            return block
+    size = f"{blocks[0][0] or rows}×{blocks[0][1] or columns}"
+    raise ModelError(f"{scales.name} has shape {list(scales.shape)}, but {size} blocks need {list(counts(blocks[0]))}")

@@ -189,6 +189,8 @@ def safetensor(
     name: str, *, dtype: str, shape: Sequence[int], span: Sequence[int], file: Shard, data_start: int
 ) -> FileTensor:
     """A tensor from its entry in a safetensors header. `span` counts from the end of that header, `data_start`."""
-    if dtype not in _DTYPES:  # a dtype of less than a byte is seen as bytes: transformers may load it, but we cannot
+    if dtype == "F4":  # two to a byte
+        dtype, shape = "U8", [*shape[:-1], shape[-1] // 2]
+    if dtype not in _DTYPES:  # another dtype of less than a byte is seen as bytes, which only transformers may load
         dtype, shape = "U8", [span[1] - span[0]]
     return FileTensor(name=name, shape=tuple(shape), dtype=_DTYPES[dtype], file=file, offset=data_start + span[0])
