@@ -55,14 +55,17 @@ class Run:
         self._saved_wave: SavedWave | None = None  # the first stage's, from an earlier attempt
         self.projection: Projection | None = None  # the fused head, where the queries want its hidden states
         self._start_from_the_fastest_path()
-        self._plan_for(self._longest_of(next(iter(queries))))
+        self._length_limit = None if self._generates else self.fallback.length_limit()
+        longest = self._longest_of(next(iter(queries)))
+        self._plan_for(min(longest, self._length_limit or longest))
         self._pack_tokens = self.plan.pack_tokens
 
     def score(self, share: Share, progress: ProgressSink | None) -> Generator[list[Answer], None, None]:
         """Yields answers as they reach the host. Many lists are empty: they give the caller a turn to save or stop."""
         with self._borrowed:
             try:
-                for stage in self._stages(share, progress):
+                for stage in (stages := self._stages(share, progress)):
+                    self._require_room_for(stages.longest_put_off)
                     yield from self._score_stage(stage)
                 yield self._inbox.receive(wait=True)
             except NotFinite as error:
@@ -168,6 +171,11 @@ class Run:
         if self._generates and self.plan.streamed:
             raise refusal("this protocol generates text, which would read every weight for each token")
 
+    def _require_room_for(self, longest: int) -> None:
+        """Prompts that are put off take a slower path. A budget that is too small for it is refused before the rest."""
+        if longest > self._longest:
+            plan_memory(self._engine, longest=longest, path=self.fallback.path_for(longest=longest))
+
     def _longest_of(self, queries: Sequence[Query]) -> int:
         longest = max(query.fed_tokens(self._engine.handle.encoder_decoder) for query in queries)
         return min(longest, self._queries.wanted.max_length) + self._new_tokens
@@ -248,6 +256,7 @@ class Run:
             share=share,
             wave_tokens=self._wave_tokens,
             first=self._saved_wave.queries if self._saved_wave else (),
+            length_limit=self._length_limit,
         )
         self.usage.later_tokens = lambda: stages.later_tokens(shared=self.fallback.name != "plain")
         return stages

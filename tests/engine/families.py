@@ -52,6 +52,19 @@ LATENT = {
     "topk_group": 1,
     "first_k_dense_replace": 1,
 }
+ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
+# With few heads an indexer's scores tie at 0, and transformers' own top-k then depends on padding.
+INDEXER = {"index_topk": 2048, "index_head_dim": 8, "index_n_heads": 32}
+TOP_K = 144  # some prompts are shorter, and some longer
+QWEN4 = DELTA | {
+    "layer_types": ["linear_attention", "indexed_attention"],
+    "hc_count": 2,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+}
+QWEN4_MOE = QWEN4 | EXPERTS | {"shared_expert_intermediate_size": 16, "intermediate_size": ...}
 
 
 def rope(kind, **settings):
@@ -197,6 +210,14 @@ FAMILIES = [
         {"sliding_window": 999},
     ),
     Family(
+        "Gemma 4, unified",
+        "gemma4_unified_text",
+        "tree",
+        "two head sizes, window",
+        {"sliding_window": WINDOW, "layer_types": MIXED, "global_head_dim": 16},
+        {"sliding_window": 999},
+    ),
+    Family(
         "GPT-2",
         "gpt2",
         "tree",
@@ -217,6 +238,15 @@ FAMILIES = [
     Family("Phi-2", "phi", "tree", "bias in the head"),
     Family("StableLM", "stablelm", "tree", "layer norms", NO_HEAD_SIZE),
     Family("OLMo", "olmo", "tree", "clipped projections", {"clip_qkv": 0.8}, {"clip_qkv": None}),
+    Family(
+        "OLMo 3",
+        "olmo3",
+        "fused",
+        "norms after each block, window",
+        {"sliding_window": WINDOW, "layer_types": MIXED},
+        {"sliding_window": 999},
+    ),
+    Family("Apertus", "apertus", "tree", "an activation with weights", rope("default")),
     Family("OLMo 2", "olmo2", "fused", "norms after each block"),
     Family("Cohere", "cohere", "tree", "multiplied logits", {"logit_scale": 0.5}, {"logit_scale": 1.0}),
     Family(
@@ -262,6 +292,67 @@ FAMILIES = [
         {"sliding_window": None},
     ),
     Family("DeepSeek-V3", "deepseek_v3", "tree", "latent attention, experts", LATENT),
+    Family("DeepSeek-V3.2", "deepseek_v32", "tree", "prompts within the indexer's top-k", LATENT | INDEXER),
+    Family(
+        "DeepSeek-V3.2, long prompts",
+        "deepseek_v32",
+        "cached",
+        "prompts either side of it",
+        LATENT | INDEXER | {"index_topk": TOP_K},
+        INDEXER,
+    ),
+    Family(
+        "GLM-5",
+        "glm_moe_dsa",
+        "tree",
+        "a layer that takes an earlier indexer's keys",
+        LATENT | INDEXER | {"indexer_types": ["full", "shared"]},
+    ),
+    Family(
+        "GLM-5, long prompts",
+        "glm_moe_dsa",
+        "cached",
+        "prompts beyond the indexer's top-k",
+        LATENT | INDEXER | {"indexer_types": ["full", "shared"], "index_topk": WINDOW},
+        INDEXER,
+    ),
+    Family(
+        "DeepSeek-V4",
+        "deepseek_v4",
+        "cached",
+        "compressed and sparse attention, several residual streams",
+        INDEXER
+        | {
+            "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"],
+            "mlp_layer_types": ["hash_moe", "moe"],
+            "compress_rates": {"heavily_compressed_attention": 16, "compressed_sparse_attention": 4},
+            "index_topk": 8,
+            "sliding_window": WINDOW,
+            "hc_mult": 2,
+            "hc_sinkhorn_iters": 2,
+            "num_key_value_heads": 1,
+            "head_dim": 32,
+            "q_lora_rank": 16,
+            "o_groups": 2,
+            "o_lora_rank": 8,
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+            "intermediate_size": ...,
+        },
+        INDEXER,
+    ),
+    Family("GLM-4.5", "glm4_moe", "fused", "partial RoPE, experts", ROUTED),
+    Family("MiniMax-M2", "minimax_m2", "fused", "norms across the heads, experts", LOCAL_EXPERTS),
+    Family(
+        "Mistral Small 4",
+        "mistral4",
+        "tree",
+        "latent attention, query scale by position, experts",
+        LATENT
+        | rope("yarn", factor=32.0, original_max_position_embeddings=64, llama_4_scaling_beta=0.5)
+        | {"auto": "AutoModelForImageTextToText"},
+    ),
     Family(
         "gpt-oss",
         "gpt_oss",
@@ -273,18 +364,18 @@ FAMILIES = [
     Family(
         "Llama 4",
         "llama4_text",
-        "cached",
-        "temperature by row, chunked attention",
+        "tree",
+        "temperature by position, chunked attention",
         LLAMA4 | {"attention_chunk_size": WINDOW},
         {"attn_temperature_tuning": False},
     ),
     Family(
         "Llama 4, multimodal",
         "llama4",
-        "cached",
-        "text side",
+        "tree",
+        "text side, a temperature that begins beyond the self-check's probe",
         multimodal(
-            LLAMA4 | {"attention_chunk_size": WINDOW},
+            LLAMA4 | {"attention_chunk_size": WINDOW, "floor_scale": 64},
             VISION
             | {
                 "image_size": 16,
@@ -309,6 +400,88 @@ FAMILIES = [
         "fused",
         "gated delta rule, experts",
         DELTA | EXPERTS | {"shared_expert_intermediate_size": 16, "intermediate_size": ...},
+    ),
+    Family("Qwen4", "qwen4_text", "tree", "gated delta rule, prompts within the indexer's top-k", QWEN4),
+    Family("Qwen4-MoE", "qwen4_moe_text", "tree", "gated delta rule, several residual streams, experts", QWEN4_MOE),
+    Family(
+        "Qwen4-MoE, n-gram embeddings",
+        "qwen4_moe_text",
+        "cached",
+        "earlier tokens in the cache, prompts beyond the indexer's top-k",
+        QWEN4_MOE | {"ple_layer_ids": [1], "ple_embed_dim": 32, "ngram_vocab_size_base": 50, "indexer_budget": WINDOW},
+        {"indexer_budget": 2048},
+    ),
+    Family(
+        "Kimi Linear",
+        "kimi_linear",
+        "cached",
+        "a delta rule with a decay for each channel, latent attention",
+        {name: value for name, value in LATENT.items() if name not in ROUTED}
+        | {
+            "layer_types": HYBRID,
+            "q_lora_rank": None,
+            "linear_head_dim": 8,
+            "linear_num_heads": 2,
+            "num_experts": 4,
+            "num_experts_per_token": 2,
+            "moe_intermediate_size": 16,
+        },
+    ),
+    Family(
+        "Nemotron-H",
+        "nemotron_h",
+        "cached",
+        "layers of Mamba2, attention or experts alone",
+        ROUTED
+        | {
+            "layers_block_type": ["linear_attention", "moe", "full_attention"],
+            "num_hidden_layers": ...,
+            "moe_shared_expert_intermediate_size": 16,
+            "moe_latent_size": 16,
+            "ssm_state_size": 4,
+            "mamba_num_heads": 8,
+            "mamba_head_dim": 8,
+            "n_groups": 2,
+            "chunk_size": 16,
+        },
+    ),
+    Family(
+        "Granite 4",
+        "granitemoehybrid",
+        "cached",
+        "Mamba2, experts, divided logits",
+        LOCAL_EXPERTS
+        | NO_HEAD_SIZE
+        | {
+            "layer_types": HYBRID,
+            "shared_intermediate_size": 16,
+            "mamba_n_heads": 8,
+            "mamba_d_head": 8,
+            "mamba_d_state": 4,
+            "mamba_chunk_size": 16,
+            "logits_scaling": 2.0,
+        },
+        {"logits_scaling": 1.0},
+    ),
+    Family(
+        "Inkling",
+        "inkling_text",
+        "cached",
+        "a convolution after the experts, relative positions, window",
+        {
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+            "swa_num_attention_heads": 4,
+            "swa_num_key_value_heads": 2,
+            "swa_head_dim": 8,
+            "sliding_window_size": WINDOW,
+            "local_layer_ids": [0],
+            "d_rel": 4,
+            "rel_extent": 64,
+            "logits_mup_width_multiplier": 2.0,
+        },
+        {"sliding_window_size": 999},
     ),
     Family("LFM2", "lfm2", "cached", "convolutions", {"layer_types": ["conv", "full_attention"], **NO_HEAD_SIZE}),
     Family(

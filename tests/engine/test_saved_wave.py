@@ -53,7 +53,8 @@ def midway(wave, step=1):
 
 
 @pytest.mark.parametrize(
-    "name", ["Llama, SmolLM2", "GPT-2", "Qwen3.5-MoE", "Llama 4", "Mamba2", "BLOOM", "Phi-3, longrope, long prompts"]
+    "name",
+    ["Llama, SmolLM2", "GPT-2", "Qwen3.5-MoE", "GLM-5", "Inkling", "Mamba2", "BLOOM", "Phi-3, longrope, long prompts"],
 )
 def test_in_the_middle_of_a_layer(name, killed, tokenizer):
     model = BY_NAME[name].model()

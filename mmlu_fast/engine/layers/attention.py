@@ -1,15 +1,18 @@
 """Our attention as transformers calls it: over a pack, and the KV cache that the pack before it left."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from mmlu_fast.engine.layers.masks import MaskFunction, MaskRule, MaskRules
+from mmlu_fast.engine.layers.stand_ins import is_no_selection
 from mmlu_fast.engine.packing.packs import Pack
 from mmlu_fast.engine.runtime.failures import Unsupported
 from mmlu_fast.kernels.tree_attention import MAX_HEAD_SIZE, tree_attention
@@ -28,31 +31,7 @@ class AttentionOptions(NamedTuple):
     window: int | None
     softcap: float | None
     sinks: Tensor | None
-
-
-class _MaskUsed(Unsupported, AttributeError):
-    def __init__(self) -> None:
-        super().__init__("it works on its attention mask itself")
-
-
-@dataclass(frozen=True)
-class MaskRule:
-    """Stands in for the mask that the model asked for."""
-
-    window: int | None
-    causal: bool  # apart from the window
-
-    def __getitem__(self, index: tuple[Any, ...]) -> "MaskRule":
-        if any(part not in (slice(None), slice(0, None)) for part in index):
-            raise _MaskUsed
-        return self
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise _MaskUsed
-
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise _MaskUsed
+    chunk: int | None = None  # a query sees only the keys in its own chunk of so many positions
 
 
 @dataclass
@@ -80,19 +59,28 @@ class PackAttention:
             key, value = torch.cat([keys, key]), torch.cat([values, value])
         self.cache[self.calls] = key.index_select(0, pack.cached_keys), value.index_select(0, pack.cached_keys)
         self.calls += 1
+        if options.chunk:  # with positions counted in chunks, that is a window of one
+            pack, options = self.pack.counted_in(options.chunk).on(query.device), options._replace(window=1)
         layout = pack.scored_layout if scored_only else pack.layout
+        attend = partial(
+            tree_attention,
+            layout=layout,
+            scale=options.scale,
+            window=options.window,
+            softcap=options.softcap,
+            sinks=options.sinks,
+        )
         if not self.isolate:
-            return tree_attention(query, key, value, layout, **options._asdict())
+            return attend(query, key, value)
         # Attention multiplies what is hidden by 0, which leaves a NaN. So it is taken out, and put back below its key.
         broken = ~(key.isfinite().all(2) & value.isfinite().all(2)).all(1)
         below = (layout.subtree_end * broken).cummax(0).values[layout.query_rows] > layout.query_rows
-        q, k, v = (x.nan_to_num(0, 0, 0) for x in (query, key, value))
-        output = tree_attention(q, k, v, layout, **options._asdict())
+        output = attend(*(x.nan_to_num(0, 0, 0) for x in (query, key, value)))
         return output.masked_fill(below[:, None, None] | ~query.isfinite().all(2, keepdim=True), torch.nan)
 
 
 class _Call(NamedTuple):
-    longest: int
+    masks: MaskRules
     applies_softcap: bool
     attention: PackAttention | None
 
@@ -102,23 +90,16 @@ _CALL: ContextVar[_Call] = ContextVar("mmlu_fast_call")
 
 
 @contextmanager
-def serving(longest: int, applies_softcap: bool, attention: PackAttention | None) -> Iterator[None]:
-    token = _CALL.set(_Call(longest, applies_softcap, attention))
+def serving(masks: MaskRules, applies_softcap: bool, attention: PackAttention | None) -> Iterator[None]:
+    token = _CALL.set(_Call(masks=masks, applies_softcap=applies_softcap, attention=attention))
     try:
         yield
     finally:
         _CALL.reset(token)
 
 
-def _describe_mask(*, mask_function: Callable[..., Tensor], **_: Any) -> MaskRule:
-    """Read the mask's rule at the run's full length: some models state their window nowhere else."""
-    longest = _CALL.get().longest
-    keys = torch.arange(longest, device="cpu")[None]
-    queries, zero = keys.new_tensor([0, 1, longest // 3, longest // 2, longest - 2, longest - 1])[:, None], keys[:, :1]
-    visible = mask_function(zero, zero, queries, keys).expand(len(queries), longest)
-    window = int(visible[-1].sum())
-    causal = torch.equal(visible, (keys <= queries) & (queries - keys < window))
-    return MaskRule(window if window < longest else None, causal)
+def _describe_mask(*, mask_function: MaskFunction, device: torch.device | str = "cpu", **_: Any) -> MaskRule:
+    return _CALL.get().masks.of(mask_function, device)
 
 
 def _attention(
@@ -138,15 +119,25 @@ def _attention(
     call = _CALL.get()
     if call.attention is None:
         raise Unsupported("it attends outside its layers")
+    if is_no_selection(others.get("indices")):  # from an indexer's stand-in, so attention is dense
+        del others["indices"]
+        if isinstance(attention_mask, Tensor) and not attention_mask.numel():
+            attention_mask = None
     for name, argument in others.items():
         if name not in _BYSTANDERS and not (argument is None or (isinstance(argument, int | float) and not argument)):
             raise Unsupported(f"its attention takes an argument that the tree does not know, {name}")
-    rule = MaskRule(sliding_window, True) if attention_mask is None else attention_mask
-    if not isinstance(rule, MaskRule) or not rule.causal or is_causal is False:
-        raise Unsupported("its attention mask is neither causal nor a sliding window")
+    rule = MaskRule(window=sliding_window) if attention_mask is None else attention_mask
+    if not isinstance(rule, MaskRule) or not rule.known or is_causal is False:
+        raise Unsupported("its attention mask is not a causal one, a sliding window or chunks")
     if max(query.shape[-1], value.shape[-1]) > MAX_HEAD_SIZE:
         raise Unsupported(f"its attention heads are larger than {MAX_HEAD_SIZE}")
-    options = AttentionOptions(scaling, rule.window, softcap if softcap and call.applies_softcap else None, s_aux)
+    options = AttentionOptions(
+        scale=scaling,
+        window=rule.window,
+        softcap=softcap if softcap and call.applies_softcap else None,
+        sinks=s_aux,
+        chunk=rule.chunk,
+    )
     heads = [x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value)]
     return call.attention.attend(heads[0], heads[1], heads[2], options)[None], None
 

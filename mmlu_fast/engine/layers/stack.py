@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from mmlu_fast.engine.layers.attention import TREE_ATTENTION, PackAttention, serving
 from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
 from mmlu_fast.engine.layers.delta_net import delta_nets
+from mmlu_fast.engine.layers.masks import MaskRules
 from mmlu_fast.engine.layers.split import BlockCall, Splits, Step
+from mmlu_fast.engine.layers.stand_ins import AttentionStandIns, every_key, no_selection
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel, first_tensor, replaced_forward
 from mmlu_fast.engine.runtime.failures import Unsupported
@@ -56,6 +58,8 @@ class BlockStack:
         self.model, self.splits, self.longest = model, splits, longest
         self.blocks, self._module_list = list(model.layers), model.layers
         self.delta_nets = delta_nets(model, model.device)
+        self._masks = MaskRules(longest)
+        self._in_attention = [AttentionStandIns(block) for block in self.blocks]
         self._stand_ins = [_StandIn(block, index) for index, block in enumerate(self.blocks)]
         self._extra_outputs = 0  # that a block returns after its hidden states
 
@@ -121,6 +125,7 @@ class BlockStack:
         with self.attending(model_attention=attention is None, attention=attention), ExitStack() as stack:
             if attention is not None:
                 stack.enter_context(fastest_matmuls(self.model))
+                stack.enter_context(self._in_attention[index].over(attention.pack, self.model.device))
                 if net := self.delta_nets.get(index):
                     stack.enter_context(replaced_forward(net.module, partial(net.forward, attention)))
             yield
@@ -155,7 +160,7 @@ class BlockStack:
             for config in self._configs:
                 internals.set_attention(config, self._model_attention if model_attention else TREE_ATTENTION)
             # A loaded model runs as it is, and transformers' sdpa has no soft cap.
-            with serving(self.longest, self._model_attention != "sdpa", attention):
+            with serving(self._masks, self._model_attention != "sdpa", attention):
                 yield
         finally:
             for config, name in zip(self._configs, before, strict=True):
@@ -172,6 +177,11 @@ class BlockStack:
         outputs: list[Tensor] = []
         # Unless `output_of` gives one, a stand-in's output is NaN, so any use of it but as the next input shows.
         nans = torch.full((len(self.blocks),), torch.nan, dtype=self.model.dtype, device=self.model.device)
+        extra_outputs: list[Any] = [_UNKNOWN] * self._extra_outputs
+        if self._extra_outputs == 1 and any(block.indexers for block in self._in_attention):
+            # Blocks with no indexer take the keys that an earlier one has picked.
+            device = self.model.device
+            extra_outputs = [every_key(tokens.shape[1], device) if model_attention else no_selection(device)]
 
         def answer(index: int, hidden_states: Tensor, call: BlockCall) -> Any:
             chained = index == len(outputs) and (index == 0 or _is_view_of_all(hidden_states, outputs[-1]))
@@ -179,7 +189,7 @@ class BlockStack:
                 raise Unsupported("its layers do not simply feed one another")
             output = output_of(index, hidden_states, call)
             outputs.append(nans[index].expand(hidden_states.shape) if output is None else output)
-            return (outputs[-1], *[_UNKNOWN] * self._extra_outputs) if self._extra_outputs else outputs[-1]
+            return (outputs[-1], *extra_outputs) if extra_outputs else outputs[-1]
 
         try:
             for index, stand_in in enumerate(self._stand_ins):

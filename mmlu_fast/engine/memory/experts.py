@@ -148,8 +148,10 @@ class StreamedExperts:
             self._first_expert = self._load([0])[0]
         hidden_states = request.hidden_states
         sums = request.start_sums(torch.empty_like(hidden_states, dtype=torch.float32))
+        if not self._in_turn:  # like all the blank weights around it
+            return sums.fill_(torch.nan)
         rows = torch.arange(len(sums), device=sums.device)
-        self._add_expert(sums, self._first_expert or self._blanks, hidden_states, rows, request.expert_weights.sum(1))
+        self._add_expert(sums, self._first_expert, hidden_states, rows, request.expert_weights.sum(1))
         return sums
 
     def add_experts(self, sums: Tensor, hidden_states: Tensor, *, expert_ids: Tensor, expert_weights: Tensor) -> None:

@@ -9,6 +9,8 @@ from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.storage.formats import format_of, quantisation_of
 
+_TOP_K_NAMES = ("index_topk", "token_budget")
+
 
 def why_unshared(model: LanguageModel, longest: int) -> str | None:
     """Why a prefix cannot be computed once and shared between prompts, or None if it can."""
@@ -21,20 +23,32 @@ def why_unshared(model: LanguageModel, longest: int) -> str | None:
     return None
 
 
-def why_no_tree(model: LanguageModel, *, follows_state: bool) -> str | None:
+def why_no_tree(model: LanguageModel, longest: int, *, follows_state: bool) -> str | None:
     """Why it cannot run on the token tree, or None. With `follows_state`, our kernels replace its recurrences."""
     if model.layers is None:
         return "it has no single list of layers"
-    stated = internals.is_stateful(model.base) or "linear_attention" in (
-        getattr(model.text_config, "layer_types", None) or ()
-    )
+    layer_types = getattr(model.text_config, "layer_types", None) or ()
+    if any("compressed" in layer_type for layer_type in layer_types):
+        return "its attention also reads summaries of groups of earlier tokens"
+    stated = internals.is_stateful(model.base) or "linear_attention" in layer_types
     if not follows_state and (stated or any(isinstance(module, nn.Conv1d) for module in model.layers.modules())):
         return "its layers carry recurrent or convolution state from token to token"
-    if getattr(model.text_config, "attn_temperature_tuning", False):
-        return "its attention temperature follows a token's row, not its position"
     if not internals.attention_is_replaceable(model.base):
         return "its attention cannot be replaced"
+    if (top_k := longest_dense_prompt(model)) and longest > top_k:
+        return f"its attention is sparse beyond {top_k} tokens, and only prompts up to that length run on the tree"
     return None
+
+
+def indexers(module: nn.Module) -> dict[nn.Module, int]:
+    """The modules within it that pick keys for sparse attention, each with how many it picks for a query."""
+    found = (inner for name, inner in module.named_modules() if name.endswith(".indexer"))
+    return {indexer: vars(indexer)[name] for indexer in found for name in _TOP_K_NAMES if name in vars(indexer)}
+
+
+def longest_dense_prompt(model: LanguageModel) -> int | None:
+    """Up to this length sparse attention leaves out no key. None if its attention is not sparse."""
+    return min(indexers(model.base).values(), default=None)
 
 
 def quantisation_name(model: LanguageModel) -> str | None:

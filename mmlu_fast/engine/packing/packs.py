@@ -1,7 +1,7 @@
 """The token tree, cut into waves and packs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -35,11 +35,18 @@ class Pack:
     scored_rows: np.ndarray  # ascending; a row stands once for each time that it is scored
     scored_positions: np.ndarray  # the same, by their numbers in the Requests
     _on_device: dict[torch.device, PackOnDevice] = field(default_factory=dict, init=False, repr=False)
+    _by_chunk: dict[int, "Pack"] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def prefix(self) -> int:
         """How many of its keys come from the KV cache."""
         return len(self.positions) - len(self.tokens)
+
+    def counted_in(self, chunk: int) -> "Pack":
+        """The same pack, with each position replaced by the number of its chunk."""
+        if chunk not in self._by_chunk:
+            self._by_chunk[chunk] = replace(self, positions=self.positions // chunk)
+        return self._by_chunk[chunk]
 
     def on(self, device: torch.device) -> PackOnDevice:
         def indices(array: np.ndarray) -> Tensor:

@@ -34,8 +34,14 @@ class Stages:
         share: Share,
         wave_tokens: int,
         first: Collection[int] = (),
+        length_limit: int | None = None,
     ) -> None:
-        """The queries with the `first` numbers make a stage before all others, whoever has answered them."""
+        """The queries with the `first` numbers make a stage before all others, whoever has answered them.
+
+        Those that are longer than the `length_limit` are put off, and come last in stages of their own.
+        """
+        self._length_limit, self._taking_long_ones = length_limit, False
+        self.longest_put_off = 0
         self._first = set(first)
         self._stream, self._decoder_start, self._share = stream, decoder_start, share
         self._wave_tokens = wave_tokens if share.ranks == 1 else 0  # ranks may have planned other waves
@@ -43,13 +49,19 @@ class Stages:
         self._taken = 0
 
     def __iter__(self) -> Iterator[Stage]:
+        if self._first:
+            own = [query for group in self._stream for query in group if query.number in self._first]
+            yield Stage(Requests.build(own, self._stream.wanted, self._decoder_start))
+        yield from self._pass_over_the_stream()
+        if self.longest_put_off:
+            self._taking_long_ones, self._sizes, self._taken = True, [], 0
+            yield from self._pass_over_the_stream()
+
+    def _pass_over_the_stream(self) -> Iterator[Stage]:
         """A stage ends as soon as it has enough. One that is streamed ends before it would need another wave."""
         enough, tokens = max(_FIRST_TOKENS, self._wave_tokens), 0
         growth = 2 if self._share.ranks == 1 else 8  # ranks may be streaming, and each stage then reads every weight
         queries: list[Query] = []
-        if self._first:
-            own = [query for group in self._stream for query in group if query.number in self._first]
-            yield Stage(Requests.build(own, self._stream.wanted, self._decoder_start))
         for position, group in enumerate(self._stream):
             queries += self._left(group)
             tokens += self._measured()[position].shared // self._share.ranks
@@ -79,7 +91,12 @@ class Stages:
         return Stage(requests, own)
 
     def _left(self, group: Sequence[Query]) -> list[Query]:
-        return [query for query in group if query.number not in self._share.done]
+        left = [query for query in group if query.number not in self._share.done]
+        if (limit := self._length_limit) is None:
+            return left
+        lengths = [min(query.fed_tokens(False), self._stream.wanted.max_length) for query in left]
+        self.longest_put_off = max([self.longest_put_off, *(length for length in lengths if length > limit)])
+        return [q for q, length in zip(left, lengths, strict=True) if (length > limit) == self._taking_long_ones]
 
     def _measured(self) -> list[_Size]:
         for queries in map(self._left, self._stream.made[len(self._sizes) :]):

@@ -1,7 +1,8 @@
 """The microbatches of `cached` and `plain`: right-padded batches of similar length, through the model's `forward`."""
 
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from mmlu_fast.engine.memory.footprint import TOKENS_A_ROW
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.engine.runtime.failures import Unsupported, trial
-from mmlu_fast.engine.runtime.pausing import tensors_among
+from mmlu_fast.engine.runtime.pausing import pause, tensors_among
 from mmlu_fast.engine.waves import ExecutionPath, Job
 from mmlu_fast.errors import ModelError
 from mmlu_fast.kernels.backends import upload
@@ -162,10 +163,20 @@ class Trial:
                 batch.begin(skipped_steps, notes and notes[number])
 
     def run(self, step: Step) -> None:
-        with trial(self.what):
-            for batch in self._batches:
+        """The batches stop at streamed experts and go on in turn, as a wave's do. One expert stands in for all."""
+        with trial(self.what), ExitStack() as stack:
+            for experts in self.path.weights.experts_of(step):
+                stack.enter_context(experts.answered_by(pause))
+            waiting = deque[tuple[Batch, ExpertRequest | None]]((batch, None) for batch in self._batches)
+            while waiting:
+                batch, request = waiting.popleft()
                 self.running = batch
-                batch.run(step)
+                if request:
+                    request = batch.resume(step, request.experts.first_expert_for_all(request))
+                else:
+                    request = batch.run(step)
+                if request:
+                    waiting.append((batch, request))
             self.running = None
             self.judge_block(step.block)
 

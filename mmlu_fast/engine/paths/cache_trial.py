@@ -1,6 +1,7 @@
 """Checking that a model reads its KV cache or recurrent state, and goes on from it as it would in a whole prompt."""
 
 from contextlib import ExitStack
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,46 +15,59 @@ from mmlu_fast.engine.paths.forks import Endings, Prefix
 from mmlu_fast.engine.runtime.failures import Disagreement, Overflow, Unsupported
 from mmlu_fast.tolerances import agrees
 
-_MOST_KINDS = 6  # keys, values, convolution and recurrent states, and room for a model's own
+_MOST_KINDS = 8  # keys, values, convolution and recurrent states, and room for a model's own
+_ENDING_TOKENS = 5
 
 
 class _Poisoned(Endings):
-    """Some models read their cached state only when given one token. NaN in one kind of it shows that in any dtype."""
+    """A row for each kind of cached state, in which that kind is NaN. That shows in any dtype whether it is read."""
 
-    number: int
-    kind: str | None = None  # that was last filled
+    def __init__(self, path: BatchPath, prefix: Prefix, tokens: np.ndarray, *, last: bool) -> None:
+        super().__init__(path, prefix, [tokens] * _MOST_KINDS, last=last)
+        self._kinds: list[str] = []  # by row
 
     def forked(self, cache: Any) -> Any:
         fork = super().forked(cache)
-        self.kind, tensors = [*_cached_tensors(fork).items(), *[(None, [])] * _MOST_KINDS][self.number]
-        for tensor in tensors:
-            tensor.fill_(torch.nan)
+        states = _cached_states(fork)
+        self._kinds += [kind for kind in states if kind not in self._kinds]
+        if len(self._kinds) > _MOST_KINDS:
+            raise Unsupported(f"its cache holds more than {_MOST_KINDS} kinds of state")
+        for kind, tensors in states.items():
+            for tensor in tensors:
+                tensor[self._kinds.index(kind)] = torch.nan
         return fork
 
-    def require_nan(self, output: Tensor) -> None:
-        if self.kind and output.isfinite().all():
-            raise Unsupported(f"it ignores its cached {self.kind} when it is given several tokens")
+    def kinds_read(self, output: Tensor) -> set[str]:
+        """From the [rows, ...] that it gave."""
+        finite = output.isfinite().flatten(1).all(1).tolist()
+        return {kind for row, kind in enumerate(self._kinds) if not finite[row]}
 
 
 class CacheTrial(Trial):
-    """Each layer, given the inputs of an uncached run, must give that run's outputs from its cache."""
+    """Each layer, given the inputs of an uncached run, must give that run's outputs from its cache.
+
+    It must also read, when it is given several tokens, every kind of state that it reads for one: some models take
+    several tokens for the start of a prompt. A kind that never shows in the output, such as an indexer's keys, is fine.
+    """
 
     what = "continuing from its cache"
 
     def __init__(self, path: BatchPath, tokens: np.ndarray) -> None:
-        self._ending, half = min(5, len(tokens) // 2), len(tokens[:8]) // 2
-        fork = len(tokens) - self._ending
+        self._ending, half = min(_ENDING_TOKENS, len(tokens) // 2), len(tokens[:8]) // 2
+        self._length, fork = len(tokens), len(tokens) - self._ending
         self._short = Prefix(path, [tokens[:half]])
-        self._poisoned = [
-            _Poisoned(path, self._short, [tokens[half:8]], last=i + 1 == _MOST_KINDS) for i in range(_MOST_KINDS)
-        ]
-        for number, batch in enumerate(self._poisoned):
-            batch.number = number
-        whole, fed, free = Endings(path, None, [tokens]), Prefix(path, [tokens[:fork]]), Prefix(path, [tokens[:fork]])
+        self._one_token = _Poisoned(path, self._short, tokens[half : half + 1], last=False)
+        self._several_tokens = _Poisoned(path, self._short, tokens[half:8], last=True)
+        # The layers of these batches are handed their rows of the whole prompt's hidden states.
+        whole, fed = Endings(path, None, [tokens]), Prefix(path, [tokens[:fork]])
         self._rows = {whole: slice(None), fed: slice(fork), Endings(path, fed, [tokens[fork:]] * 2): slice(fork, None)}
-        # Those layers are handed their inputs, so what comes before and between them is checked by these.
+        # So what comes before and between the layers is checked by these.
+        free = Prefix(path, [tokens[:fork]])
         self._free = free, Endings(path, free, [tokens[fork:]])
-        super().__init__(path, [self._short, *self._poisoned, *self._rows, *self._free])
+        super().__init__(path, [*self._rows, *self._free, self._short, self._one_token, self._several_tokens])
+
+        # Hidden states are held as [rows, tokens, ...]. Some models have several for a token, before or after those.
+        self._batch_axis = 0
         self._inputs: dict[nn.Module, Tensor] = {}
         self._outputs: dict[tuple[nn.Module, Batch], Tensor] = {}
         self._hooks = ExitStack()
@@ -66,60 +80,72 @@ class CacheTrial(Trial):
 
     def judge_block(self, index: int) -> None:
         layer, ending = self.path.model.blocks[index], self._ending
-        uncached, of_prefix, continued = (self._outputs.pop((layer, batch)) for batch in self._rows)
+        uncached, of_prefix, continued = (self._outputs.pop((layer, batch))[-1].flatten(1) for batch in self._rows)
         if not uncached.isfinite().all():
             raise Overflow("it gives NaN or infinite values")
-        found = torch.cat([of_prefix[..., -ending:, :], continued], dim=-2)
-        if not self._agrees(found, uncached, self._inputs.pop(layer)[..., -2 * ending :, :]):
+        if self.path.weights.streamed:
+            self._require_states_read(*(self._outputs.pop((layer, b)) for b in (self._one_token, self._several_tokens)))
+        given = self._inputs.pop(layer)[0, -2 * ending :].flatten(1)
+        if not self._agrees(torch.cat([of_prefix[-ending:], continued]), uncached, given):
             raise Disagreement(f"layer {index} gives other values from its cache than for a whole prompt")
 
     def judge(self) -> None:
         streamed = self.path.weights.streamed
         if not streamed:
             self._short.finish()
-            for batch in self._poisoned[: len(_cached_tensors(self._short.cache))]:
-                batch.require_nan(self._last_rows(batch))
-        whole, *_, resumed = (self._last_rows(batch) for batch in (*self._rows, *self._free))
+            self._require_states_read(self._last_tokens(self._one_token), self._last_tokens(self._several_tokens))
+        whole, *_, resumed = (self._last_tokens(batch) for batch in (*self._rows, *self._free))
         for index in range(0 if streamed else len(self.path.model.blocks)):
             self.judge_block(index)
-        if not self._agrees(resumed, whole, 4 * whole):
+        if not self._agrees(resumed[0], whole[0], 4 * whole[0]):
             raise Disagreement("it gives other values from its cache than for a whole prompt")
 
     def close(self) -> None:
         super().close()
         self._hooks.close()
 
-    def _last_rows(self, batch: Batch) -> Any:
+    def _require_states_read(self, for_one_token: Tensor, for_several: Tensor) -> None:
+        if ignored := self._one_token.kinds_read(for_one_token) - self._several_tokens.kinds_read(for_several):
+            raise Unsupported(f"it ignores its cached {min(ignored)} when it is given several tokens")
+
+    def _last_tokens(self, batch: Batch) -> Any:
+        """[rows, tokens, size] of what the head is given. A prefix only fills its cache."""
         try:
             self.running = batch
             if isinstance(batch, Prefix):
                 return batch.finish()
-            return self.path.head.take(batch.run_to_the_end, lambda x: x[-1, -self._ending :])
+            taken = self.path.head.take(batch.run_to_the_end, lambda states: states[:, -self._ending :].flatten(0, 1))
+            return taken.unflatten(0, (len(batch.rows), -1))
         finally:
             self.running = None
 
     def _agrees(self, found: Tensor, expected: Tensor, given: Tensor) -> bool:
         return agrees(found, expected, given=given, dtype=self.path.model.precision, routed=self.path.model.routed)
 
+    def _rows_first(self, states: Tensor) -> Tensor:
+        return states.movedim((self._batch_axis, self._batch_axis + 1), (0, 1))
+
     def _feed(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.running not in self._rows:
+        if self.running is None or self.running not in self._rows:
             return None
-        states = args[0] if args else kwargs["hidden_states"]
-        same = (
-            self._inputs.setdefault(layer, states.clone())[..., self._rows[self.running], :].expand_as(states).clone()
-        )  # type: ignore[index]
-        return ((same, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": same})
+        states = (args[0] if args else kwargs["hidden_states"]).clone()
+        if layer not in self._inputs:  # the whole prompt comes first
+            self._batch_axis = list(pairwise(states.shape)).index((1, self._length))
+            self._inputs[layer] = self._rows_first(states).clone()
+        self._rows_first(states).copy_(self._inputs[layer][:, self._rows[self.running]])
+        return ((states, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": states})
 
     def _note(self, layer: nn.Module, _: Any, output: Any) -> None:
-        if self.running and self.running in self._rows:
-            self._outputs[layer, self.running] = first_tensor(output)[..., -1:, -2 * self._ending :, :].clone()
-        elif isinstance(self.running, _Poisoned) and self.path.weights.streamed:  # each layer is judged by itself
-            self.running.require_nan(first_tensor(output))
-            first_tensor(output).nan_to_num_(0, 0, 0)
+        batch, states = self.running, first_tensor(output)
+        if batch is not None and batch in self._rows:
+            self._outputs[layer, batch] = self._rows_first(states)[-1:, -2 * self._ending :].clone()
+        elif isinstance(batch, _Poisoned) and self.path.weights.streamed:  # each layer is judged by itself
+            self._outputs[layer, batch] = self._rows_first(states).clone()
+            states.nan_to_num_(0, 0, 0)
 
 
-def _cached_tensors(cache: Any) -> dict[str, list[Tensor]]:
-    """By kind: keys, values, convolution states and so on."""
+def _cached_states(cache: Any) -> dict[str, list[Tensor]]:
+    """The [rows, ...] tensors by kind: keys, values, convolution states and so on."""
     kinds: dict[str, list[Tensor]] = {}
     for holder in (cache, *getattr(cache, "layers", ())):
         for kind, value in vars(holder).items():

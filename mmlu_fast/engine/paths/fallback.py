@@ -1,5 +1,6 @@
 """The order in which paths are tried: the fastest first, and the next whenever the model rules one out."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from mmlu_fast.engine.layers.delta_net import announce_slow_delta_rule, delta_ne
 from mmlu_fast.engine.memory.plan import TREE_PATHS, UNBATCHED
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.model.language_model import LanguageModel
-from mmlu_fast.engine.model.traits import why_no_tree, why_unshared
+from mmlu_fast.engine.model.traits import longest_dense_prompt, why_no_tree, why_unshared
 from mmlu_fast.engine.model.user_hooks import UserHook
 from mmlu_fast.engine.paths.cached import CachedPath
 from mmlu_fast.engine.paths.findings import Findings
@@ -17,9 +18,10 @@ from mmlu_fast.engine.paths.plain import PlainPath
 from mmlu_fast.engine.paths.tree import TreePath
 from mmlu_fast.engine.runtime.failures import Disagreement, Unsupported
 from mmlu_fast.engine.waves import ExecutionPath
-from mmlu_fast.errors import ModelError, warn
+from mmlu_fast.errors import ModelError, recorded_warnings, warn
 
 PATHS = ("fused", "tree", "cached", "plain")  # as users name them, fastest first
+_SHARING_PATHS = (*TREE_PATHS, "cached")
 _ORDER = (*PATHS, UNBATCHED)
 
 
@@ -36,6 +38,8 @@ class FallbackOrder:
         self.current = fastest
         self._structure, self._device = structure, device
         self._hooks, self._trust_hooks = user_hooks, trust_hooks
+        self._has_started = False
+        self._why_unshared: str | None = None  # unless the caller chose that
         self._reasons: list[str] = []  # why each faster path was given up
         self._why_unfused: dict[int, Unsupported] = {}  # by block; the path fills it in as it checks them
 
@@ -69,13 +73,30 @@ class FallbackOrder:
         if reason := why_unshared(self._structure, longest):
             self._go_to("plain", Unsupported(reason))
         if self.current in TREE_PATHS:
+            follows_state = bool(delta_nets(self._structure, self._device))
             try:
-                if reason := why_no_tree(
-                    self._structure, follows_state=bool(delta_nets(self._structure, self._device))
-                ):
+                if reason := why_no_tree(self._structure, longest, follows_state=follows_state):
                     raise Unsupported(reason)
             except Unsupported as unsupported:
                 self._go_to("cached", unsupported)
+
+    def length_limit(self) -> int | None:
+        """The longest prompt that the fastest possible path is right for, if it has a limit.
+
+        Longer prompts are scored last, so that only they take a slower path.
+        """
+        fastest = self.path_for(longest=1)
+        limits = [self._structure.rope_threshold] if fastest in _SHARING_PATHS else []
+        limits += [longest_dense_prompt(self._structure)] if fastest in TREE_PATHS else []
+        return min(filter(None, limits), default=None)
+
+    def path_for(self, *, longest: int) -> str:
+        """Where `skip_unsupported` would go. Nothing changes."""
+        ahead = copy.copy(self)
+        ahead._reasons = []
+        with recorded_warnings(silent=True):
+            ahead.skip_unsupported(longest)
+        return ahead.current
 
     def skip_tree_paths(self) -> None:
         """For generating, which goes on from the model's own KV cache."""
@@ -115,6 +136,8 @@ class FallbackOrder:
         self._why_unfused = {index: known[first] for index, first in enumerate(first_alike) if first in known}
 
     def announce(self) -> None:
+        """Say at the start of a run what will make it slow."""
+        self._has_started = True
         announce_slow_delta_rule(self._structure, self._device)
         if self._hooks and not self._trust_hooks and self._structure.bare is None:
             more = f" and {len(self._hooks) - 1} more" if len(self._hooks) > 1 else ""
@@ -123,6 +146,12 @@ class FallbackOrder:
                 "prompts run whole and one at a time, as in your own forward, which is many times slower. If it "
                 "treats every token alike, pass trust_hooks=True"
             )
+        else:
+            self._announce_if_unshared()
+
+    def _announce_if_unshared(self) -> None:
+        if self._has_started and self._why_unshared:
+            warn(f"prompts share no prefixes and are each computed whole, since {self._why_unshared}")
 
     def _go_to(self, path: str, reason: Unsupported) -> None:
         if _ORDER.index(path) <= _ORDER.index(self.current):
@@ -134,5 +163,8 @@ class FallbackOrder:
         else:
             given_up = self.current
         reason.announce(f"the {given_up} path")
+        if self.current in _SHARING_PATHS and path not in _SHARING_PATHS:
+            self._why_unshared = str(reason)
+            self._announce_if_unshared()
         self.current, self._why_unfused = path, {}
         self._reasons.append(str(reason))

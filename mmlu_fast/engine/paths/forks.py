@@ -5,13 +5,15 @@ place. Outside its turn a block's cache is a placeholder, which knows only how m
 """
 
 import copy
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache
+from torch.utils._pytree import tree_map_only
+from transformers import Cache, CacheLayerMixin
 
 from mmlu_fast.engine.layers.head import HeadInput
 from mmlu_fast.engine.layers.split import Step
@@ -31,12 +33,22 @@ def named_cache(output: Any) -> tuple[str, Any]:
     raise Unsupported("it returns no cache")
 
 
+def fork_cache(cache: Any, *, rows: int, device: torch.device) -> Any:
+    """A copy of one sequence's cache, or of one block's part of it, for a batch of so many rows."""
+    fork = copy.deepcopy(cache)
+    # Unlike batch_repeat_interleave, every kind of cache has this.
+    fork.reorder_cache(torch.zeros(rows, dtype=torch.int64, device=device))
+    for layer in getattr(fork, "layers", [fork]) if rows > 1 else ():  # a model's own class may leave some states out
+        _map_states(layer, lambda state: state.repeat_interleave(rows, 0) if len(state) == 1 else state)
+    return fork
+
+
 class Prefix(Batch):
     """It holds its cache, by the name that the model's forward gives it."""
 
     name: str
     cache: Any
-    placeholders: list[Any]
+    placeholders: list[Any]  # by block; the last blocks have none if they use earlier blocks' keys and values
 
     def forward(self, tokens: Tensor) -> Any:
         return self.path.model.forward(input_ids=tokens, use_cache=True)
@@ -46,13 +58,10 @@ class Prefix(Batch):
         if self._paused is not None:
             self.cache = next((value for _, value in self._paused.variables() if isinstance(value, Cache)), None)
             names = [name for name in _CACHE_NAMES if name in self.path.model.arguments]
-            if not names or len(getattr(self.cache, "layers", ())) != len(self.path.model.blocks):
+            if not names or not 0 < len(getattr(self.cache, "layers", ())) <= len(self.path.model.blocks):
                 raise Unsupported("its cache does not have a part for each layer")
-            self.name, self.placeholders = names[0], _placeholders(self.cache.layers, self.tokens.size)
+            self.name, self.placeholders = names[0], _placeholders(self.cache.layers, length=self.tokens.size)
             self.cache.layers[:skipped_steps] = self.placeholders[:skipped_steps]
-
-    def drop(self, index: int) -> None:
-        self.cache.layers[index] = self.placeholders[index]
 
     def finish(self) -> Iterable[HeadInput]:
         if self.path.weights.streamed:
@@ -66,6 +75,8 @@ class Prefix(Batch):
 
 
 class Endings(Batch):
+    """What follows a prefix in some sequences; with no prefix, the whole sequences."""
+
     def __init__(
         self, path: BatchPath, prefix: Prefix | None, endings: Sequence[np.ndarray], *, last: bool = True
     ) -> None:
@@ -87,31 +98,72 @@ class Endings(Batch):
         return self.path.model.forward(input_ids=tokens, use_cache=prefix is not None, **inputs)
 
     def run(self, step: Step) -> ExpertRequest | None:
-        if (prefix := self._prefix) is None:
-            return super().run(step)
-        self._fork.layers[step.block] = self.forked(prefix.cache.layers[step.block])
-        if self._last:
-            prefix.drop(step.block)
-        try:
-            return super().run(step)
-        finally:  # the block is done with its cache by the time that it waits for its experts
-            self._fork.layers[step.block] = prefix.placeholders[step.block]
+        with self._cache_in_place(step.block, after_experts=False):
+            request = super().run(step)
+        self._release_prefix(step.block, waits_for_experts=request is not None)
+        return request
+
+    def resume(self, step: Step, expert_sums: Tensor) -> ExpertRequest | None:
+        """The prefix has waited for the experts too, so only now has it cached what the block does after them."""
+        with self._cache_in_place(step.block, after_experts=True):
+            request = super().resume(step, expert_sums)
+        self._release_prefix(step.block, waits_for_experts=request is not None)
+        return request
 
     def forked(self, cache: Any) -> Any:
-        fork = copy.deepcopy(cache)
-        # Unlike batch_repeat_interleave, every kind of cache has this.
-        fork.reorder_cache(torch.zeros(len(self.rows), dtype=torch.int64, device=self.path.model.device))
-        return fork
+        return fork_cache(cache, rows=len(self.rows), device=self.path.model.device)
+
+    @contextmanager
+    def _cache_in_place(self, block: int, *, after_experts: bool) -> Iterator[None]:
+        if (prefix := self._prefix) is None or block >= len(prefix.placeholders):
+            yield
+            return
+        layer = prefix.cache.layers[block]
+        try:
+            self._fork.layers[block] = self.forked(_convolution_states_only(layer) if after_experts else layer)
+            yield
+        finally:
+            self._fork.layers[block] = prefix.placeholders[block]
+
+    def _release_prefix(self, block: int, *, waits_for_experts: bool) -> None:
+        if (prefix := self._prefix) is None or block >= len(prefix.placeholders) or not self._last:
+            return
+        layers = prefix.cache.layers
+        layers[block] = _convolution_states_only(layers[block]) if waits_for_experts else prefix.placeholders[block]
 
 
-def _placeholders(empty: Sequence[Any], length: int) -> list[Any]:
+def _convolution_states_only(layer: Any) -> Any:
+    """What is kept of a block's cache while many batches wait for its experts. The rest is too large, and is NaN."""
+    kept = copy.copy(layer)
+    _map_states(kept, lambda state: state.new_full([1] * state.ndim, torch.nan), apart_from="conv_states")
+    return kept
+
+
+def _map_states(layer: Any, change: Callable[[Tensor], Tensor], *, apart_from: str | None = None) -> None:
+    """Replace each [batch, ..., size] tensor of floats that a cache's layer holds."""
+
+    def change_if_state(tensor: Tensor) -> Tensor:
+        return change(tensor) if tensor.ndim > 2 and tensor.is_floating_point() else tensor
+
+    held = {name: value for name, value in vars(layer).items() if name != apart_from}
+    vars(layer).update(tree_map_only(Tensor, change_if_state, held))
+
+
+def _placeholders(empty_layers: Sequence[Any], *, length: int) -> list[Any]:
+    """For each of a new cache's layers, one that has seen so many tokens. Layers of a kind share theirs."""
     made: dict[Any, Any] = {}
-    kinds = [(type(layer), getattr(layer, "sliding_window", None)) for layer in empty]
-    for kind, layer in zip(kinds, empty, strict=True):
-        if kind not in made:
-            made[kind] = placeholder = copy.deepcopy(layer)
-            if hasattr(placeholder, "update"):
-                placeholder.update(*torch.zeros((2, 1, 1, length, 1), device="cpu"))
-            if hasattr(placeholder, "update_conv_state"):
-                placeholder.update_conv_state(torch.zeros((1, 1, length), device="cpu"))
+    kinds = [(type(layer), getattr(layer, "sliding_window", None)) for layer in empty_layers]
+    for kind, layer in zip(kinds, empty_layers, strict=True):
+        if kind in made:
+            continue
+        made[kind] = placeholder = copy.deepcopy(layer)
+        if isinstance(placeholder, CacheLayerMixin):
+            placeholder.update(*torch.zeros((2, 1, 1, length, 1), device="cpu"))
+        if hasattr(placeholder, "update_conv_state"):
+            placeholder.update_conv_state(torch.zeros((1, 1, length), device="cpu"))
+        vars(placeholder).update({name: _refuse for name in dir(placeholder) if name.startswith("update")})
     return [made[kind] for kind in kinds]
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise Unsupported("one of its layers writes to another layer's cache")

@@ -1,6 +1,5 @@
 """Greedy generation by transformers' own loop. A decoder goes on from a shared prefix's KV cache where it can."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache, cached_property, partial
@@ -17,7 +16,7 @@ from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.model.traits import why_unshared
 from mmlu_fast.engine.paths.batches import by_length, padded
 from mmlu_fast.engine.paths.cached import prefix_groups
-from mmlu_fast.engine.paths.forks import named_cache
+from mmlu_fast.engine.paths.forks import fork_cache, named_cache
 from mmlu_fast.engine.runtime.failures import NotFinite, Unsupported, trial
 from mmlu_fast.engine.waves import Job
 from mmlu_fast.kernels.backends import upload
@@ -160,8 +159,8 @@ class Generator:
             after = np.arange(start) - len(prefix.tokens)
             mask = np.stack([(after < 0) | (after >= width - len(row)) for row in endings]).astype(np.int64)
         if prefix.cache is not None:
-            settings |= {prefix.name: copy.deepcopy(prefix.cache), "cache_implementation": None}
-            settings[prefix.name].reorder_cache(torch.zeros(len(endings), dtype=torch.int64, device=model.device))
+            fork = fork_cache(prefix.cache, rows=len(endings), device=model.device)
+            settings |= {prefix.name: fork, "cache_implementation": None}
         if not self._stopping.own_penalties:
             settings["repetition_penalty"] = 1.0
         if lengths is not None:

@@ -124,6 +124,8 @@ class TreeCheck:
         if not isinstance(sublayer.core, FusedAttention):
             self.confirm(sublayer)
             return sublayer
+        if isinstance(self._expected.calls[self._step.block].kwargs.get("position_embeddings"), Tensor):
+            raise Unsupported("its rotary table is not a pair of cosines and sines")
         for rotates in (True, False):
             form = AttentionForm(rotates=rotates, options=self._model_attention.seen[0].options)
             candidate = replace(sublayer, core=sublayer.core._replace(form=form))
