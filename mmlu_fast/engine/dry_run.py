@@ -73,7 +73,10 @@ def _check(fallback: FallbackOrder, model: LanguageModel, longest: int) -> None:
         file = _Noise(0, p.shape[-1] ** -0.5) if p.ndim > 1 else _Noise(1, 0.1)
         return FileTensor(name, tuple(p.shape), torch.float32, file, 0)
 
-    specs = direct_specs({name: noise(name, p) for name, p in model.base.named_parameters(remove_duplicate=False)})
+    stored = dict(model.base.named_parameters(remove_duplicate=False))
+    # A skeleton's buffer is NaN where only a checkpoint can give its values.
+    stored |= {name: buffer for name, buffer in model.base.named_buffers() if buffer.isnan().any()}
+    specs = direct_specs({name: noise(name, tensor) for name, tensor in stored.items()})
     plan = MemoryPlan(
         device=model.device,
         pack_tokens=64,
