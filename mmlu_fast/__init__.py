@@ -9,6 +9,7 @@ from mmlu_fast.errors import MMLUFastError, MMLUFastWarning
 if TYPE_CHECKING:
     from mmlu_fast.analysis.variants import compare
     from mmlu_fast.evaluation.evaluate import evaluate
+    from mmlu_fast.evaluation.perplexity import perplexity
     from mmlu_fast.evaluation.score import score
     from mmlu_fast.kernels.choice_softmax import choice_softmax
     from mmlu_fast.kernels.divergence import kl_divergence, token_entropy
@@ -32,6 +33,7 @@ __all__ = [
     "kl_divergence",
     "label_logprobs",
     "load_result",
+    "perplexity",
     "score",
     "token_entropy",
     "token_logprobs",
@@ -46,6 +48,7 @@ _HOMES = {
     "kl_divergence": "kernels.divergence",
     "label_logprobs": "kernels.label_logprobs",
     "load_result": "result",
+    "perplexity": "evaluation.perplexity",
     "score": "evaluation.score",
     "token_entropy": "kernels.divergence",
     "token_logprobs": "kernels.token_logprobs",

@@ -18,7 +18,7 @@ class UsageError(MMLUFastError, ValueError):
 
 
 class DataError(MMLUFastError, ValueError):
-    """The questions cannot be found or read."""
+    """The questions or the text cannot be found or read."""
 
 
 class ModelError(MMLUFastError, ValueError):
@@ -76,6 +76,18 @@ def recorded_warnings(already: Iterable[str] = (), *, silent: bool = False) -> I
         yield record
     finally:
         _RECORDS.reset(token)
+
+
+@contextmanager
+def said_of(subject: str) -> Iterator[None]:
+    """Our errors and warnings from within the block begin with `subject`, such as "the reference"."""
+    try:
+        with recorded_warnings(silent=True) as messages:
+            yield
+    except MMLUFastError as error:
+        raise type(error)(f"{subject}: {error}") from error
+    for message in messages:
+        warn(f"{subject}: {message}")
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:

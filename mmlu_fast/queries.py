@@ -1,10 +1,11 @@
 """What is asked of a model and what comes back: as text (Prompt), as tokens (Query), and as an Answer."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -68,8 +69,16 @@ def share_a_sequence(continuations: tuple[tuple[int, ...], ...]) -> bool:
     return all(ids[:-1] == continuations[0][:-1] for ids in continuations)
 
 
+class States(NamedTuple):
+    """The hidden states that a model's head was given at some scored positions; for a head not fused, its logits."""
+
+    dtype: str
+    is_logits: bool
+    rows: np.ndarray  # uint8 [positions, bytes], since NumPy has no bfloat16
+
+
 class LastState(NamedTuple):
-    """The hidden state that a model's head was given where an answer is read; for a head not fused, its logits."""
+    """The same for the one position where an answer is read."""
 
     dtype: str
     is_logits: bool
@@ -78,6 +87,22 @@ class LastState(NamedTuple):
     @property
     def nbytes(self) -> int:
         return len(self.data) * 3 // 4
+
+    @classmethod
+    def of(cls, states: States, row: int) -> Self:
+        return cls(states.dtype, states.is_logits, b64encode(states.rows[row].tobytes()).decode())
+
+    def decoded(self) -> States:
+        return States(self.dtype, self.is_logits, np.frombuffer(b64decode(self.data), np.uint8)[None])
+
+
+def floats_to_text(values: np.ndarray) -> str:
+    """float32 in base 64. It takes a sixth of the memory of a list, and JSON can hold an infinity in it."""
+    return b64encode(values.astype("<f4").tobytes()).decode()
+
+
+def floats_from_text(text: str) -> np.ndarray:
+    return np.frombuffer(b64decode(text, validate=True), "<f4")
 
 
 class Answer(NamedTuple):
@@ -95,6 +120,11 @@ class Answer(NamedTuple):
     shortened: bool = False  # a server was asked a shorter prompt
     greedy: Sequence[bool] = ()  # where it is wanted: whether every token is the model's own first choice
     filtered: bool = False  # a server's content filter refused the prompt or withheld the reply
+    # For a chunk of running text:
+    chunk_states: States | None = None  # at every scored position; they are never journalled
+    chunk_kl: str | None = None  # KL from a reference at those positions, by `floats_to_text`
+    same_top: int | None = None  # at how many of them the two models' top tokens agree
+    reference_logprob: float | None = None
 
 
 NO_LIMIT = 2**31 - 1  # a `max_length` where only the server knows its own
@@ -108,6 +138,7 @@ class Wanted:
     greedy: bool = False  # whether each token is the model's own first choice
     states: bool = False  # what the head is given where the answer is read
     new_tokens: int = 0  # the most that are generated
+    running_text: bool = False  # the queries are chunks of a text, whose `states` are wanted at every scored position
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,22 @@ from string import ascii_uppercase
 from typing import Any
 
 from mmlu_fast.analysis.accuracy import SIGNIFICANCE
+from mmlu_fast.analysis.gate import Measured, over_their_limits, require_limits
 from mmlu_fast.analysis.lm_eval_samples import find_samples, read_samples
 from mmlu_fast.analysis.notebook import tables_html
 from mmlu_fast.analysis.paired_statistics import difference_interval, holm, kl_divergence, mcnemar
 from mmlu_fast.analysis.pairing import Pair, Side, differing_settings, pair_questions, side_of
 from mmlu_fast.analysis.runs import RunSource, load_runs
-from mmlu_fast.analysis.tables import Table, bytes_text, nats, p_value_text, percent, points, tables_as_text
+from mmlu_fast.analysis.tables import (
+    Table,
+    bytes_text,
+    nats,
+    p_value_text,
+    percent,
+    points,
+    tables_as_markdown,
+    tables_as_text,
+)
 from mmlu_fast.errors import ResultError, UsageError
 from mmlu_fast.results.record import Divergence, Record, grouped
 from mmlu_fast.results.storage import RESULT_FILE, divergence_record
@@ -84,24 +94,24 @@ class Comparison(Difference):
         names: tuple[str, str] = ("a", "b"),
     ) -> list[str]:
         """A sentence for each limit that b passes: points, points at the interval's bound, per cent, and mean nats."""
-        for name, limit in {"worse": worse, "may_be_worse": may_be_worse, "changed": changed, "kl": kl}.items():
-            if limit is not None and not 0 <= limit < math.inf:
-                raise UsageError(f"the limit `{name}` must be 0 or more, not {limit}")
+        require_limits(worse=worse, may_be_worse=may_be_worse, changed=changed, kl=kl)
         a, b = names
         if kl is not None and not self.reference_is_a:
             has = f"its KL from {self.reference}, not from {a}" if self.divergence else "no KL over the vocabulary"
             raise ResultError(f"{b} has {has}. Run it with --reference {self.name_a}")
+        at_the_bound = "{b} may be {:.4g} points worse than {a}, at the interval's bound"
+        mean_kl = self.divergence.mean if self.divergence else 0
         measured = [
-            (worse, -100 * self.difference, "{b} is {:.4g} points worse than {a}"),
-            (may_be_worse, -100 * self.interval[0], "{b} may be {:.4g} points worse than {a}, at the interval's bound"),
-            (changed, 100 * self.changed / self.count, "{b} changes {:.4g}% of the answers"),
-            (kl, self.divergence.mean if self.divergence else 0, "{b} has a mean KL of {:.4g} nats from {a}"),
+            Measured(worse, -100 * self.difference, "{b} is {:.4g} points worse than {a}"),
+            Measured(may_be_worse, -100 * self.interval[0], at_the_bound),
+            Measured(changed, 100 * self.changed / self.count, "{b} changes {:.4g}% of the answers"),
+            Measured(kl, mean_kl, "{b} has a mean KL of {:.4g} nats from {a}"),
         ]
-        return [
-            f"{sentence.format(value, a=a, b=b)}, over the {limit:g} allowed"
-            for limit, value, sentence in measured
-            if limit is not None and round(value - limit, 9) > 0
-        ]
+        return over_their_limits(measured, a=a, b=b)
+
+    def to_markdown(self) -> str:
+        """The headline, and then the categories and the subjects."""
+        return tables_as_markdown([*self._headline()[::-1], *self._details()[::-1]])
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, as strict JSON can hold it."""
@@ -111,7 +121,7 @@ class Comparison(Difference):
                 part["kl_divergence"] = "inf"
         return record
 
-    def flip_table(self) -> Table:
+    def flip_table(self, label: str = "") -> Table:
         rows = [
             [
                 flip.subject,
@@ -124,7 +134,9 @@ class Comparison(Difference):
             ]
             for flip in self.flips
         ]
-        return Table("Flipped answers", ["", "Row", "Right", "a", "b", ""], rows)
+        return Table(
+            f"{label}: Flipped answers" if label else "Flipped answers", ["", "Row", "Right", "a", "b", ""], rows
+        )
 
     def _details(self) -> list[Table]:
         note = "* marks a difference that is significant at 5% after Holm's correction for multiple tests."

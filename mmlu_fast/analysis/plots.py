@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -144,24 +144,36 @@ def steps_plot(sweep: Sweep) -> "Figure":
 
 
 def divergence_plot(variants: Variants) -> "Figure | None":
-    """KL against the weights' size. A KL of 0 or infinity has no place on its logarithmic axis."""
     whole = any(own.divergence for own in variants)
     measured = [
         (label, own.weight_bytes_b, own.divergence and own.divergence.mean if whole else own.kl_divergence)
         for label, own in zip(variants.labels, variants, strict=True)
     ]
+    over = "the vocabulary" if whole else "the choices"
+    return kl_against_size(measured, over=over, base_bytes=variants[0].weight_bytes_a)
+
+
+def kl_against_size(
+    measured: Sequence[tuple[str, int | None, float | None]],
+    *,
+    over: str,
+    base_bytes: int | None,
+    noise_floor: float | None = None,
+) -> "Figure | None":
+    """A point for each label, bytes and KL. A KL of 0 or infinity has no place on the logarithmic axis."""
     if not (shown := [(label, size, kl) for label, size, kl in measured if size and kl and kl < math.inf]):
         return None
     unit, per = ("GB", 1e9) if max(size for _, size, _ in shown) >= 1e9 else ("MB", 1e6)
     with _axes(3.7) as axes:
-        over = "the vocabulary" if whole else "the choices"
         axes.set(xlabel=f"Weights, {unit}", ylabel=f"Mean KL over {over}, nats", yscale="log")
         legend: list[tuple[str, Any]] = []
         for number, (label, size, kl) in enumerate(shown):
             style: Any = {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
             legend.append((label, axes.plot([size / per], [kl], linestyle="", markersize=7, **style)[0]))
-        if base := variants[0].weight_bytes_a:
-            legend.append(("the base's size", axes.axvline(base / per, color=_GREY, linestyle="--")))
+        if base_bytes:
+            legend.append(("the base's size", axes.axvline(base_bytes / per, color=_GREY, linestyle="--")))
+        if noise_floor:
+            legend.append(("noise floor", axes.axhline(noise_floor, color=_GREY, linestyle=":")))
         return _with_legend(axes, legend)
 
 

@@ -41,14 +41,19 @@ class Table:
         def line(row: Iterable[str]) -> str:
             return "| " + " | ".join(row) + " |"
 
-        rule = line(["---", *["---:"] * (len(self.header) - 1)])
-        lines = [line(map(escape_markdown, row)) for row in (self.header, *self.rows)]
+        header = self.header or [""] * len(self.rows[0])  # Markdown has no table without one
+        rule = line(["---", *["---:"] * (len(header) - 1)])
+        lines = [line(map(escape_markdown, row)) for row in (header, *self.rows)]
         parts = [f"**{escape_markdown(self.title)}**", "\n".join([lines[0], rule, *lines[1:]])]
         return "\n\n".join(filter(None, [*parts, escape_markdown(self.note)])) + "\n"
 
 
 def tables_as_text(tables: Iterable[Table]) -> str:
     return "\n\n".join(table.text() for table in tables)
+
+
+def tables_as_markdown(tables: Iterable[Table]) -> str:
+    return "\n".join(table.markdown() for table in tables)
 
 
 def escape_html(text: str) -> str:

@@ -39,6 +39,9 @@ class Variants:
     def to_dict(self) -> dict[str, Any]:
         return {"base": self.base, "runs": [{"label": label} | own.to_dict() for label, own in self._labelled()]}
 
+    def to_markdown(self) -> str:
+        return self.table().markdown()
+
     def table(self) -> Table:
         first, whole = self[0], [own.divergence is not None for own in self]
         header = ["", "Weights", "Accuracy %", "Difference", "95% interval", "Changed %"]

@@ -15,7 +15,7 @@ from mmlu_fast import __version__
 from mmlu_fast.errors import MMLUFastError, MMLUFastWarning
 from mmlu_fast.terminal import printable
 
-_COMMANDS = ("run", "inspect", "sweep", "analyse", "bench", "doctor", "lm_eval")
+_COMMANDS = ("run", "inspect", "sweep", "perplexity", "analyse", "bench", "doctor", "lm_eval")
 _WITHOUT_TORCH = ("mmlu_fast.cli.analyse",)
 
 
@@ -29,7 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 done, 1 a comparison or a kernel's check failed, 2 an error, 130 interrupted."""
+    """Exit status: 0 done, 1 a gate or a kernel's check failed, 2 an error, 130 interrupted."""
     parser = build_parser()
     words = list(sys.argv[1:] if argv is None else argv)
     # argparse would claim flags such as --help that are meant for lm-eval.

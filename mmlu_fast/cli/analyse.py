@@ -2,11 +2,10 @@
 
 import argparse
 import json
-import math
 import sys
-from functools import partial
 from pathlib import Path
 
+from mmlu_fast.cli.gate import add_format_flags, add_gate_flags, exit_status, limits_of
 from mmlu_fast.errors import UsageError
 from mmlu_fast.terminal import printable
 
@@ -29,12 +28,10 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     compare = commands.add_parser("compare", help="test whether runs differ from run A")
     compare.add_argument("a", metavar="A", help="the baseline: a result folder, or lm-eval's with --log_samples")
     compare.add_argument("b", nargs="+", metavar="B", help="a changed run of either kind, or a folder of runs")
-    for limit, (unit, condition) in _GATES.items():
-        flag, about = f"--fail-if-{limit.replace('_', '-')}", f"exit with status 1 if {condition}"
-        compare.add_argument(flag, type=partial(_limit, unit), metavar=unit.split()[-1].upper(), help=about)
+    add_gate_flags(compare, _GATES)
     compare.add_argument("--overlap", action="store_true", help="compare only the questions that all the runs have")
     compare.add_argument("--flips", action="store_true", help="also list the questions gained and lost")
-    compare.add_argument("--json", action="store_true", help="print JSON in place of the tables")
+    add_format_flags(compare)
     compare.set_defaults(handler=_compare)
 
     report = commands.add_parser("report", help="write an HTML report on saved runs")
@@ -56,15 +53,6 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     export.add_argument("--format", choices=_FORMATS, help="default: by the suffix of FILE, or markdown")
     export.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
     export.set_defaults(handler=_export)
-
-
-def _limit(unit: str, text: str) -> float:
-    try:
-        if 0 <= (value := float(text)) < math.inf:
-            return value
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected 0 or more {unit}, such as 0.5, not {text!r}")
 
 
 def _show(args: argparse.Namespace) -> None:
@@ -93,17 +81,16 @@ def _compare(args: argparse.Namespace) -> int:
     from mmlu_fast.analysis.variants import Variants, compare
 
     found = compare(args.a, *args.b, overlap=args.overlap)
-    failures = found.failures(**{limit: getattr(args, f"fail_if_{limit}") for limit in _GATES})
+    failures = found.failures(**limits_of(args, _GATES))
+    each = zip(found.labels, found, strict=True) if isinstance(found, Variants) else [("", found)]
+    flips = [comparison.flip_table(label) for label, comparison in each] if args.flips else []
     if args.json:
         print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
+    elif args.markdown:
+        print(found.to_markdown(), *(table.markdown() for table in flips), sep="\n", end="")
     else:
-        each = zip(found.labels, found, strict=True) if isinstance(found, Variants) else [("", found)]
-        for label, comparison in each if args.flips else ():
-            print(printable(label and f"{label}: ") + comparison.flip_table().text(), end="\n\n")
-        print(found)
-    for failure in failures:
-        print(f"mmlu-fast: {printable(failure)}", file=sys.stderr)
-    return 1 if failures else 0
+        print(*(table.text() for table in flips), found, sep="\n\n")
+    return exit_status(failures)
 
 
 def _report(args: argparse.Namespace) -> None:

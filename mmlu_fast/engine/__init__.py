@@ -14,6 +14,7 @@ from mmlu_fast.engine.packing.stream import QueryStream
 from mmlu_fast.engine.paths.findings import PassedChecks
 from mmlu_fast.engine.preview import estimate_run
 from mmlu_fast.engine.run import Run
+from mmlu_fast.engine.runtime.sizes import free_memory
 
 __all__ = [
     "Engine",
@@ -25,6 +26,7 @@ __all__ = [
     "ReferenceStates",
     "Run",
     "estimate_run",
+    "free_memory",
     "greedy_generation_config",
     "tokens_fingerprint",
     "with_divergence",

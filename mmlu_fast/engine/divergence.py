@@ -1,10 +1,12 @@
 """The KL divergence from a reference, given both models' last hidden states and heads. No logits are kept."""
 
+import math
 import time
-from base64 import b64decode
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import groupby
+from functools import cache
+from itertools import groupby, pairwise
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,18 +15,19 @@ from torch import Tensor
 
 from mmlu_fast.engine.layers.head import FusedHead
 from mmlu_fast.engine.memory.reader import Reader
-from mmlu_fast.engine.runtime.sizes import MIB
+from mmlu_fast.engine.runtime.sizes import MIB, free_memory
 from mmlu_fast.engine.storage.quantised import Weight
 from mmlu_fast.errors import ModelError
 from mmlu_fast.kernels.divergence import scan_divergence
 from mmlu_fast.kernels.head import Head, transform_logits
 from mmlu_fast.kernels.scan import Sums, tile_matmuls, value_of
-from mmlu_fast.queries import Answer, LastState
+from mmlu_fast.queries import Answer, States, floats_to_text
 
 # For the hidden states that share a pass over the heads, and again for a slice of a head. The plan leaves this room.
 _STATE_BYTES = {"cuda": 32 * MIB, "cpu": 4 * MIB}
 _LEAST_ROWS, _MOST_ROWS = 128, 4096  # in a pass
 _MOST_SECONDS = 60  # that an answer waits for others before it can be journalled
+_HEAD_SHARE = 1 / 8  # at most, of a GPU's free memory, for holding the reference's head there
 
 
 class Projection(NamedTuple):
@@ -46,6 +49,12 @@ class Projection(NamedTuple):
         bias = None if self.bias is None else self.bias.detach().to("cpu", copy=True)
         return self._replace(weight=weight, bias=bias)
 
+    def on_device_if_room(self, device: torch.device) -> "Projection":
+        """Otherwise its slices are sent again for each pass."""
+        if not isinstance(self.weight, Tensor) or self.weight.nbytes > _HEAD_SHARE * free_memory(device):
+            return self
+        return self._replace(weight=self.weight.to(device), bias=None if self.bias is None else self.bias.to(device))
+
     def sliced(self, hidden: Tensor, tokens: slice, reader: Reader) -> Head:
         """The kernels' arguments for a slice of the vocabulary, on the device of the hidden states."""
         if isinstance(self.weight, Tensor):
@@ -61,7 +70,7 @@ class Projection(NamedTuple):
 class ReferenceStates(NamedTuple):
     """All that is kept of a reference once it has run."""
 
-    states: Mapping[int, LastState]  # by query number
+    states_of: Callable[[int], States]  # by query number
     head: Projection | None  # None where the states are logits already
 
 
@@ -72,13 +81,11 @@ class _Outputs(NamedTuple):
     head: Projection | None
 
     @classmethod
-    def of(cls, states: Sequence[LastState], head: Projection | None, device: torch.device) -> Self:
-        if head is None and not states[0].is_logits:
+    def of(cls, states: States, rows: slice, head: Projection | None, device: torch.device) -> Self:
+        if head is None and not states.is_logits:
             raise ModelError("the reference's saved states are from a head that it no longer has; delete its folder")
-        raw = torch.from_numpy(np.stack([np.frombuffer(b64decode(state.data), np.uint8) for state in states]))
-        return cls(
-            rows=raw.view(getattr(torch, states[0].dtype)).to(device), head=None if states[0].is_logits else head
-        )
+        values = torch.from_numpy(states.rows[rows]).view(getattr(torch, states.dtype))
+        return cls(rows=values.to(device), head=None if states.is_logits else head)
 
     @property
     def vocabulary_size(self) -> int:
@@ -92,6 +99,35 @@ class _Outputs(NamedTuple):
         return transform_logits(tile_matmuls("torch", head.hidden, head.weight), head.bias, head.scale, head.softcap)
 
 
+class _Waiting(NamedTuple):
+    """An answer that waits for a pass over the heads, with both models' states."""
+
+    answer: Answer
+    reference: States
+    model: States
+
+    @classmethod
+    def of(cls, answer: Answer, reference: ReferenceStates) -> Self:
+        states = answer.state.decoded() if answer.state else answer.chunk_states
+        assert states
+        return cls(answer=answer, reference=reference.states_of(answer.number), model=states)
+
+    @property
+    def form(self) -> list[tuple[str, bool]]:
+        """A run that changes its path or its dtype also changes this."""
+        return [(states.dtype, states.is_logits) for states in (self.reference, self.model)]
+
+    def rows_per_pass(self, work_bytes: int) -> int:
+        row_bytes = max(self.reference.rows.shape[1], self.model.rows.shape[1])
+        return int(np.clip(work_bytes // row_bytes, _LEAST_ROWS, _MOST_ROWS))
+
+    def compared(self, kl: np.ndarray, top_agrees: np.ndarray) -> Answer:
+        """The answer, with its positions' divergence in place of their states."""
+        if self.answer.state:
+            return self.answer._replace(state=None, divergence=(kl.item(), top_agrees.item()))
+        return self.answer._replace(chunk_states=None, chunk_kl=floats_to_text(kl), same_top=int(top_agrees.sum()))
+
+
 def with_divergence(
     batches: Generator[list[Answer], None, None],
     reference: ReferenceStates,
@@ -99,57 +135,66 @@ def with_divergence(
     model_head: Callable[[], Projection | None],
     token_count: int,
     device: torch.device,
+    may_hold_head: bool = False,
 ) -> Generator[list[Answer], None, None]:
-    """The same answers, each with its divergence in place of its state.
+    """The same answers, each with its divergence in place of its states.
 
     Answers are held back until there are enough for a pass over both heads to be worth making.
 
     Args:
         model_head: gives the scored model's head, which is known once its first answers have come.
         token_count: the tokenizer's tokens. Heads that are padded to different sizes are compared on these alone.
+        may_hold_head: the reference's head may stay on the device, if there is room once the model is loaded.
     """
     work_bytes = _STATE_BYTES["cuda" if device.type == "cuda" else "cpu"]
 
-    def states_of(answer: Answer) -> tuple[LastState, LastState]:
-        assert answer.state
-        return reference.states[answer.number], answer.state
+    @cache
+    def reference_head() -> Projection | None:
+        return reference.head.on_device_if_room(device) if reference.head and may_hold_head else reference.head
 
-    def rows_per_pass(answer: Answer) -> int:
-        row_bytes = max(state.nbytes for state in states_of(answer))
-        return int(np.clip(work_bytes // row_bytes, _LEAST_ROWS, _MOST_ROWS))
-
-    def compared(answers: Sequence[Answer]) -> Iterator[Answer]:
-        # A run that changes its path or its dtype also changes the form of its states.
-        for _, group in groupby(answers, key=lambda answer: [(s.dtype, s.is_logits) for s in states_of(answer)]):
+    def compared(waiting: Sequence[_Waiting]) -> Iterator[Answer]:
+        for _, group in groupby(waiting, key=attrgetter("form")):
             alike = list(group)
-            rows = rows_per_pass(alike[0])
-            for start in range(0, len(alike), rows):
-                in_pass = alike[start : start + rows]
-                reference_states, model_states = zip(*map(states_of, in_pass), strict=True)
-                divergences = _kl_and_top_agreement(
-                    _Outputs.of(reference_states, reference.head, device),
-                    _Outputs.of(model_states, model_head(), device),
+            p, q = _joined([each.reference for each in alike]), _joined([each.model for each in alike])
+            kl, top_agrees = np.empty(len(q.rows)), np.empty(len(q.rows), bool)
+            passes = math.ceil(len(q.rows) / alike[0].rows_per_pass(work_bytes))
+            for start, stop in pairwise(len(q.rows) * number // passes for number in range(passes + 1)):
+                rows = slice(start, stop)
+                kl[rows], top_agrees[rows] = _kl_and_top_agreement(
+                    _Outputs.of(p, rows, reference_head(), device),
+                    _Outputs.of(q, rows, model_head(), device),
                     token_count=token_count,
                     work_bytes=work_bytes,
                 )
-                for answer, divergence in zip(in_pass, divergences, strict=True):
-                    yield answer._replace(state=None, divergence=divergence)
+            bounds = np.cumsum([len(each.model.rows) for each in alike[:-1]], dtype=int)
+            yield from map(_Waiting.compared, alike, np.split(kl, bounds), np.split(top_agrees, bounds))
 
-    waiting: list[Answer] = []
-    last_pass = time.monotonic()
+    waiting: list[_Waiting] = []
+    waiting_rows, last_pass = 0, time.monotonic()
     with closing(batches):
         for answers in batches:
-            waiting += answers
-            if waiting and (len(waiting) >= rows_per_pass(waiting[0]) or time.monotonic() - last_pass > _MOST_SECONDS):
-                yield list(compared(waiting))
-                waiting, last_pass = [], time.monotonic()
-            else:
-                yield []
+            done: list[Answer] = []
+            for answer in answers:
+                waiting.append(latest := _Waiting.of(answer, reference))
+                waiting_rows += len(latest.model.rows)
+                if waiting_rows + len(latest.model.rows) > latest.rows_per_pass(work_bytes):  # no room for another
+                    done += compared(waiting)
+                    waiting, waiting_rows, last_pass = [], 0, time.monotonic()
+            if waiting and time.monotonic() - last_pass > _MOST_SECONDS:
+                done += compared(waiting)
+                waiting, waiting_rows, last_pass = [], 0, time.monotonic()
+            yield done
     yield list(compared(waiting))
 
 
+def _joined(parts: Sequence[States]) -> States:
+    return parts[0]._replace(rows=np.concatenate([part.rows for part in parts]))
+
+
 @torch.no_grad()
-def _kl_and_top_agreement(p: _Outputs, q: _Outputs, *, token_count: int, work_bytes: int) -> list[tuple[float, bool]]:
+def _kl_and_top_agreement(
+    p: _Outputs, q: _Outputs, *, token_count: int, work_bytes: int
+) -> tuple[list[float], list[bool]]:
     """For each row, KL(p || q) and whether the two top tokens agree. The heads are scanned slice by slice."""
     vocabulary_size = p.vocabulary_size
     if q.vocabulary_size != vocabulary_size:
@@ -180,4 +225,4 @@ def _kl_and_top_agreement(p: _Outputs, q: _Outputs, *, token_count: int, work_by
         total = sums if total is None else Sums.cat([total, sums], dim=2).joined()
     assert total and total.top_id is not None
     top_agrees = total.top_id[0, :, 0] == total.top_id[1, :, 0]
-    return list(zip(value_of(total).tolist(), top_agrees.tolist(), strict=True))
+    return value_of(total).tolist(), top_agrees.tolist()

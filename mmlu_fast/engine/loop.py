@@ -153,7 +153,8 @@ class _HeadQueue:
 
     def __init__(self, path: ExecutionPath, job: Job) -> None:
         self._head, self._requests, self._streamed = path.head, job.requests, path.weights.streamed
-        room = job.pack_tokens * _POSITIONS_A_PACK_TOKEN if self._streamed else job.pack_tokens
+        returns_every_state = job.requests.wanted.states and job.requests.wanted.running_text
+        room = job.pack_tokens * (_POSITIONS_A_PACK_TOKEN if self._streamed and not returns_every_state else 1)
         self.capacity = min(room, path.head.most_positions)
         self._waiting: list[HeadInput] = []
         self._last_scored = time.monotonic()
@@ -170,7 +171,9 @@ class _HeadQueue:
         rows = torch.cat([part.rows for part in self._waiting])
         self._waiting.clear()
         requests, states = self._requests, None
-        if requests.wanted.states:
+        if requests.wanted.states and requests.wanted.running_text:
+            states = rows
+        elif requests.wanted.states:
             states = rows[upload(np.flatnonzero(requests.is_answer[positions]), rows.device)]
         yield Scored(
             positions=positions,

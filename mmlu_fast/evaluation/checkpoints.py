@@ -19,7 +19,11 @@ class Entry(NamedTuple):
     @property
     def folder(self) -> str:
         given = f"{self.model.url} {self.model.model or ''}" if isinstance(self.model, Server) else self.model
-        return re.sub(r"[^\w.-]+", "--", f"{given} {self.loading.get('revision', '')}").strip("-.")
+        return folder_name(f"{given} {self.loading.get('revision', '')}")
+
+
+def folder_name(model: str) -> str:
+    return re.sub(r"[^\w.-]+", "--", model).strip("-.")
 
 
 def entries_of(model: str | Server, name: str | None, revisions: Sequence[str], has_tokenizer: bool) -> list[Entry]:

@@ -150,6 +150,16 @@ class Recheck:
         return f"behaviour ({suspects}): asked again, {changed} of {asked} questions get another answer"
 
 
+def changed_chunks(saved: Mapping[int, float], now: Mapping[int, float], *, tokens: int, model: ModelInfo) -> int:
+    """The same judgement for the log-probabilities of chunks of text, each a sum over so many `tokens`.
+
+    Divided by the root of that number, a sum's change is about as large as a single token's if it is rounding, and
+    far larger if the tokens move together.
+    """
+    moved = [abs(now[chunk] - logprob) / math.sqrt(tokens) for chunk, logprob in saved.items()]
+    return _beyond_limits(moved, _score_limits(model), asked=len(saved))
+
+
 def _changed(
     saved: Mapping[int, Answer],
     attempts: Sequence[Mapping[int, Answer]],
@@ -166,8 +176,12 @@ def _changed(
         nearest = min(distance(before, answer) for answer in now)
         if not nearest <= max((distance(a, b) for a, b in combinations(now, 2)), default=0.0):
             moved.append(nearest)
+    return _beyond_limits(moved, limits, asked=len(saved))
+
+
+def _beyond_limits(distances: Sequence[float], limits: Sequence[Limit], *, asked: int) -> int:
     for limit in limits:
-        if (count := sum(not by <= limit.distance for by in moved)) > limit.share * len(saved):
+        if (count := sum(not by <= limit.distance for by in distances)) > limit.share * asked:
             return count
     return 0
 

@@ -3,8 +3,8 @@
 import gc
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from mmlu_fast.engine import Engine, EngineOptions, ModelHandle, ReferenceStates
-from mmlu_fast.errors import MMLUFastError, ModelError, UsageError, recorded_warnings, warn
+from mmlu_fast.errors import ModelError, UsageError, said_of
 from mmlu_fast.evaluation.answers import answer_all
 from mmlu_fast.evaluation.progress import ProgressBar
 from mmlu_fast.evaluation.ranks import Ranks
@@ -37,11 +37,8 @@ class Reference:
     ) -> None:
         """`options` and `loading` are those of the model `beside` it. Its states are journalled under `output`."""
         loading = {name: loading[name] for name in ("trust_remote_code", "download")}
-        with _said_of_the_reference():
-            try:
-                self._handle = ModelHandle(model, **loading)
-            except ModelError:  # it may have no tokenizer; any other fault comes again
-                self._handle = ModelHandle(model, beside.tokenizer, **loading)
+        with said_of("the reference"):
+            self._handle = open_reference(model, beside.tokenizer, loading)
             self._options = options.for_reference(self._handle)
         self._output = None if output is None else Path(output).expanduser()
         self._found: dict[str, ReferenceStates] = {}  # by the tokens' fingerprint
@@ -52,8 +49,7 @@ class Reference:
         if task.protocol.reader.generates:
             raise UsageError(f"a reference is compared by its probabilities, and {task.protocol.name} gives none")
         for scorer in scorers:
-            if why := scorer.engine.handle.vocabulary_difference(self._handle):
-                raise ModelError(f"{scorer.name} cannot be compared with the reference {self._handle.name}: {why}")
+            require_same_vocabulary(scorer.engine.handle, self._handle)
 
     def expect(self, tasks: Sequence[Task]) -> None:
         """One model's runs, which come next. Once one needs states all get theirs, since that model stays loaded."""
@@ -62,7 +58,7 @@ class Reference:
     @cached_property
     def identity(self) -> ModelInfo:
         """What is known with no weights fetched."""
-        with _said_of_the_reference():
+        with said_of("the reference"):
             engine = Engine(self._handle, self._options)
             fingerprint = None if self._output is None else engine.fingerprint
             return ModelInfo(self._handle.name, None, engine.dtype_name, fingerprint=fingerprint)
@@ -73,9 +69,9 @@ class Reference:
         """Give a scorer's run the states for its prompts, and describe the reference."""
         assert isinstance(scorer, LocalScorer) and isinstance(run, LocalRun)
         if (tokens := str(submission.facts().fingerprint)) not in self._found:
-            with _said_of_the_reference():
+            with said_of("the reference"):
                 self._run(scorer, ranks, progress)
-            _release_weights()
+            release_weights()
         assert self._measured
         run.reference = self._found[tokens]
         return self._measured
@@ -85,9 +81,9 @@ class Reference:
         assert isinstance(scorer, LocalScorer)
         if found := self._found.get(str(submission.facts().fingerprint)):
             return found
-        with _said_of_the_reference():
+        with said_of("the reference"):
             found = self._run_only(some, scorer)
-        _release_weights()
+        release_weights()
         return found
 
     def discard_journals(self) -> None:
@@ -130,6 +126,19 @@ class Reference:
         self._measured = replace(scorer.identity(), fingerprint=self.identity.fingerprint)
 
 
+def open_reference(model: Any, spare_tokenizer: Any, loading: Mapping[str, Any]) -> ModelHandle:
+    """With its own tokenizer if it has one, so that the vocabularies can be compared."""
+    try:
+        return ModelHandle(model, **loading)
+    except ModelError:  # any other fault comes again
+        return ModelHandle(model, spare_tokenizer, **loading)
+
+
+def require_same_vocabulary(model: ModelHandle, reference: ModelHandle) -> None:
+    if why := model.vocabulary_difference(reference):
+        raise ModelError(f"{model.name} cannot be compared with the reference {reference.name}: {why}")
+
+
 def _journal_folder(journals: Path, tokens: str, task: Task, scorer: Scorer) -> Path:
     """It is named after the tokens' fingerprint, since a sweep's runs with the same prompts share it."""
     folder = journals / tokens[:16]
@@ -140,18 +149,7 @@ def _journal_folder(journals: Path, tokens: str, task: Task, scorer: Scorer) -> 
     return folder
 
 
-def _release_weights() -> None:
-    """The reference's weights go before the other model's come."""
+def release_weights() -> None:
+    """One model's weights go before the next one's come."""
     gc.collect()
     torch.cuda.empty_cache()
-
-
-@contextmanager
-def _said_of_the_reference() -> Iterator[None]:
-    try:
-        with recorded_warnings(silent=True) as messages:
-            yield
-    except MMLUFastError as error:
-        raise type(error)(f"the reference: {error}") from error
-    for message in messages:
-        warn(f"the reference: {message}")

@@ -54,7 +54,7 @@ def run_task(
         shared = None
         if is_shared:
             if progress and ranks.rank == 0:
-                _announce_hashing(scorer.identity())
+                announce_hashing(scorer.identity())
             base = reference.identity if reference else None
             shared = stack.enter_context(SharedRun(task, scorer, submission, ranks, output=output, reference=base))
         finished = shared.finished if shared else None
@@ -95,7 +95,7 @@ def run_task(
             data=replace(task.data_info, tokens_fingerprint=facts.fingerprint),
             settings=task.settings,
             stats=replace(
-                _together([Stats(**stats) for stats, _ in reports]),
+                over_all_ranks([Stats(**stats) for stats, _ in reports]),
                 prompt_tokens=facts.tokens or 0,
                 generated_tokens=sum(generated for _, generated in counts) if counts else None,
                 shortened_prompts=facts.shortened,
@@ -112,13 +112,13 @@ def run_task(
         return result
 
 
-def _announce_hashing(model: ModelInfo) -> None:
+def announce_hashing(model: ModelInfo) -> None:
     """Say why a large model's run begins with a pause. A served model, or one from the hub, is not read for this."""
     if not (model.server or model.revision) and (size := model.weight_bytes or 0) > _SLOW_TO_HASH:
         ProgressBar().note(f"Hashing {size / 2**30:,.0f} GiB of weights, by which this run is known")
 
 
-def _together(stats: list[Stats]) -> Stats:
+def over_all_ranks(stats: list[Stats]) -> Stats:
     """The stats of a run, from those of its ranks."""
     busiest = max(stats, key=lambda rank: rank.computed_tokens)
     tokens, peak = sum(rank.computed_tokens for rank in stats), max(rank.peak_memory for rank in stats)

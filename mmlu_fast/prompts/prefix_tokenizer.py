@@ -5,7 +5,7 @@ characters (the tail) are tokenised again with what follows, and the two are joi
 overlap in identical tokens. Samples are then compared with whole texts; one difference turns seams off.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 
 _OVERLAP = 2  # identical tokens that a join must have
 _TAILS = (8, 24, 96)  # characters, tried in turn
+_TEXT_TAIL = 4096  # characters, between the pieces of a long text
 _SAMPLE_EVERY = 512
 _BATCH = 1024  # texts at once: the tokenizer's own record of one is many times the size of its ids
 
@@ -39,6 +40,10 @@ class _Seam(NamedTuple):
         return (dropped, ids[kept:]) if self.agreed - dropped >= _OVERLAP else None
 
 
+class NoSeam(Exception):
+    """Two pieces of a text have no tokens in common at which they could be joined."""
+
+
 class PrefixTokenizer:
     def __init__(self, tokenizer: Any, *, keep_closing_tokens: bool) -> None:
         self.tokenizer = tokenizer
@@ -48,6 +53,7 @@ class PrefixTokenizer:
         self._start_text = None if self.start_id is None else tokenizer.decode([self.start_id])
         marked, bare = self._encode("Answer", True), self._encode("Answer", False)
         ends = [i + len(bare) for i in range(len(marked)) if marked[i : i + len(bare)] == bare]
+        self.opening_ids = marked[: ends[0] - len(bare)] if ends and bare else []
         self.closing_ids = marked[ends[0] :] if ends and bare else []
         self._keeps_closing = keep_closing_tokens
         self._tails: dict[str, tuple[int, ...]] = {}
@@ -65,6 +71,24 @@ class PrefixTokenizer:
             batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
             return [found.ids for own in batches for found in backend.encode_batch_fast(own, add_special_tokens=False)]
         return [self._encode(text, False) for text in texts]
+
+    def bare_in_pieces(self, pieces: Iterable[str]) -> Iterator[list[int]]:
+        """The tokens of one long text, part after part, without special tokens. It may raise NoSeam."""
+        tail = ""
+        held: list[int] = []  # the latest tokens, which the next piece may still change
+        for piece in pieces:
+            ids = self._encode(tail + piece, False)
+            if tail:
+                tail_ids = tuple(self._encode(tail, False))
+                seam = _Seam(tail=tail, tail_ids=tail_ids, agreed=_common_length(tail_ids[::-1], held[::-1]))
+                if (join := seam.join(ids)) is None:
+                    raise NoSeam
+                dropped, added = join
+                ids = held[: len(held) - dropped] + added
+            tail = (tail + piece)[-_TEXT_TAIL:]
+            settled, held = ids[:-_TEXT_TAIL], ids[-_TEXT_TAIL:]
+            yield settled
+        yield held
 
     def contexts(self, beginning: str, endings: Sequence[str]) -> list[Context]:
         """`whole` for the beginning with each of the endings. The contexts hold one copy of what they share."""

@@ -5,24 +5,33 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
 from mmlu_fast.queries import Answer
+from mmlu_fast.results.perplexity_record import PerplexityRecord, TextSettings
 from mmlu_fast.results.record import ModelInfo, Record, Settings
 
 DATA = "data (questions or shots)"
 TOKENS = "tokens (tokenizer or chat template)"
+_TEXT = "text (or the tokens that it is cut into)"
 
 
 @dataclass(frozen=True)
 class RunIdentity:
     """A fingerprint that is None is not known, and is not compared."""
 
-    settings: Settings
+    settings: Settings | TextSettings
     data_fingerprint: str
     model: ModelInfo
     reference: ModelInfo | None = None
     tokens_fingerprint: str | None = None
 
     @classmethod
-    def of(cls, result: Record) -> Self:
+    def of(cls, result: Record | PerplexityRecord) -> Self:
+        if isinstance(result, PerplexityRecord):
+            return cls(
+                settings=result.settings,
+                data_fingerprint=result.text.fingerprint,
+                model=result.model,
+                reference=result.reference,
+            )
         return cls(
             settings=result.settings,
             data_fingerprint=result.data.fingerprint,
@@ -34,8 +43,9 @@ class RunIdentity:
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
+        settings = document["settings"]
         return cls(
-            settings=Settings(**document["settings"]),
+            settings=Settings(**settings) if "protocol" in settings else TextSettings(**settings),
             data_fingerprint=document["data_fingerprint"],
             model=ModelInfo(**document["model"]),
             reference=document["reference"] and ModelInfo(**document["reference"]),
@@ -52,10 +62,11 @@ class RunIdentity:
 
     def _facts(self) -> dict[str, Any]:
         """All that is known, by the name that an error gives it. A name with brackets is given without the values."""
-        facts = asdict(self.settings)
-        for key, value in (facts.pop("definition") or {}).items():
+        is_text = isinstance(self.settings, TextSettings)
+        facts = {"kind": "perplexity" if is_text else "evaluation", **asdict(self.settings)}
+        for key, value in (facts.pop("definition", None) or {}).items():
             facts[f"protocol (its {key})"] = value
-        facts[DATA] = self.data_fingerprint
+        facts[_TEXT if is_text else DATA] = self.data_fingerprint
         facts["dtype"] = _first_dtype(self.model)
         facts["reference (its presence or dtype)"] = self.reference and _first_dtype(self.reference)
         where_known = {
@@ -78,4 +89,4 @@ class SavedRun(NamedTuple):
 
     identity: RunIdentity
     answers: list[Answer]
-    finished: Record | None = None
+    finished: Any = None  # a Record or a PerplexityRecord

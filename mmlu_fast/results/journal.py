@@ -22,7 +22,15 @@ from mmlu_fast.queries import Answer
 from mmlu_fast.results import migrations
 from mmlu_fast.results.identity import RunIdentity, SavedRun
 from mmlu_fast.results.record import Record
-from mmlu_fast.results.storage import JOURNAL_FILE, RESULT_FILE, load_record, save_record, write_atomically
+from mmlu_fast.results.storage import (
+    EVALUATION,
+    JOURNAL_FILE,
+    RESULT_FILE,
+    ResultFormat,
+    load_record,
+    save_record,
+    write_atomically,
+)
 
 REFERENCE_FOLDER = ".reference"  # holds the journals of a run's reference
 
@@ -39,16 +47,22 @@ class Journal:
     Args:
         identity: of this attempt. Its tokens may be filled in later, but before anything is appended.
         items: what is asked, in the order of the answers' numbers.
+        result_format: of the file that takes the journal's place when the run is finished.
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], identity: RunIdentity, items: Sequence[migrations.Item] = ()
+        self,
+        folder: str | os.PathLike[str],
+        identity: RunIdentity,
+        items: Sequence[migrations.Item] = (),
+        result_format: ResultFormat = EVALUATION,
     ) -> None:
         self.folder = Path(folder).expanduser()
         self.identity = identity
         self.saved: SavedRun | None = None
         self._items = items
-        self._path = self.folder / JOURNAL_FILE
+        self._result_format = result_format
+        self._path, self._result_path = self.folder / JOURNAL_FILE, self.folder / result_format.file
         self._lock = FileLock(self.folder / _LOCK_FILE)
         self._file: BinaryIO | None = None
         self._synced = 0.0
@@ -58,7 +72,7 @@ class Journal:
             self._read()  # before locking too, so that a folder that is refused gains no file
             if not (self.saved and self.saved.finished):
                 self.folder.mkdir(parents=True, exist_ok=True)
-                _acquire(self._lock, self.folder)
+                lock_or_refuse(self._lock, self.folder)
                 try:
                     self._read()
                 except BaseException:
@@ -70,7 +84,7 @@ class Journal:
         if self._file:
             self._file.close()
         if self._lock.is_locked:
-            if (self.folder / RESULT_FILE).exists():  # whoever comes later finds the result, and needs no lock
+            if self._result_path.exists():  # whoever comes later finds the result, and needs no lock
                 with suppress(OSError):
                     os.unlink(self._lock.lock_file)
             self._lock.release()
@@ -86,8 +100,8 @@ class Journal:
                 os.fsync(self._file.fileno())
                 self._synced = time.monotonic()
 
-    def finish(self, result: Record) -> None:
-        save_record(result, self.folder)
+    def finish(self, result: Any) -> None:
+        self._result_format.save(result, self.folder)
         if self._file:
             self._file.close()
         self._path.unlink(missing_ok=True)
@@ -101,8 +115,8 @@ class Journal:
         return self._path.open("ab", buffering=0)
 
     def _read(self) -> None:
-        if (self.folder / RESULT_FILE).exists():
-            result = load_record(self.folder)
+        if self._result_path.exists():
+            result = self._result_format.load(self._result_path)
             self.saved = SavedRun(migrations.current_identity(RunIdentity.of(result)), answers=[], finished=result)
         elif self._path.exists():
             self.saved = self._read_journal()
@@ -156,7 +170,7 @@ def save_unless_taken(result: Record, folder: str | os.PathLike[str], *, overwri
         raise ResultError(f"{folder} holds {held}. It is left as it is; choose another folder, or pass overwrite=True")
     if (folder / _LOCK_FILE).exists():  # a run that is still going would save its own result over this one
         lock = FileLock(folder / _LOCK_FILE)
-        _acquire(lock, folder)
+        lock_or_refuse(lock, folder)
         lock.release()
     path = save_record(result, folder)
     if overwrite:
@@ -185,7 +199,7 @@ def _other_run_in(folder: Path, result: Record) -> str | None:
     return None if same_outcome and renamed_or_repeated else f"another run, of {held.title}"
 
 
-def _acquire(lock: FileLock, folder: Path) -> None:
+def lock_or_refuse(lock: FileLock, folder: Path) -> None:
     try:
         lock.acquire(blocking=False)
     except Timeout:

@@ -49,13 +49,15 @@ def read_journal_v1(run: dict[str, Any], entries: Sequence[list[Any]], items: Se
         tokens_fingerprint=run["tokens (tokenizer or chat template)"],
     )
     answers = [Answer(**dict(zip(_ENTRY_FIELDS, entry, strict=False))) for entry in entries]
-    if identity.settings.permute:
+    if settings.get("permute"):
         answers = _renumbered(answers, items)
     return SavedRun(current_identity(identity), answers)
 
 
 def current_identity(stored: RunIdentity) -> RunIdentity:
     """A stored identity as it would be recorded today."""
+    if not isinstance(stored.settings, Settings):  # version 0.1.0 had no perplexity
+        return stored
     return replace(
         stored,
         settings=_with_max_new_tokens(stored.settings),
@@ -74,6 +76,8 @@ def every_rotation(items: Sequence[Item]) -> list[Item]:
 
 def ways_to_continue(saved: RunIdentity, difference: str) -> list[str]:
     """Sentences for a refusal that a changed default may have caused, which name the argument that undoes it."""
+    if not isinstance(saved.settings, Settings):
+        return []
     ways = []
     is_served = not saved.model.dtype
     # A server applies the chat template itself, so there the change shows only in its answers.

@@ -223,7 +223,7 @@ class Record:
             return None
         agreeing = sum(bool(q.top_agrees) for q in self.questions)
         return Divergence(
-            math.fsum(values) / len(values), _quantile(values, 0.5), _quantile(values, 0.99), agreeing / len(values)
+            math.fsum(values) / len(values), quantile(values, 0.5), quantile(values, 0.99), agreeing / len(values)
         )
 
     @property
@@ -302,11 +302,11 @@ def shots_text(shots: int) -> str:
     return "shots not known" if shots == UNKNOWN_SHOTS else f"{shots}-shot"
 
 
-def _quantile(ascending: Sequence[float], share: float) -> float:
-    """Interpolated, as NumPy's is."""
+def quantile(ascending: Any, share: float) -> float:
+    """Of a sorted list or array. It is interpolated as NumPy's is, and may be infinite."""
     place = share * (len(ascending) - 1)
     low, high = ascending[math.floor(place)], ascending[math.ceil(place)]
-    return low if low == high else low + place % 1 * (high - low)
+    return float(low if low == high else low + place % 1 * (high - low))
 
 
 def distinct_labels(models: Sequence[ModelInfo]) -> list[str]:

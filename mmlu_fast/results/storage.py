@@ -4,11 +4,13 @@ import json
 import math
 import os
 import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from mmlu_fast.errors import ResultError
 from mmlu_fast.results.record import Divergence, QuestionResult, Record, Score
@@ -30,7 +32,7 @@ _ADDED = (
 _OPTIONAL_OUTPUTS = ("probs", "logprobs", "prediction_norm", "kl", "top_agrees", "cut_off")
 
 
-class _Flaw(Exception):
+class Flaw(Exception):
     """Something that no sound result holds, and the keys that lead to it."""
 
     def __init__(self, problem: str, *place: str | int) -> None:
@@ -60,15 +62,31 @@ def write_atomically(path: Path, text: str | bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
+class ResultFormat(NamedTuple):
+    """How one kind of finished run is stored in its folder."""
+
+    file: str
+    to_json: Callable[[Any], str]
+    from_json: Callable[[str | bytes, Path], Any]
+
+    def save(self, result: Any, folder: Path) -> Path:
+        path, text = folder / self.file, self.to_json(result)
+        try:
+            write_atomically(path, text + "\n")
+        except OSError as error:
+            raise ResultError(f"cannot save the result as {path}: {error}") from error
+        return path
+
+    def load(self, path: Path) -> Any:
+        try:
+            return self.from_json(path.read_bytes(), path)
+        except OSError as error:
+            raise ResultError(f"cannot read {path}: {error}") from error
+
+
 def save_record(result: Record, folder: str | os.PathLike[str]) -> Path:
     """Write `result.json` in `folder`, which is made if need be, and return its path."""
-    path = Path(folder).expanduser() / RESULT_FILE
-    text = record_to_json(result)
-    try:
-        write_atomically(path, text + "\n")
-    except OSError as error:
-        raise ResultError(f"cannot save the result as {path}: {error}") from error
-    return path
+    return EVALUATION.save(result, Path(folder).expanduser())
 
 
 def load_record(folder_or_file: str | os.PathLike[str]) -> Record:
@@ -80,19 +98,22 @@ def load_record(folder_or_file: str | os.PathLike[str]) -> Record:
         if path.name == RESULT_FILE and path.with_name(JOURNAL_FILE).exists():
             raise ResultError(f"the run in {path.parent} is unfinished. Run the same command again to finish it")
         raise ResultError(f"no result at {path}. Give the folder that a run was saved in with --output")
-    try:
-        return record_from_json(path.read_bytes(), path)
-    except OSError as error:
-        raise ResultError(f"cannot read {path}: {error}") from error
+    return EVALUATION.load(path)
 
 
 def record_from_json(text: str | bytes, path: Path) -> Record:
     """`path` is how errors name it."""
-    try:
+    with reported_as_damage(path):
         return _decode(json.loads(text), path)
+
+
+@contextmanager
+def reported_as_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
     except ResultError:
         raise
-    except (_Flaw, ValueError, OverflowError, RecursionError) as error:
+    except (Flaw, ValueError, OverflowError, RecursionError) as error:
         raise ResultError(f"{path} is damaged: {error}. Restore it, or run the evaluation again") from error
 
 
@@ -104,10 +125,13 @@ def record_to_json(result: Record) -> str:
         version = 2 if nulls or len({q.rotations is None for q in result.questions}) > 1 else 1
         head = {"format": FORMAT, "format_version": version, "summary": _summary(result)}
         head |= {name: value for name, value in _members(result).items() if name != "questions"}
-        rows = ",\n".join(f"    {_dumps(question_record(question))}" for question in result.questions)
-        return _dumps(head, indent=2).removesuffix("\n}") + f',\n  "questions": [\n{rows}\n  ]\n}}'
-    except (_Flaw, TypeError, ValueError) as error:
+        rows = ",\n".join(f"    {strict_json(question_record(question))}" for question in result.questions)
+        return strict_json(head, indent=2).removesuffix("\n}") + f',\n  "questions": [\n{rows}\n  ]\n}}'
+    except (Flaw, TypeError, ValueError) as error:
         raise ResultError(f"this result cannot be saved: {error}") from error
+
+
+EVALUATION = ResultFormat(file=RESULT_FILE, to_json=record_to_json, from_json=record_from_json)
 
 
 def question_record(question: QuestionResult) -> dict[str, Any]:
@@ -133,7 +157,7 @@ def _members(instance: Any) -> dict[str, Any]:
     return {name: value for name, value in members.items() if value is not None or name not in _ADDED}
 
 
-def _dumps(value: object, indent: int | None = None) -> str:
+def strict_json(value: object, indent: int | None = None) -> str:
     def plain(item: Any) -> object:
         if is_dataclass(item):
             return _members(item)
@@ -164,40 +188,45 @@ def _summary(result: Record) -> dict[str, Any]:
     )
 
 
-def _decode(document: Any, path: Path) -> Record:
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ResultError(f'{path} is damaged, or is not an mmlu-fast result: it lacks "format": "{FORMAT}"')
+def require_format(document: Any, path: Path, *, name: str, newest: int) -> None:
+    if not isinstance(document, dict) or document.get("format") != name:
+        raise ResultError(f'{path} is damaged, or is not an mmlu-fast result: it lacks "format": "{name}"')
     version = document.get("format_version")
     if type(version) is not int or version < 1:
-        raise _Flaw("is missing, below 1 or not a whole number", "format_version")
-    if version > FORMAT_VERSION:
+        raise Flaw("is missing, below 1 or not a whole number", "format_version")
+    if version > newest:
         raise ResultError(
-            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this release reads. "
+            f"{path} has format version {version}, newer than the {newest} that this release reads. "
             "Upgrade mmlu-fast to open it"
         )
-    result = _validated(document)
+
+
+def _decode(document: Any, path: Path) -> Record:
+    require_format(document, path, name=FORMAT, newest=FORMAT_VERSION)
+    result = validated(document, Record)
     _check(result)
-    _check_agreement(document, {"summary": _summary(result)})
+    check_agreement(document, {"summary": _summary(result)})
     if surplus := document["summary"]["categories"].keys() - result.categories.keys():
-        raise _Flaw(f"gives no subject to {min(surplus)}, which the summary has", "data", "categories")
+        raise Flaw(f"gives no subject to {min(surplus)}, which the summary has", "data", "categories")
     return result
 
 
-def _validated(document: Any) -> Record:
+def validated(document: Any, record_class: type) -> Any:
+    """The record that a JSON document holds."""
     import pydantic  # only reading needs it
 
     try:
-        return _schema().validate_python(document)
+        return _schema(record_class).validate_python(document)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         problem = (
             "is missing" if first["type"] == "missing" else f"is {json.dumps(first['input'])[:40]}: {first['msg']}"
         )
-        raise _Flaw(problem, *first["loc"]) from None
+        raise Flaw(problem, *first["loc"]) from None
 
 
 @cache
-def _schema() -> Any:
+def _schema(record_class: type) -> Any:
     """The record's own annotations, with every field required and no type converted."""
     import pydantic
 
@@ -219,38 +248,38 @@ def _schema() -> Any:
         arguments = tuple(map(stored, get_args(kind)))
         return arguments[0] | None if origin is UnionType else origin[arguments]
 
-    return pydantic.TypeAdapter(stored(Record))
+    return pydantic.TypeAdapter(stored(record_class))
 
 
 def _check(result: Record) -> None:
     """What types cannot say. It runs on saving too, so that no unreadable file is ever written."""
     if not result.questions:
-        raise _Flaw("is empty", "questions")
+        raise Flaw("is empty", "questions")
     if not 0 <= result.stats.seconds < math.inf:
-        raise _Flaw("is not a duration", "stats", "seconds")
+        raise Flaw("is not a duration", "stats", "seconds")
     if len({value is None for value in (result.reference, result.questions[0].kl, result.questions[0].top_agrees)}) > 1:
-        raise _Flaw("and the questions' kl and top_agrees must be given together", "reference")
+        raise Flaw("and the questions' kl and top_agrees must be given together", "reference")
     seen = set()
     for position, question in enumerate(result.questions):
         try:
             _check_question(question)
-        except _Flaw as flaw:
-            raise _Flaw(flaw.problem, "questions", position, *flaw.place) from None
+        except Flaw as flaw:
+            raise Flaw(flaw.problem, "questions", position, *flaw.place) from None
         if (question.subject, question.index) in seen:
-            raise _Flaw(f"repeats row {question.index} of {question.subject}", "questions", position)
+            raise Flaw(f"repeats row {question.index} of {question.subject}", "questions", position)
         seen.add((question.subject, question.index))
         for name in _OPTIONAL_OUTPUTS:
             if (getattr(question, name) is None) != (getattr(result.questions[0], name) is None):
-                raise _Flaw("is given for some questions only", "questions", position, name)
+                raise Flaw("is given for some questions only", "questions", position, name)
 
 
 def _check_question(question: QuestionResult) -> None:
     count = len(question.choices)
     if not 2 <= count <= 26:
-        raise _Flaw(f"has {count} entries, not 2 to 26", "choices")
+        raise Flaw(f"has {count} entries, not 2 to 26", "choices")
     for name in ("answer", "prediction", "prediction_norm"):
         if (choice := getattr(question, name)) is not None and not 0 <= choice < count:
-            raise _Flaw(f"is {choice}, but the choices are 0 to {count - 1}", name)
+            raise Flaw(f"is {choice}, but the choices are 0 to {count - 1}", name)
     for name, low, high in (
         ("probs", 0, 1 + _ROUNDING),
         ("logprobs", -math.inf, _LOGIT_ROUNDING),
@@ -259,35 +288,35 @@ def _check_question(question: QuestionResult) -> None:
         if (values := getattr(question, name)) is None:
             continue
         if len(values) != count:
-            raise _Flaw(f"has {len(values)} entries for {count} choices", name)
+            raise Flaw(f"has {len(values)} entries for {count} choices", name)
         if not all(value is None or low <= value <= high for value in values):
-            raise _Flaw(f"is out of range: {list(values)}", name)
+            raise Flaw(f"is out of range: {list(values)}", name)
     if not {*(question.missing or ())} <= {*range(count)}:
-        raise _Flaw(f"is out of range: {question.missing}", "missing")
+        raise Flaw(f"is out of range: {question.missing}", "missing")
     if question.cut_off and question.prediction is not None:
-        raise _Flaw("is given, though the answer was cut off", "prediction")
+        raise Flaw("is given, though the answer was cut off", "prediction")
     if question.kl is not None and not question.kl >= 0:
-        raise _Flaw(f"is {question.kl}, not 0 or more", "kl")
+        raise Flaw(f"is {question.kl}, not 0 or more", "kl")
     if question.probs is not None:
         if abs(sum(question.probs) - 1) > _ROUNDING:
-            raise _Flaw(f"adds up to {sum(question.probs):.4f}, not 1", "probs")
+            raise Flaw(f"adds up to {sum(question.probs):.4f}, not 1", "probs")
         picked = 0 if question.prediction is None else question.probs[question.prediction]
         if picked < max(question.probs) - _ROUNDING and len(question.missing or ()) < count:
-            raise _Flaw("is not the most probable choice", "prediction")
+            raise Flaw("is not the most probable choice", "prediction")
     if question.rotations is not None and question.rotations[0] != question.prediction:
-        raise _Flaw("does not begin with the prediction", "rotations")
+        raise Flaw("does not begin with the prediction", "rotations")
 
 
-def _check_agreement(stored: Any, computed: Any, *place: str) -> None:
-    """The stored headline must follow from the stored questions, or one of the two has been changed."""
+def check_agreement(stored: Any, computed: Any, *place: str, source: str = "questions") -> None:
+    """The stored headline must follow from its stored `source`, or one of the two has been changed."""
     if isinstance(computed, dict):
         for key, value in computed.items():
             if not isinstance(stored, dict) or key not in stored:
-                raise _Flaw("is missing", *place, key)
-            _check_agreement(stored[key], value, *place, key)
+                raise Flaw("is missing", *place, key)
+            check_agreement(stored[key], value, *place, key, source=source)
     elif not (stored is computed or stored == computed == "inf") and not (
         type(stored) in (int, float)
         and isinstance(computed, int | float)
         and math.isclose(stored, computed, abs_tol=1e-9)
     ):
-        raise _Flaw(f"is {stored}, but the questions give {computed}", *place)
+        raise Flaw(f"is {stored}, but the {source} give {computed}", *place)

@@ -17,6 +17,40 @@ from mmlu_fast.scorers.scorer import Answers, PromptFacts
 _MOST_LOGIT_BYTES = 2**30  # that are kept of a reference
 
 
+def model_info(engine: Engine) -> ModelInfo:
+    return ModelInfo(
+        name=engine.handle.name,
+        parameters=engine.parameters,
+        dtype=engine.dtype_name,
+        revision=engine.handle.revision,
+        quantisation=engine.quantisation,
+        weight_bytes=engine.weight_bytes,
+    )
+
+
+def run_stats(engine: Engine, run: Run) -> Stats:
+    """Of a run that has ended. The prompts' figures and the time are left at 0."""
+    return Stats(
+        prompt_tokens=0,
+        computed_tokens=run.usage.tokens,
+        seconds=0.0,
+        peak_memory=run.usage.peak_memory(streamed=run.plan.streamed),
+        path=run.fallback.name,
+        path_reason=run.fallback.reason,
+        device=engine.device_name,
+        streamed=run.plan.streamed,
+    )
+
+
+def require_logits_to_fit(size: int, remedy: str) -> None:
+    """For a reference whose head is not fused, so that its logits are kept in place of hidden states."""
+    if size > _MOST_LOGIT_BYTES:
+        raise ModelError(
+            f"its head is quantised, adapted or hooked, so its logits would have to be kept whole: "
+            f"{size / 2**30:.1f} GiB, where 1 is allowed. Give it by folder, or {remedy}"
+        )
+
+
 def tokenised(encoder: QueryEncoder, group: Sequence[Prompt], prompts: PromptSet) -> list[tuple[Prompt, Query]]:
     """Some of a set's prompts, each in the form that is asked and with its tokens."""
     found = encoder.fitted(group, prompts.wanted.max_length)
@@ -76,16 +110,7 @@ class LocalScorer:
         self.encoder = QueryEncoder(self.tokenizer, encoder_decoder=self.encoder_decoder)
 
     def identity(self) -> ModelInfo:
-        engine = self.engine
-        return ModelInfo(
-            name=self.name,
-            parameters=engine.parameters,
-            dtype=engine.dtype_name,
-            revision=engine.handle.revision,
-            fingerprint=None,
-            quantisation=engine.quantisation,
-            weight_bytes=engine.weight_bytes,
-        )
+        return model_info(self.engine)
 
     def fingerprint(self) -> str:
         return self.engine.fingerprint
@@ -123,17 +148,7 @@ class LocalRun:
         return self._with_states_that_fit(answers) if wanted.states else answers
 
     def stats(self) -> Stats:
-        run = self._run
-        return Stats(
-            prompt_tokens=0,
-            computed_tokens=run.usage.tokens,
-            seconds=0.0,
-            peak_memory=run.usage.peak_memory(streamed=run.plan.streamed),
-            path=run.fallback.name,
-            path_reason=run.fallback.reason,
-            device=self._scorer.engine.device_name,
-            streamed=run.plan.streamed,
-        )
+        return run_stats(self._scorer.engine, self._run)
 
     def as_reference(self, answers: Mapping[int, Answer], head: Projection | None) -> ReferenceStates:
         """What other models are compared with: the answers' last states, and this model's `head` if it is at hand."""
@@ -147,18 +162,13 @@ class LocalRun:
             head = run.projection
             if head and not engine.handle.loaded:
                 head = head.on_host()
-        return ReferenceStates(states, head)
+        return ReferenceStates(states_of=lambda number: states[number].decoded(), head=head)
 
     def _with_states_that_fit(self, batches: Answers) -> Answers:
         with closing(batches):
             for batch in batches:
-                state = batch[0].state if batch else None
-                size = state.nbytes * self._submission.queries.count if state and state.is_logits else 0
-                if size > _MOST_LOGIT_BYTES:
-                    raise ModelError(
-                        f"its head is quantised, adapted or hooked, so its logits would have to be kept whole: "
-                        f"{size / 2**30:.1f} GiB, where 1 is allowed. Give it by folder, or ask fewer questions"
-                    )
+                if batch and (state := batch[0].state) and state.is_logits:
+                    require_logits_to_fit(state.nbytes * self._submission.queries.count, "ask fewer questions")
                 yield batch
 
     def _generated(self, share: Share, progress: ProgressSink | None) -> Answers:

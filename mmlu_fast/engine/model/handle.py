@@ -117,10 +117,14 @@ class ModelHandle:
 
     def context_length(self) -> int:
         """The most tokens that the model takes, by lm-eval's rule."""
+        return self.stated_context_length() or 2048
+
+    def stated_context_length(self) -> int | None:
+        """None if neither its config nor its tokenizer gives a limit."""
         config = getattr(self.config, "text_config", None) or self.config
         stated = [getattr(config, name, None) for name in ("n_positions", "max_position_embeddings", "n_ctx")]
         stated.append(getattr(self.tokenizer, "model_max_length", None))
-        return next((int(n) for n in stated if n is not None and 0 < n < _UNSET_LENGTH), 2048)
+        return next((int(n) for n in stated if n is not None and 0 < n < _UNSET_LENGTH), None)
 
     @property
     def vocabulary_size(self) -> int:

@@ -1,14 +1,12 @@
 """Scores on their way from the device to the host."""
 
-from base64 import b64encode
-
 import numpy as np
 import torch
 
 from mmlu_fast.engine.packing.scores import Scored, Stage
 from mmlu_fast.engine.runtime.devices import dtype_name
 from mmlu_fast.engine.runtime.transfers import Download
-from mmlu_fast.queries import LastState
+from mmlu_fast.queries import States
 
 
 class PendingCopy:
@@ -26,6 +24,5 @@ class PendingCopy:
     def scores(self) -> np.ndarray:
         return self._scores.result()
 
-    def last_states(self) -> list[LastState]:
-        rows = self._states.result() if self._states else ()
-        return [LastState(self._dtype, self._are_logits, b64encode(row.tobytes()).decode()) for row in rows]
+    def last_states(self) -> States | None:
+        return self._states and States(self._dtype, self._are_logits, self._states.result())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.runtime.failures import NotFinite
-from mmlu_fast.queries import Answer, LastState
+from mmlu_fast.queries import Answer, LastState, States
 
 PROBS, LOGPROBS, GREEDY = range(3)
 
@@ -18,7 +18,7 @@ class Scored(NamedTuple):
 
     positions: np.ndarray  # their numbers in the Requests
     scores: Tensor  # float32 [positions, 3, columns], in the order above; 0 where not wanted
-    states: Tensor | None = None  # the head's input, for those of the positions at which an answer is read
+    states: Tensor | None = None  # the head's input, at those of the positions where states are wanted
     states_are_logits: bool = False  # as they are where the head is not fused
 
 
@@ -34,24 +34,38 @@ class Stage:
         self._query_of = np.repeat(np.arange(len(self._missing)), self._missing)  # by position
         self._done = np.zeros(positions, bool) if chosen is None else ~np.isin(self._query_of, chosen)
         self._states: dict[int, LastState] = {}  # by query, until it is complete
+        self._chunk_states: dict[int, States] = {}  # the same, for running text
 
     def pending(self) -> np.ndarray:
         """The sequences with a score still to come."""
         return np.flatnonzero(~np.logical_and.reduceat(self._done, self.requests.first_scored[:-1]))
 
-    def add(self, positions: np.ndarray, scores: np.ndarray, states: Sequence[LastState] = ()) -> list[Answer]:
+    def add(self, positions: np.ndarray, scores: np.ndarray, states: States | None = None) -> list[Answer]:
         """Take in scores, and return the answers that they complete."""
         requests = self.requests
         finite = (np.isfinite(scores).all(1) | (requests.targets[positions] < 0)).all(1)
         if not finite.all():
             raise NotFinite(requests.queries[self._query_of[positions[~finite]].min()].label)
-        if states:
+        if states and requests.wanted.running_text:
+            self._add_chunk_states(positions, states)
+        elif states:
             queries = self._query_of[positions[requests.is_answer[positions]]]
-            self._states.update(zip(queries.tolist(), states, strict=True))
+            self._states.update((query, LastState.of(states, row)) for row, query in enumerate(queries.tolist()))
         touched, counts = np.unique(self._query_of[positions[~self._done[positions]]], return_counts=True)
         self._scores[positions], self._done[positions] = scores, True
         self._missing[touched] -= counts
         return [self._answer(query) for query in touched[self._missing[touched] == 0].tolist()]
+
+    def _add_chunk_states(self, positions: np.ndarray, states: States) -> None:
+        """A chunk is one sequence. After a change of path or dtype it is scored again from its first position."""
+        queries, first_scored = self._query_of[positions], self.requests.first_scored
+        for query in np.unique(queries).tolist():
+            kept = self._chunk_states.get(query)
+            if kept is None or (kept.dtype, kept.is_logits) != (states.dtype, states.is_logits):
+                shape = (self.requests.scored_counts[query], states.rows.shape[1])
+                kept = self._chunk_states[query] = states._replace(rows=np.empty(shape, np.uint8))
+            in_chunk = queries == query
+            kept.rows[positions[in_chunk] - first_scored[query]] = states.rows[in_chunk]
 
     def _answer(self, query: int) -> Answer:
         requests = self.requests
@@ -72,5 +86,6 @@ class Stage:
             probs=probs.tolist(),
             logprobs=logprobs.tolist(),
             state=self._states.pop(query, None),
+            chunk_states=self._chunk_states.pop(query, None),
             greedy=greedy.tolist() if requests.wanted.greedy else (),
         )

@@ -18,6 +18,7 @@ from mmlu_fast.queries import Query, Share
 
 _FIRST_TOKENS = 2**15
 _MOST_TOKENS = 2**20  # the tree takes about 30 bytes of host memory for each
+_MOST_TEXT_TOKENS = 2**16  # chunks share no prefix, so small stages lose nothing, and their scores take more memory
 
 
 class _Size(NamedTuple):
@@ -61,6 +62,7 @@ class Stages:
         """A stage ends as soon as it has enough. One that is streamed ends before it would need another wave."""
         enough, tokens = max(_FIRST_TOKENS, self._wave_tokens), 0
         growth = 2 if self._share.ranks == 1 else 8  # ranks may be streaming, and each stage then reads every weight
+        most = max(_MOST_TEXT_TOKENS if self._stream.wanted.running_text else _MOST_TOKENS, 4 * self._wave_tokens)
         queries: list[Query] = []
         for position, group in enumerate(self._stream):
             queries += self._left(group)
@@ -68,7 +70,7 @@ class Stages:
             self._taken = position + 1
             if tokens + (self._next_size() if self._wave_tokens else 0) > enough and queries:
                 yield self._stage(queries)
-                queries, tokens, enough = [], 0, min(growth * enough, max(_MOST_TOKENS, 4 * self._wave_tokens))
+                queries, tokens, enough = [], 0, min(growth * enough, most)
         if queries:
             yield self._stage(queries)
 
