@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from mmlu_fast.engine import Engine, EngineOptions, ModelHandle, QueryStream, Run
 from mmlu_fast.errors import UsageError, check_count, recorded_warnings, warn
@@ -30,6 +31,9 @@ def score(
     pairs: Iterable[tuple[Any, Any]],
     *,
     max_length: int | None = None,
+    device: str | int | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    revision: str | None = None,
     max_memory: int | str | None = None,
     trust_hooks: bool = False,
     progress: bool = False,
@@ -38,7 +42,7 @@ def score(
 
     What the pairs have in common is computed once. An empty context stands for the BOS (or else the EOS),
     and an input longer than `max_length` loses its first tokens. Pairs of token ids are taken as they are, and need
-    no tokenizer.
+    no tokenizer. The other arguments are as for `evaluate`.
     """
     check_count("max_length", max_length)
     pairs = list(pairs)
@@ -47,8 +51,8 @@ def score(
     for number, pair in enumerate(() if as_ids else pairs):
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)):
             raise UsageError(f"pair {number} must be two strings, a context and a continuation, not {pair!r:.80}")
-    handle = ModelHandle(model, tokenizer, needs_tokenizer=not as_ids)
-    engine = Engine(handle, EngineOptions(max_memory=max_memory, trust_hooks=trust_hooks))
+    handle = ModelHandle(model, tokenizer, revision=revision, needs_tokenizer=not as_ids)
+    engine = Engine(handle, EngineOptions(device=device, dtype=dtype, max_memory=max_memory, trust_hooks=trust_hooks))
     max_length = max_length or handle.context_length()
     if not as_ids:
         return score_pairs(engine, pairs, max_length, progress)

@@ -1,6 +1,7 @@
 import pytest
 
 from mmlu_fast import score
+from mmlu_fast.engine.model.checkpoint import Checkpoint
 from mmlu_fast.errors import UsageError
 from tests.tiny import own_logprob
 
@@ -38,3 +39,20 @@ def test_an_empty_context_is_the_bos(llama, tokenizer):
 def test_a_bad_pair_is_named(llama, tokenizer, pair):
     with pytest.raises(UsageError, match="pair 1"):
         score(llama, tokenizer, [("a", " b"), pair], max_length=20)
+
+
+def test_device_dtype_and_revision_are_as_for_evaluate(llama, llama_folder, tokenizer, monkeypatch):
+    pair, revisions = PAIRS[0], []
+    exact = own_logprob(llama, tokenizer, *pair)[0]
+    (rounded,) = score(llama_folder, None, [pair], device="cpu", dtype="bfloat16")
+    assert 1e-4 < abs(rounded.logprob - exact) < 0.5
+    with pytest.raises(UsageError, match="cannot use the device 'abacus'"):
+        score(llama_folder, None, [pair], device="abacus")
+
+    def checkpoint(name, revision, *rest):
+        revisions.append(revision)
+        return Checkpoint(str(llama_folder), None, *rest)
+
+    monkeypatch.setattr("mmlu_fast.engine.model.handle.Checkpoint", checkpoint)
+    score("some/model", tokenizer, [pair], revision="step100")
+    assert revisions == ["step100"]
