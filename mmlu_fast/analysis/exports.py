@@ -7,10 +7,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mmlu_fast.analysis.findings import score_table
+from mmlu_fast.analysis.findings import divergence_tables, score_table
 from mmlu_fast.analysis.letters import choice_letters
 from mmlu_fast.analysis.lm_eval_results import lm_eval_results
 from mmlu_fast.analysis.sweep import sweeps_of
+from mmlu_fast.analysis.tables import tables_as_markdown
 from mmlu_fast.errors import UsageError, import_extra
 from mmlu_fast.results.record import QuestionResult, Record
 from mmlu_fast.results.storage import question_record, record_to_json
@@ -68,7 +69,7 @@ def to_jsonl(result: Record, **run: Any) -> str:
 EXPORTS: dict[str, Callable[[Record], str]] = {
     "csv": to_csv,
     "jsonl": to_jsonl,
-    "markdown": lambda result: score_table(result).markdown(),
+    "markdown": lambda result: tables_as_markdown([score_table(result), *divergence_tables(result)]),
     "json": lambda result: record_to_json(result) + "\n",
     "lm-eval": lambda result: json.dumps(lm_eval_results(result), indent=2, allow_nan=False) + "\n",
 }
@@ -79,7 +80,7 @@ def export_runs(results: Sequence[Record], kind: str) -> str:
     if kind == "lm-eval":
         raise UsageError("lm-eval's results file holds one run; name one of the folders within")
     if kind == "markdown":
-        return "\n".join(sweep.table().markdown() for sweep in sweeps_of(results))
+        return tables_as_markdown(sweep.table() for sweep in sweeps_of(results))
     if kind == "json":
         return "[" + ",\n".join(map(record_to_json, results)) + "]\n"
     curves = [curve for sweep in sweeps_of(results) for curve in sweep.curves]

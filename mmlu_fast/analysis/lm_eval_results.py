@@ -10,6 +10,7 @@ from mmlu_fast.analysis.published import with_anatomy_in
 from mmlu_fast.data.subjects import mmlu_subjects
 from mmlu_fast.errors import ResultError
 from mmlu_fast.results.record import Record, by_subject, grouped, pooled_score, sample_score
+from mmlu_fast.results.storage import divergence_record
 
 # The number of subjects in each of lm-eval's MMLU groups; "" is the whole.
 _FULL_GROUPS = {"": 57, "stem": 19, "humanities": 13, "social_sciences": 12, "other": 13}
@@ -48,6 +49,9 @@ def lm_eval_results(result: Record) -> dict[str, Any]:
     children[add(whole, whole, list(tasks))] = [*children, *loose]
 
     model, settings = result.model, result.settings
+    ours: dict[str, Any] = {"data": result.data.name, "settings": asdict(settings), "versions": result.versions}
+    if result.reference:
+        ours |= {"reference": result.reference.name, "divergence": divergence_record(result.divergence)}
     return {
         "results": entries,
         "groups": {name: entries[name] for name in children},
@@ -86,7 +90,7 @@ def lm_eval_results(result: Record) -> dict[str, Any]:
         "model_name": model.name,
         "model_name_sanitized": re.sub(r'["<>:/|\\?*\[\]]+', "__", model.name),
         "total_evaluation_time_seconds": str(result.stats.seconds),
-        "mmlu_fast": {"data": result.data.name, "settings": asdict(settings), "versions": result.versions},
+        "mmlu_fast": ours,
     }
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mmlu_fast.analysis.tables import Table, parameters_text, percent, tables_as_text
+from mmlu_fast.analysis.tables import Table, nats, parameters_text, percent, tables_as_text
 from mmlu_fast.errors import UsageError
 from mmlu_fast.results.record import Record, distinct_labels, grouped, shots_text
 
@@ -43,15 +43,35 @@ class Sweep:
         ]
 
     def table(self) -> Table:
-        def cell(run: Record | None) -> str:
+        def accuracy(run: Record | None) -> str:
             return "-" if run is None else f"{percent(run.accuracy, 2)} ± {percent(run.stderr, 2)}"
 
+        def kl(run: Record | None) -> str:
+            return nats(run.divergence.mean if run and run.divergence else None)
+
+        referenced = [(curve.label, run) for curve in self.curves for run in curve.runs.values() if run.reference]
+        shots_with_kl = sorted({run.settings.shots for _, run in referenced})
+        header = ["Model", "Parameters", *map(shots_text, self.shots), *(f"KL, {shots_text(k)}" for k in shots_with_kl)]
         rows = [
-            [curve.label, parameters_text(curve.parameters), *(cell(curve.runs.get(k)) for k in self.shots)]
+            [
+                curve.label,
+                parameters_text(curve.parameters),
+                *(accuracy(curve.runs.get(k)) for k in self.shots),
+                *(kl(curve.runs.get(k)) for k in shots_with_kl),
+            ]
             for curve in self.curves
         ]
-        header = ["Model", "Parameters", *map(shots_text, self.shots)]
-        return Table(self.title, header, rows, "Accuracy in per cent ± its standard error.")
+        return Table(self.title, header, rows, "Accuracy in per cent ± its standard error." + _kl_note(referenced))
+
+
+def _kl_note(referenced: Sequence[tuple[str, Record]]) -> str:
+    """Says which reference each labelled run's KL is from."""
+    by_reference = grouped(referenced, lambda entry: entry[1].reference and entry[1].reference.name)
+    sources = [
+        f"from {name}" + (f" for {', '.join(dict(runs))}" if len(by_reference) > 1 else "")
+        for name, runs in by_reference.items()
+    ]
+    return f" KL is a mean over the whole vocabulary, in nats, {'; '.join(sources)}." if sources else ""
 
 
 def sweep_table(results: Sequence[Record]) -> str:

@@ -4,11 +4,14 @@ import json
 import math
 from dataclasses import replace
 
+import lxml.html
 import pytest
+from markdown_it import MarkdownIt
 
 from mmlu_fast import compare, load_result
 from mmlu_fast.analysis.plots import divergence_plot
 from mmlu_fast.analysis.report import save_plots, write_report
+from mmlu_fast.analysis.sweep import sweep_table
 from mmlu_fast.cli import main
 from mmlu_fast.errors import ResultError
 from tests.analysis.synthetic import HOSTILE, answering, result_of
@@ -37,6 +40,29 @@ def test_one_table(runs, tmp_path, capsys):
     assert int8 == f"tiny (int8) 1 MB 100.00 +0.00 {compare(*runs[:2]).interval_text} 0.0 0.001 100.0"
     assert int4 == f"tiny (int4) 500 kB 85.00 -15.00 {compare(*runs[::2]).interval_text} 15.0 0.2 85.0"
     assert compare(runs[0], tmp_path / "runs").labels == ("tiny (int4)", "tiny (int8)")
+
+
+def test_markdown_for_a_model_card(runs, capsys):
+    def rows(*words):
+        assert main(["compare", *words, "--markdown"]) == 0
+        page = MarkdownIt().enable("table").render(capsys.readouterr().out)
+        return [" ".join(row.text_content().split()) for row in lxml.html.fromstring(page).iter("tr")]
+
+    assert rows(*runs)[3] == f"tiny (int4) 500 kB 85.00 -15.00 {compare(*runs[::2]).interval_text} 15.0 0.2 85.0"
+    assert {"KL(a || b) over the vocabulary, nats 0.2", "sums 2 A A C lost"} < set(rows(*runs[::2], "--flips"))
+
+
+def test_a_sweep_and_the_exports_show_kl(runs, tmp_path, capsys):
+    int4 = load_result(runs[2])
+    assert "| Mean | 0.2 |" in int4.to_markdown() and "KL" not in BASE.to_markdown()
+    assert int4.to_lm_eval()["mmlu_fast"]["divergence"] == pytest.approx(vars(int4.divergence))
+    assert list(int4.to_dataframe()["kl"]) == [0.2] * 20 and json.loads(int4.to_jsonl().splitlines()[0])["kl"] == 0.2
+    assert main(["export", str(tmp_path / "runs")]) == 0
+    header, _, *rows = (line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("|"))
+    assert [row[-1] for row in (header, *rows)] == ["KL, 5-shot |", "- |", "0.2 |", "0.001 |"]
+    other = variant("", 0.1, 1, "int2", reference=replace(BASE.model, name="larger"))
+    note = " ".join(sweep_table([int4, other]).split())
+    assert note.endswith("from tiny for tiny (int4); from larger for tiny (int2).")
 
 
 @pytest.mark.parametrize(
