@@ -69,6 +69,12 @@ def make_model(model_type, *, seed=0, sizes=SIZES, auto="AutoModelForCausalLM", 
             parameter.add_(
                 torch.randn_like(parameter), alpha=0.2 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5
             )
+        for module in model.modules():
+            if hasattr(module, "layer_scalar"):  # Gemma 4's, which starts at 1
+                module.layer_scalar.uniform_(0.3, 0.9)
+            # It does not scale attention's scores either. Large heads would magnify rounding twentyfold.
+            if getattr(module, "scaling", None) == 1 and getattr(module, "k_norm", None):
+                module.k_norm.weight.mul_((8 / module.head_dim) ** 0.5)
     return model
 
 

@@ -92,9 +92,6 @@ class Family:
     # Settings under which the scores must differ, which shows that what is exercised takes effect.
     without: dict | None = None
 
-    def path_on(self, device):
-        return "cached" if device == "cuda" and "delta rule" in self.exercised else self.path
-
     def model(self, **changes):
         return make_model(self.model_type, **self.settings | changes)
 
@@ -210,9 +207,24 @@ FAMILIES = [
         {"sliding_window": 999},
     ),
     Family(
+        "Gemma 4, dense",
+        "gemma4_text",
+        "fused",
+        "values that are the keys, a scale for each layer",
+        {
+            "layer_types": MIXED,
+            "sliding_window": WINDOW,
+            "global_head_dim": 16,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+        },
+        {"sliding_window": 999},
+    ),
+    Family(
         "Gemma 4, unified",
         "gemma4_unified_text",
-        "tree",
+        "fused",
         "two head sizes, window",
         {"sliding_window": WINDOW, "layer_types": MIXED, "global_head_dim": 16},
         {"sliding_window": 999},
@@ -265,7 +277,7 @@ FAMILIES = [
         {"logits_scaling": 3.0, "residual_multiplier": 0.5},
         {"logits_scaling": 1.0},
     ),
-    Family("GLM", "glm", "tree", "interleaved RoPE"),
+    Family("GLM", "glm", "fused", "interleaved RoPE"),
     Family("DiffLlama", "diffllama", "tree", "differential attention"),
     Family("Mixtral", "mixtral", "fused", "experts", LOCAL_EXPERTS),
     Family(
@@ -291,7 +303,8 @@ FAMILIES = [
         LOCAL_EXPERTS | {"sliding_window": WINDOW},
         {"sliding_window": None},
     ),
-    Family("DeepSeek-V3", "deepseek_v3", "tree", "latent attention, experts", LATENT),
+    Family("DeepSeek-V2", "deepseek_v2", "fused", "latent attention, complex RoPE", LATENT | {"q_lora_rank": None}),
+    Family("DeepSeek-V3", "deepseek_v3", "fused", "latent attention, experts", LATENT),
     Family("DeepSeek-V3.2", "deepseek_v32", "tree", "prompts within the indexer's top-k", LATENT | INDEXER),
     Family(
         "DeepSeek-V3.2, long prompts",
@@ -356,7 +369,7 @@ FAMILIES = [
     Family(
         "gpt-oss",
         "gpt_oss",
-        "tree",
+        "fused",
         "sinks, window, experts",
         LOCAL_EXPERTS | {"sliding_window": WINDOW, "layer_types": MIXED},
         {"sliding_window": 999},
@@ -546,11 +559,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 
 
 def with_table(page):
-    def paths(family):
-        on_gpu = family.path_on("cuda")
-        return f"`{family.path}`" + (f"; on a GPU `{on_gpu}`" if on_gpu != family.path else "")
-
-    rows = [f"| {f.name} | `{f.model_type}` | {paths(f)} | {f.exercised} |\n" for f in FAMILIES]
+    rows = [f"| {f.name} | `{f.model_type}` | `{f.path}` | {f.exercised} |\n" for f in FAMILIES]
     table = "| Family | Model type | Path | What the test exercises |\n|---|---|---|---|\n" + "".join(rows)
     return re.sub(r"(?s)(<!-- families -->\n).*(<!-- /families -->)", lambda m: m[1] + table + m[2], page)
 

@@ -13,6 +13,7 @@ _DELTA = _GEMMA | {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
 }
+_LATENT = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 
 
 def _stated(size, *model_types):
@@ -39,7 +40,7 @@ HEAD_SIZES = {
     "gemma": _GEMMA,
     "gemma3n_text": _GEMMA,
     "gemma4_text": _GEMMA | {"global_head_dim": 512},
-    "deepseek_v3": {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), _LATENT),
 }
 
 

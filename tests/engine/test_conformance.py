@@ -38,7 +38,7 @@ def test_family_is_right_on_its_path(family, tokenizer):
     expected = own_logprobs(own, tokenizer)
     result = evaluate(model, tokenizer, pack_tokens=150, max_length=2048, **QUICK)
     assert_scores(result, expected)
-    assert result.stats.path == family.path_on(DEVICE), result.stats.path_reason
+    assert result.stats.path == family.path, result.stats.path_reason
     if family.without:
         other = own_logprobs(family.model(**family.without), tokenizer, limit=1)
         assert (other - expected[:: QUICK["limit"]]).abs().max() > 0.01
@@ -58,7 +58,7 @@ def test_bfloat16_keeps_the_path_and_errs_like_the_model_itself(family, tokenize
     )
     exact, own = (own_logprobs(fresh(model), tokenizer) for model in (copy.deepcopy(narrow).float(), narrow))
     result = evaluate(narrow, tokenizer, max_length=2048, **QUICK)
-    assert result.stats.path == family.path_on(DEVICE), result.stats.path_reason
+    assert result.stats.path == family.path, result.stats.path_reason
     # Medians, since rounding may send one token to another expert. Of 32 values, two medians can be twice apart.
     assert (logprobs_of(result) - exact).abs().median() <= 2.5 * (own - exact).abs().median()
 

@@ -10,7 +10,7 @@ import transformers
 from transformers.models.llama import modeling_llama as llama_code
 
 from mmlu_fast import evaluate
-from mmlu_fast.engine.layers import fused_attention, head, norm
+from mmlu_fast.engine.layers import head, norm, rope
 from mmlu_fast.engine.layers.gated_mlp import GatedMlp
 from mmlu_fast.engine.layers.stack import BlockStack
 from mmlu_fast.engine.layers.sublayer import Sublayer
@@ -111,7 +111,7 @@ def test_a_layer_that_cannot_be_fused_falls_back_alone(tokenizer, monkeypatch, r
     [
         (Sublayer, "add", lambda *_: 1 / 0),
         (Sublayer, "add", lambda self, residual, _: residual),
-        (fused_attention, "rotary_", lambda states, *_: states.neg_()),
+        (rope, "rotary_", lambda states, *_, **__: states.neg_()),
         (norm.Norm, "__call__", None),
         (BlockStack, "begin", lambda *_, **__: [][0]),
         (head, "transform_logits", None),

@@ -45,7 +45,7 @@ def test_every_path(llama, tokenizer, gpu, path, protocol):
 def test_other_kinds_of_model_by_name(tokenizer, tmp_path, gpu, name):
     model = BY_NAME[name].model()
     result = evaluate(saved(model, tokenizer, tmp_path), output=tmp_path / "run", **QUICK)
-    assert (result.stats.path, result.stats.device) == (BY_NAME[name].path_on("cuda"), torch.cuda.get_device_name())
+    assert (result.stats.path, result.stats.device) == (BY_NAME[name].path, torch.cuda.get_device_name())
     assert_scores(result, own_logprobs(model, tokenizer), 5e-4)
 
 
@@ -77,7 +77,7 @@ def test_other_kinds_of_model_streamed(tokenizer, tmp_path, gpu, never_resident,
     monkeypatch.setattr("mmlu_fast.engine.memory.planner.LARGEST_CHUNK", 128)
     model, settings = BY_NAME[name].model(), {"limit": 2, "shots": 1}
     result = evaluate(saved(model, tokenizer, tmp_path), max_memory="400MiB", pack_tokens=64, **QUICK | settings)
-    assert (result.stats.path, result.stats.streamed) == (BY_NAME[name].path_on("cuda"), True)
+    assert (result.stats.path, result.stats.streamed) == (BY_NAME[name].path, True)
     assert_scores(result, own_logprobs(model, tokenizer, **settings), 5e-4)
 
 
@@ -151,14 +151,15 @@ def test_a_whole_subject_through_the_interpreted_kernels(shared, tokenizer, tmp_
     assert len(result.questions) == 103 and sum(name.endswith("_kernel") for name in gpu.launches) == 7
 
 
-@pytest.mark.parametrize("installed", [False, True])
-def test_a_hybrid_names_the_library_that_it_lacks(gpu, tokenizer, monkeypatch, installed):
+@pytest.mark.parametrize(("path", "installed"), [("cached", False), ("cached", True), ("fused", False)])
+def test_a_hybrid_off_the_tree_names_the_library_that_it_lacks(gpu, tokenizer, monkeypatch, path, installed):
     monkeypatch.setattr("mmlu_fast.engine.layers.delta_net.find_spec", lambda _: installed)
-    model = BY_NAME["Qwen3.5"].model()
-    expected = own_logprobs(model, tokenizer)
-    result = evaluate(model.to(gpu), tokenizer, **QUICK)
-    assert result.stats.path == "cached"
-    assert any("pip install flash-linear-attention" in line for line in result.warnings) != installed
+    model, settings = BY_NAME["Qwen3.5"].model(), {"limit": 2, "shots": 1}
+    expected = own_logprobs(model, tokenizer, **settings)
+    result = evaluate(model.to(gpu), tokenizer, path=path, pack_tokens=64, **QUICK | settings)
+    assert result.stats.path == path
+    advised = any("pip install flash-linear-attention" in line for line in result.warnings)
+    assert advised == (path == "cached" and not installed)
     assert_scores(result, expected)
 
 

@@ -1,4 +1,4 @@
-"""A gated delta-rule block, as in Qwen3.5 and Qwen3-Next, over a pack of the tree. Its kernel is for a CPU."""
+"""A gated delta-rule block, as in Qwen3.5 and Qwen3-Next, over a pack of the tree."""
 
 from contextlib import suppress
 from importlib.util import find_spec
@@ -16,8 +16,9 @@ from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.runtime.failures import Unsupported
 from mmlu_fast.errors import warn
+from mmlu_fast.kernels.backends import TRITON_INSTALLED
 from mmlu_fast.kernels.gated_activation import gated_activation_
-from mmlu_fast.kernels.gated_delta_rule import StateSlots, gated_delta_rule, slots_for, state_size
+from mmlu_fast.kernels.gated_delta_rule import gated_delta_rule, slots_for, state_size
 from mmlu_fast.kernels.rms_norm import rms_norm_reference
 from mmlu_fast.tolerances import same_norm
 
@@ -42,28 +43,31 @@ class DeltaNet(NamedTuple):
         """What goes into the output projection."""
         module, pack = self.module, attention.pack
         inputs, gate, beta, step = self._projected(normed)
-        slots = StateSlots.of(pack.positions, pack.subtree_end, pack.forks, pack.prefix)
-        if slots.needed > slots_for(MOST_FORKS):
-            raise Unsupported(f"its prompts fork more than {MOST_FORKS} times in a row, and each fork keeps a state")
-        cached = (
-            attention.cache[attention.calls][0] if pack.prefix else torch.zeros(0, *state_shape(module), device="cpu")
-        )
-        fresh = torch.zeros(max(slots.needed - len(cached), 0), *state_shape(module), device="cpu")
-        states = torch.cat([cached, fresh]).float()
+        states = self._states(attention, normed.device)
         mixed = gated_delta_rule(
             inputs,
             module.conv1d.weight[:, 0],
             -module.A_log.float().exp() * F.softplus(step.float() + module.dt_bias),
             beta.float().sigmoid(),
-            slots,
+            pack.state_slots,
             states,
             key_heads=module.num_k_heads,
             key_size=module.head_k_dim,
         )
-        live = slots_for(int(pack.forks[pack.cached_keys].sum())) if len(pack.cached_keys) else 0
-        attention.cache[attention.calls] = (states[:live].clone(),)
+        # The next pack goes on from these states, in place.
+        attention.cache[attention.calls] = (states,) if len(pack.cached_keys) else ()
         attention.calls += 1
-        return gated_activation_(gate, self.norm.in_parts(mixed).flatten(1), "silu")
+        return gated_activation_(gate, self.norm.of_heads(mixed).flatten(1), "silu")
+
+    def _states(self, attention: PackAttention, device: torch.device) -> Tensor:
+        """float32 [slots, heads, state size]: what the pack before has left, with room for this pack's forks."""
+        needed = attention.pack.state_slots.needed
+        if needed > slots_for(MOST_FORKS):
+            raise Unsupported(f"its prompts fork more than {MOST_FORKS} times in a row, and each fork keeps a state")
+        if not attention.pack.prefix:
+            return torch.zeros(needed, *state_shape(self.module), dtype=torch.float32, device=device)
+        (cached,) = attention.cache[attention.calls]
+        return cached if len(cached) >= needed else F.pad(cached, (0, 0, 0, 0, 0, needed - len(cached)))
 
     def forward(self, attention: PackAttention, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         """In place of the module's own."""
@@ -87,7 +91,8 @@ def delta_modules(model: LanguageModel) -> dict[int, Any]:
 def delta_nets(model: LanguageModel, device: torch.device) -> dict[int, DeltaNet]:
     """By layer; or none, unless they are all ours to run and no other convolution carries state."""
     modules = delta_modules(model)
-    if modules and device.type == "cpu" and model.layers is not None:
+    has_kernel = device.type == "cpu" or (device.type == "cuda" and TRITON_INSTALLED)
+    if modules and has_kernel and model.layers is not None:
         with suppress(Unsupported, AttributeError, TypeError):
             if sum(isinstance(module, nn.Conv1d) for module in model.layers.modules()) == len(modules):
                 return {index: _read(module) for index, module in modules.items()}
@@ -99,7 +104,7 @@ def state_shape(module: Any) -> tuple[int, int]:
 
 
 def announce_slow_delta_rule(model: LanguageModel, device: torch.device) -> None:
-    """On a GPU the blocks run as transformers has them, and it takes that library's kernels if it finds them."""
+    """Off the tree the blocks run as transformers has them, and it takes that library's kernels if it finds them."""
     if device.type == "cuda" and delta_modules(model) and not find_spec("fla"):
         warn(
             "flash-linear-attention is not installed, so this model's gated delta rule runs in plain PyTorch, which "
@@ -127,7 +132,7 @@ def _read(module: Any) -> DeltaNet:
     expected = torch.func.functional_call(module.norm, {"weight": weight}, (states, gate))
     if not same_norm(expected, rms_norm_reference(states, weight, eps, 0, None) * F.silu(gate)):
         raise Unsupported
-    return DeltaNet(module, inputs, Norm(module.norm, eps, 0), output)
+    return DeltaNet(module, inputs, Norm(module.norm, eps=eps), output)
 
 
 def _projection(module: Any) -> Linear:

@@ -60,8 +60,8 @@ class FusedExperts(NamedTuple):
 
 def fused_experts(module: Any, model: LanguageModel) -> FusedExperts | None:
     """None unless our kernels for the model's device compute what this module does. It needs no weights."""
-    parameters = dict(module.named_parameters())
-    if not internals.sums_its_experts(module) or set(parameters) not in (_MATRICES, _MATRICES | _BIASES):
+    parameters = dict(module.named_parameters()) if internals.sums_its_experts(module) else {}
+    if set(parameters) not in (_MATRICES, _MATRICES | _BIASES):
         return None
     if any(type(p) is not nn.Parameter or p.dtype != model.dtype for p in parameters.values()):
         return None

@@ -18,5 +18,9 @@ class GatedMlp(NamedTuple):
     def __call__(self, normed: Tensor, inputs: MixerInputs) -> Tensor:
         return gated_matmul(self.gate, self.up, normed, self.activation)
 
+    def whole(self, hidden_states: Tensor) -> Tensor:
+        """With its down projection, for an MLP that has no residual to add into."""
+        return self.output(gated_matmul(self.gate, self.up, hidden_states, self.activation))
+
     def parts(self) -> list[Any]:
         return [self.gate, self.up, self.output]

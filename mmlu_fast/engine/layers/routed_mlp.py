@@ -1,26 +1,23 @@
 """A feed-forward part with a mixture of experts. Routing differs from model to model, so that stays the model's own."""
 
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
-from mmlu_fast.engine.layers.experts import FusedExperts
+from mmlu_fast.engine.layers.inner_kernels import InnerKernels
 from mmlu_fast.engine.layers.sublayer import MixerInputs
-from mmlu_fast.engine.model.language_model import LanguageModel, first_tensor, replaced_forward
+from mmlu_fast.engine.model.language_model import LanguageModel, first_tensor
 
 
 class RoutedMlp(NamedTuple):
     module: Any
-    experts: FusedExperts | None
+    kernels: InnerKernels  # for its routed and shared experts
     model: LanguageModel
     output: None = None
 
     def __call__(self, normed: Tensor, inputs: MixerInputs) -> Tensor:
-        with fastest_matmuls(self.model), ExitStack() as stack:
-            if self.experts:
-                stack.enter_context(replaced_forward(self.experts.module, self.experts.forward))
+        with fastest_matmuls(self.model), self.kernels.in_place():
             return first_tensor(self.module(normed[None])).reshape(normed.shape)
 
     def parts(self) -> list[Any]:

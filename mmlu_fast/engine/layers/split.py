@@ -4,12 +4,14 @@ A block splits if its `forward` does exactly this twice, where either norm may b
 
     hidden_states = hidden_states + post_norm(core(pre_norm(hidden_states)))
 
+A dense block may end by multiplying its hidden states by a buffer that holds one number, as Gemma 4's does.
+
 That is found by running the `forward` over stand-ins for its children. It needs no weights and no module's name.
 """
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -53,6 +55,7 @@ class Children(NamedTuple):
     core: str
     post_norm: str | None
     core_outputs: int
+    scale: str | None = None  # the block's buffer that multiplies the result
 
     @property
     def names(self) -> list[str]:
@@ -72,6 +75,10 @@ class SplitBlock:
     def module(self, name: str) -> nn.Module:
         return self.block.get_submodule(name)
 
+    def scale(self, part: Part) -> Tensor | None:
+        name = self.children[part].scale
+        return None if name is None else self.block.get_buffer(name)
+
     def run_alone(self, part: Part, hidden_states: Tensor, call: BlockCall) -> Tensor:
         """One sublayer by the block's own `forward`, with the other adding zeros. Ours are checked against this."""
         other = self.children["feed_forward" if part == "mixer" else "mixer"]
@@ -79,7 +86,9 @@ class SplitBlock:
         def zeros(*_: Any, **__: Any) -> Any:
             return _as_output(torch.zeros_like(hidden_states), other.core_outputs)
 
-        silenced = dict.fromkeys(other.names, _identity) | {other.core: zeros}
+        silenced: dict[str, Any] = dict.fromkeys(other.names, _identity) | {other.core: zeros}
+        if other.scale:
+            silenced[other.scale] = 1
         return first_tensor(_forward_with(self.block, silenced, hidden_states, call))
 
     def run_mixer(self, normed: Tensor, call: BlockCall) -> Tensor:
@@ -130,7 +139,8 @@ def split_blocks(model: LanguageModel) -> Splits:
 
 
 def _split(block: nn.Module, like: Tensor) -> SplitBlock:
-    _require_no_user_code(block)
+    if reason := why_user_code(block):
+        raise Unsupported(reason)
     for core_outputs in product(_MIXER_OUTPUTS, _FEED_FORWARD_OUTPUTS):
         with suppress(Exception):  # a block that does anything else with a stand-in may raise anything
             children = _Trace(block, like, core_outputs).sublayers()
@@ -143,22 +153,25 @@ def _split(block: nn.Module, like: Tensor) -> SplitBlock:
     mixtures = [name for name, module in block.named_modules() if internals.sums_its_experts(module)]
     if len(mixtures) > 1 or any(name.partition(".")[0] != children["feed_forward"].core for name in mixtures):
         raise Unsupported("its layers have experts in more than their feed-forward part")
+    if mixtures and children["feed_forward"].scale:  # streamed experts add straight into the residual
+        raise Unsupported(_NOT_TWO_SUBLAYERS)
     return SplitBlock(block, children)
 
 
-def _require_no_user_code(block: nn.Module) -> None:
-    """Such code may pass something from one sublayer to the other, so its block runs whole."""
+def why_user_code(block: nn.Module) -> str | None:
+    """What a user has added to a block, if anything. It may pass values between sublayers, so the block runs whole."""
     if is_user_code(type(block).__call__):
-        raise Unsupported("its layers have a replaced __call__, which has to run")
+        return "its layers have a replaced __call__, which has to run"
     for module in block.modules():
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         if not all(map(internals.only_records_outputs, hooks)):
-            raise Unsupported("its layers have hooks, which have to run")
+            return "its layers have hooks, which have to run"
         if "forward" in vars(module) and "mmlu_fast_streams" not in vars(module):
             # Norms and activations are judged by what they do, so a hub kernel in their place is fine.
             judged_by_behaviour = type(module) is not nn.Linear and next(module.children(), None) is None
             if not judged_by_behaviour or is_user_code(module.forward):
-                raise Unsupported("its layers have a replaced forward, which has to run")
+                return "its layers have a replaced forward, which has to run"
+    return None
 
 
 class _Trace(TorchFunctionMode):
@@ -168,7 +181,7 @@ class _Trace(TorchFunctionMode):
         super().__init__()
         self._block, self._core_outputs = block, core_outputs
         self._residual = self._latest = torch.empty_like(like)
-        self._fresh = [torch.empty_like(like) for _ in range(8)]  # for what two sublayers' modules and adds return
+        self._fresh = [torch.empty_like(like) for _ in range(9)]  # for what the modules, adds and scale return
         self._called: list[str] = []  # since the last add
         self._found: list[Children] = []
 
@@ -200,6 +213,13 @@ class _Trace(TorchFunctionMode):
         if name in ("add", "iadd"):
             _require(not kwargs and {id(x) for x in args} == {id(self._residual), id(self._latest)})
             self._end_sublayer()
+            return self._residual
+        if name in ("mul", "imul"):
+            _require(not kwargs and args[0] is self._residual and len(self._found) == 2 and not self._found[1].scale)
+            (scale,) = (name for name, buffer in self._block.named_buffers(recurse=False) if buffer is args[1])
+            _require(args[1].numel() == 1)
+            self._found[1] = self._found[1]._replace(scale=scale)
+            self._residual = self._latest = self._fresh.pop()
             return self._residual
         result = func(*args, **(kwargs or {}))
         if name in ("get", "size", "dim"):  # its shape, dtype or device
@@ -242,12 +262,14 @@ def _required_arguments(forward: Any) -> list[str]:
     return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def _forward_with(
-    block: nn.Module, stand_ins: Mapping[str, Callable[..., Any]], hidden_states: Tensor, call: BlockCall
-) -> Any:
-    """The block's `forward` with some children replaced. It runs on a shallow copy, so the block is not touched."""
+def _forward_with(block: nn.Module, stand_ins: Mapping[str, Any], hidden_states: Tensor, call: BlockCall) -> Any:
+    """The block's `forward` with some children or buffers replaced. It runs on a shallow copy of the block."""
     shell = copy.copy(block)
-    vars(shell).update(_modules={**block._modules, **stand_ins}, training=False)
+    vars(shell).update(
+        _modules={name: stand_ins.get(name, child) for name, child in block._modules.items()},
+        _buffers={name: stand_ins.get(name, buffer) for name, buffer in block._buffers.items()},
+        training=False,
+    )
     return type(block).forward(shell, hidden_states, *call.args, **call.kwargs)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from mmlu_fast.engine.layers.attention import TREE_ATTENTION, PackAttention, serving
 from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
 from mmlu_fast.engine.layers.delta_net import delta_nets
+from mmlu_fast.engine.layers.inner_kernels import InnerKernels
 from mmlu_fast.engine.layers.masks import MaskRules
 from mmlu_fast.engine.layers.split import BlockCall, Splits, Step
 from mmlu_fast.engine.layers.stand_ins import AttentionStandIns, every_key, no_selection
@@ -60,6 +61,7 @@ class BlockStack:
         self.delta_nets = delta_nets(model, model.device)
         self._masks = MaskRules(longest)
         self._in_attention = [AttentionStandIns(block) for block in self.blocks]
+        self.inner_kernels: dict[int, InnerKernels] = {}  # by block, for those that run whole
         self._stand_ins = [_StandIn(block, index) for index, block in enumerate(self.blocks)]
         self._extra_outputs = 0  # that a block returns after its hidden states
 
@@ -126,6 +128,8 @@ class BlockStack:
             if attention is not None:
                 stack.enter_context(fastest_matmuls(self.model))
                 stack.enter_context(self._in_attention[index].over(attention.pack, self.model.device))
+                if kernels := self.inner_kernels.get(index):
+                    stack.enter_context(kernels.in_place())
                 if net := self.delta_nets.get(index):
                     stack.enter_context(replaced_forward(net.module, partial(net.forward, attention)))
             yield

@@ -72,6 +72,7 @@ class Sublayer:
     pre_norm: Norm | ModelNorm | None
     core: Core
     post_norm: Norm | ModelNorm | None
+    scale: Tensor | None = None  # one number, which multiplies the result
 
     def __call__(self, hidden_states: Tensor, inputs: MixerInputs) -> Tensor:
         """Takes and returns [1, tokens, hidden size]. The input may be overwritten."""
@@ -85,7 +86,7 @@ class Sublayer:
         return self.core(self.pre_norm(rows) if self.pre_norm else rows, inputs)
 
     def add(self, hidden_states: Tensor, core_output: Tensor) -> Tensor:
-        """The rest of the sublayer: the output projection, the norm after it and the residual add."""
+        """The rest of the sublayer: the output projection, the norm after it, the residual add and the scale."""
         residual, projection = hidden_states[0].contiguous(), self.core.output
         if not len(residual):
             return hidden_states
@@ -95,4 +96,4 @@ class Sublayer:
             residual = projection.add_into(residual, core_output)
         else:
             residual = residual.add_(core_output)
-        return residual[None]
+        return (residual if self.scale is None else residual.mul_(self.scale))[None]

@@ -178,9 +178,8 @@ class StreamedExperts:
         used, size = [e for e in range(self._count) if starts[e] < starts[e + 1]], self._supply.plan.expert_group
         starts = [starts[expert] for expert in (*used, self._count)]
         routes = routes._replace(starts=upload(np.array(starts, np.int64), sums.device))
-        most_rows = (
-            4 * self._supply.plan.pack_tokens
-        )  # in the pack's idle work space, a row takes a quarter of a token's
+        # The pack's work space is idle now, and a route takes less than a quarter of a token's.
+        most_rows = 4 * self._supply.plan.pack_tokens
         firsts = range(0, len(used), size)
         loads = [partial(self._load_stacked, used[first : first + size]) for first in firsts]
         with closing(self._supply.loads.in_turn(loads)) as loaded:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.kernels.backends import native, upload
+from mmlu_fast.kernels.delta_rule_plan import StateSlots
 from mmlu_fast.kernels.tree_layout import TreeLayout
 
 
@@ -41,6 +43,11 @@ class Pack:
     def prefix(self) -> int:
         """How many of its keys come from the KV cache."""
         return len(self.positions) - len(self.tokens)
+
+    @cached_property
+    def state_slots(self) -> StateSlots:
+        """For a recurrence. All blocks share it, and with it the plan that a GPU needs."""
+        return StateSlots.of(self.positions, self.subtree_end, self.forks, self.prefix)
 
     def counted_in(self, chunk: int) -> "Pack":
         """The same pack, with each position replaced by the number of its chunk."""

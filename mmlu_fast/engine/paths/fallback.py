@@ -138,7 +138,8 @@ class FallbackOrder:
     def announce(self) -> None:
         """Say at the start of a run what will make it slow."""
         self._has_started = True
-        announce_slow_delta_rule(self._structure, self._device)
+        if self.current not in TREE_PATHS:
+            announce_slow_delta_rule(self._structure, self._device)
         if self._hooks and not self._trust_hooks and self._structure.bare is None:
             more = f" and {len(self._hooks) - 1} more" if len(self._hooks) > 1 else ""
             warn(

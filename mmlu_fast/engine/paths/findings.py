@@ -20,7 +20,8 @@ from mmlu_fast.kernels import matmul_library
 class Findings:
     """What the tree's self-check has learnt. It holds no part of the model."""
 
-    fused_cores: dict[Step, AttentionForm | None] = field(default_factory=dict)  # the steps whose core is ours
+    # The sublayers whose core is ours, and the whole blocks with our kernels inside.
+    fused_cores: dict[Step, AttentionForm | None] = field(default_factory=dict)
     why_unfused: dict[int, Unsupported] = field(default_factory=dict)  # by block
 
 

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from mmlu_fast.engine.layers.attention import AttentionOptions, KVCache, PackAttention
 from mmlu_fast.engine.layers.fused_attention import AttentionForm, FusedAttention
 from mmlu_fast.engine.layers.recognise import Recogniser
+from mmlu_fast.engine.layers.rope import Rope, possible_ropes
 from mmlu_fast.engine.layers.split import Step, split_blocks
 from mmlu_fast.engine.layers.stack import BlockStack, whole_inputs
 from mmlu_fast.engine.layers.sublayer import MixerInputs, ModelFeedForward, ModelMixer, Sublayer
@@ -78,6 +79,7 @@ class TreeCheck:
         self._packs = _probe_packs(tokens, token_of_row, is_decoy, cut=self._cut, fork=fork)
         self._token_of_row, self._is_decoy = upload(token_of_row, device), upload(is_decoy, device)
         self._real_rows = upload(np.flatnonzero(~is_decoy), device)
+        self._ropes_found: set[Rope | None] = set()  # which later blocks try first
 
         with trial("running it with the tree's attention"):
             stack.learn_outputs(self._tokens[:, :2])
@@ -124,14 +126,15 @@ class TreeCheck:
         if not isinstance(sublayer.core, FusedAttention):
             self.confirm(sublayer)
             return sublayer
-        if isinstance(self._expected.calls[self._step.block].kwargs.get("position_embeddings"), Tensor):
-            raise Unsupported("its rotary table is not a pair of cosines and sines")
-        for rotates in (True, False):
-            form = AttentionForm(rotates=rotates, options=self._model_attention.seen[0].options)
+        call, options = self._pack_inputs[1].calls[self._step.block], self._model_attention.seen[0].options
+        ropes = possible_ropes(call, rotated_at_most=sublayer.core.heads.rotated_at_most)
+        for rope in sorted(ropes, key=lambda rope: rope not in self._ropes_found):
+            form = AttentionForm(rope=rope, options=options._replace(sinks=None))
             candidate = replace(sublayer, core=sublayer.core._replace(form=form))
             output, attention = self._run(candidate)
             if self._same_heads(attention):
                 self._require_same_output(output)
+                self._ropes_found.add(rope)
                 return candidate
         # Other queries and keys are the model's trait only if our attention does make those of a plain Llama.
         kind = Unsupported if self._makes_a_llamas_heads else Failure
@@ -143,6 +146,13 @@ class TreeCheck:
         output, attention = self._run(sublayer)
         if isinstance(sublayer.core, FusedAttention) and not self._same_heads(attention):
             raise Disagreement(f"layer {self._step.block} makes other queries and keys than our attention")
+        self._require_same_output(output)
+
+    def confirm_block(self) -> None:
+        """The whole block just checked, now that it has our kernels within it."""
+        call = self._pack_inputs[1].calls[self._step.block]
+        with trial("running its layers fused"):
+            output = self._stack.run(self._step, self._second_pack.clone(), call, self._watched_attention())
         self._require_same_output(output)
 
     def confirm_experts_add(self, sublayer: Sublayer, experts: StreamedExperts) -> None:
@@ -187,8 +197,8 @@ class TreeCheck:
         ops, seen = self._model_attention.ops, self._model_attention.seen
         lacking = ops.around_core
         if not isinstance(sublayer.core, ModelMixer | ModelFeedForward):
-            attention_calls = 1 if isinstance(sublayer.core, FusedAttention) else 0
-            other_attention = len(seen) != attention_calls or any(call.options.sinks is not None for call in seen)
+            our_sinks = [sublayer.core.sinks] if isinstance(sublayer.core, FusedAttention) else []  # one for each call
+            other_attention = [id(call.options.sinks) for call in seen] != list(map(id, our_sinks))
             lacking = lacking or ops.in_core or ("attention" if other_attention else None)
         if lacking:
             raise Unsupported(f"its layers take a step that the fused kernels lack ({lacking})")
@@ -202,7 +212,9 @@ class TreeCheck:
         return MixerInputs(call=self._pack_inputs[1].calls[self._step.block], attention=attention)
 
     def _watched_attention(self) -> _WatchedAttention:
-        return _WatchedAttention(self._packs[1], dict(self._kv_cache), isolate=True)
+        """With a copy of the KV cache, since a recurrence updates its states in place."""
+        kv_cache = {call: tuple(map(torch.clone, held)) for call, held in self._kv_cache.items()}
+        return _WatchedAttention(self._packs[1], kv_cache, isolate=True)
 
     def _require_same_output(self, second_output: Tensor) -> None:
         if not self._agrees(second_output):
@@ -213,14 +225,16 @@ class TreeCheck:
         found = torch.cat([self._first_output, second_output], dim=-2)
         found = found.index_select(-2, self._real_rows.to(expected.device))
         routed = self._stack.model.routed and self._step.part != "mixer"
-        compare = partial(agrees, found, expected, given=given, dtype=self._dtype, routed=routed)
+        scale = self._stack.splits.blocks[self._step.block].scale(self._step.part) if self._step.part else None
+        residual_share = 1 if scale is None else scale.float()
+        compare = partial(agrees, found, expected, given=given * residual_share, dtype=self._dtype, routed=routed)
         if compare():
             return True
         # Some layers magnify rounding. See how far this one moves when its input moves by a last place.
         noise = torch.randn(given.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(given.device)
         nudged = (given * (1 + torch.finfo(self._dtype).eps / 2 * noise)).to(given.dtype)
         output = self._stack.run(self._step, nudged.clone(), self._expected.calls[self._step.block], None)
-        moved = row_norms((output.float() - expected) - (nudged.float() - given).to(output.device))
+        moved = row_norms((output.float() - expected) - ((nudged.float() - given) * residual_share).to(output.device))
         return compare(slack=NUDGE_ALLOWANCE * moved)
 
     def _same_heads(self, attention: _WatchedAttention) -> bool:

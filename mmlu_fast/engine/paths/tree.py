@@ -20,7 +20,7 @@ from mmlu_fast.engine.layers.linear import LoraLinear
 from mmlu_fast.engine.layers.norm import ModelNorm, Norm
 from mmlu_fast.engine.layers.recognise import Recogniser
 from mmlu_fast.engine.layers.routed_mlp import RoutedMlp
-from mmlu_fast.engine.layers.split import Step
+from mmlu_fast.engine.layers.split import Step, why_user_code
 from mmlu_fast.engine.layers.stack import BlockStack
 from mmlu_fast.engine.layers.sublayer import Core, ModelFeedForward, ModelMixer, Sublayer
 from mmlu_fast.engine.memory.weights import Weights
@@ -64,6 +64,7 @@ class TreePath(ExecutionPath):
             for step, sublayer in self._sublayers.items()
             if not isinstance(sublayer.core, ModelMixer | ModelFeedForward)
         }
+        forms |= dict.fromkeys(map(Step, self._stack.inner_kernels))
         return Findings(fused_cores=forms, why_unfused=self.why_unfused)
 
     def microbatches(self, job: Job, sequences: np.ndarray) -> list[Microbatch]:
@@ -105,7 +106,7 @@ class TreePath(ExecutionPath):
     def _check_and_fuse(self, step: Step, check: TreeCheck) -> None:
         """Take our core if it is recognised and right, and otherwise the model's own between the same norms."""
         if step.part is None:
-            check.check_step(step)
+            self._check_whole_block(step, check)
             return
         sublayer = self._around_the_models_core(step)
         module, our_core = self._core_module(step), None
@@ -127,6 +128,20 @@ class TreePath(ExecutionPath):
             raise
         self._sublayers[step] = fused or sublayer
 
+    def _check_whole_block(self, step: Step, check: TreeCheck) -> None:
+        """On `fused`, a block that does not split still takes our kernels for the modules within it."""
+        self._stack.inner_kernels.pop(step.block, None)
+        check.check_step(step)
+        block = self._stack.blocks[step.block]
+        if step.block not in self.weights.splits.why_whole or why_user_code(block):
+            return
+        if kernels := self._recogniser.inner_kernels(block):
+            self._stack.inner_kernels[step.block] = kernels
+            with self._unfused_on_failure(step):
+                check.confirm_block()
+                return
+            del self._stack.inner_kernels[step.block]
+
     def _confirm(self, findings: Findings) -> None:
         """Build the sublayers as they were found, and check one step of each kind again: a patch shows in them all."""
         check, self._check, kinds = self._check, None, set()
@@ -136,6 +151,8 @@ class TreePath(ExecutionPath):
             for step in self.weights.splits.steps:
                 sublayer = self._as_found(step, findings) if step.part else None
                 block = self._stack.blocks[step.block]
+                if step.part is None and step in findings.fused_cores:
+                    self._stack.inner_kernels[step.block] = self._recogniser.inner_kernels(block)
                 kind = (step.part, findings.fused_cores.get(step, "unfused"), *map(type, block.modules()))
                 if kind not in kinds and sublayer:
                     called = _called_modules(sublayer, sublayer.core)
@@ -179,7 +196,8 @@ class TreePath(ExecutionPath):
         else:
             core = ModelFeedForward(module, model=self.model)
         children = split.children[step.part]
-        return Sublayer(pre_norm=norm(children.pre_norm), core=core, post_norm=norm(children.post_norm))
+        pre_norm, post_norm = norm(children.pre_norm), norm(children.post_norm)
+        return Sublayer(pre_norm=pre_norm, core=core, post_norm=post_norm, scale=split.scale(step.part))
 
     @contextmanager
     def _unfused_on_failure(self, step: Step) -> Iterator[None]:
