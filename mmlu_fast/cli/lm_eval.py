@@ -20,11 +20,11 @@ def _lm_eval(args: argparse.Namespace) -> None:
 
     words = args.passed_on
     runs = bool(words) and words[0] not in ("ls", "validate") and not {"-h", "--help"} & set(words)
-    own, sys.argv = sys.argv, ["lm-eval", *words, *(_back_end(words) if runs else [])]
+    our_argv, sys.argv = sys.argv, ["lm-eval", *words, *(_back_end(words) if runs else [])]
     try:
         cli_evaluate()
     finally:
-        sys.argv = own
+        sys.argv = our_argv
 
 
 def _back_end(words: list[str]) -> list[str]:

@@ -16,9 +16,9 @@ def answer_all(
     answers, share = (shared.saved_answers, shared.share) if shared else ({}, Share())
     with (
         closing(ProgressBar()) as bar,
-        closing(run.answers(share, bar if progress and share.rank == 0 else None)) as own,
+        closing(run.answers(share, bar if progress and share.rank == 0 else None)) as arriving,
     ):
-        batches = _once_ready(own, submission)
+        batches = _once_ready(arriving, submission)
         for batch in shared.pooled_and_saved(batches) if shared else batches:
             answers.update((answer.number, answer) for answer in batch)
     return answers

@@ -40,9 +40,9 @@ def entries_of(model: str | Server, name: str | None, revisions: Sequence[str], 
         return [Entry(model, name)]
     root = Path(model).expanduser()
     steps_of = {
-        path: int(own[1])
+        path: int(match[1])
         for path in root.glob("checkpoint-*")
-        if (own := re.fullmatch(r"checkpoint-(\d+)", path.name)) and path.is_dir()
+        if (match := re.fullmatch(r"checkpoint-(\d+)", path.name)) and path.is_dir()
     }
     entries = []
     for path in sorted(steps_of, key=steps_of.__getitem__):

@@ -55,10 +55,10 @@ class Ranks:
                 store = (
                     dist.distributed_c10d._get_default_store() if dist.is_initialized() else _launcher_store(timeout)
                 )
-                own = dist.PrefixStore(
+                run_store = dist.PrefixStore(
                     f"mmlu_fast/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_groups)}", store
                 )
-                self._group: Any = dist.ProcessGroupGloo(own, self.rank, self.size, timeout)
+                self._group: Any = dist.ProcessGroupGloo(run_store, self.rank, self.size, timeout)
             except RuntimeError as error:
                 raise RankError(
                     f"not all {self.size} ranks joined the evaluation ({error}). Call it on every rank, or "

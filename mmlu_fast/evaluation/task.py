@@ -188,7 +188,7 @@ class Task:
                 if math.isnan(read[0]["kl"]):
                     raise ModelError(f"row {question.index} of {question.subject} has NaN logits in one of the models")
             if self._rotates(question):
-                picks = enumerate(own["prediction"] for own in read)
+                picks = enumerate(reading["prediction"] for reading in read)
                 read[0]["rotations"] = tuple(None if x is None else (x + turn) % len(read) for turn, x in picks)
             kept = tuple(logprobs) if logprobs and self.settings.logprobs else None
             results.append(
@@ -228,11 +228,13 @@ def _chat(options: TaskOptions, data: QuestionSet, scorer: Scorer) -> Chat:
 
 def _limits(options: TaskOptions, scorer: Scorer) -> tuple[int | None, int]:
     """The most tokens in all, where that is known, and the most that are generated."""
-    definition, own = options.prompt_protocol.definition, scorer.context_length
-    if own is None and options.max_length:
+    definition, context = options.prompt_protocol.definition, scorer.context_length
+    if context is None and options.max_length:
         raise UsageError("max_length needs a tokenizer to cut with; a server has its own limit")
     stated = definition.max_length
-    limit = options.max_length or (min(own, stated) if own and stated and not scorer.encoder_decoder else stated or own)
+    if context and stated and not scorer.encoder_decoder:
+        stated = min(context, stated)
+    limit = options.max_length or stated or context
     if not options.prompt_protocol.reader.generates:
         return limit, 0
     shared = limit and not scorer.encoder_decoder  # between the prompt and what follows it

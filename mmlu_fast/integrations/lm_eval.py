@@ -65,10 +65,10 @@ class FastLM(HFLM):
     def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         if self.add_bos_token is not None or self.custom_prefix_token_id is not None:
             self._spanning.clear()
-            own = super().loglikelihood(requests, disable_tqdm)  # lm-eval tokenises, in the way asked of it
+            answered = super().loglikelihood(requests, disable_tqdm)  # lm-eval tokenises, in the way asked of it
             if self._spanning:
                 warn(spanning_warning(self._spanning, len(requests)))
-            return own
+            return answered
         pairs = [request.args for request in requests]
         found = score_pairs(self._engine(), pairs, self.max_length, self._shows(disable_tqdm))
         return self._remembered("loglikelihood", pairs, list(map(tuple, found)))
@@ -105,7 +105,9 @@ class FastLM(HFLM):
         for query in queries:
             query.check_lengths(self.max_length)
         found = score_queries(self._engine(), queries, self.max_length, self._shows(disable_tqdm))
-        return self._remembered("loglikelihood", [request[0] for request in requests], [tuple(own[0]) for own in found])
+        return self._remembered(
+            "loglikelihood", [request[0] for request in requests], [tuple(scores[0]) for scores in found]
+        )
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         before, beyond = super()._encode_pair(context, continuation)

@@ -23,8 +23,8 @@ _HARMLESS |= {"max_new_tokens", "cache_implementation", "transformers_version"}
 
 def is_greedy(backend: Any, settings: Mapping[str, Any]) -> bool:
     """Whether it is a decoder's plain greedy decoding."""
-    asked, own = normalize_gen_kwargs(settings), backend.model.generation_config.to_diff_dict()
-    unusual = [key for key, value in own.items() if value and not key.endswith(("_token_id", "_config"))]
+    asked, model_defaults = normalize_gen_kwargs(settings), backend.model.generation_config.to_diff_dict()
+    unusual = [key for key, value in model_defaults.items() if value and not key.endswith(("_token_id", "_config"))]
     plain = asked.keys() <= _UNDERSTOOD and not asked["do_sample"] and _HARMLESS.issuperset(unusual)
     return plain and backend.backend == "causal"
 

@@ -130,10 +130,14 @@ class MMLUCallback(TrainerCallback):
     def _is_best_metric(self, args: Any, name: str) -> bool:
         """A metric that is meant to be ours and never will be logged is refused now, not after some training."""
         wanted, task = "eval_" + (args.metric_for_best_model or "").removeprefix("eval_"), self._task
-        own = ["accuracy", "stderr", *["logprob"] * (not task.protocol.reader.generates)]
-        own += [*["vocabulary_logprob"] * task.settings.logprobs, *dict.fromkeys(task.data.categories.values())]
-        keys = [self._prefix + key for key in own]
-        if wanted not in keys and wanted in [f"eval_{name}_{key}" for key in (*own, "logprob", "vocabulary_logprob")]:
+        metric_names = ["accuracy", "stderr", *["logprob"] * (not task.protocol.reader.generates)]
+        metric_names += [
+            *["vocabulary_logprob"] * task.settings.logprobs,
+            *dict.fromkeys(task.data.categories.values()),
+        ]
+        keys = [self._prefix + key for key in metric_names]
+        meant_as_ours = [f"eval_{name}_{key}" for key in (*metric_names, "logprob", "vocabulary_logprob")]
+        if wanted not in keys and wanted in meant_as_ours:
             raise UsageError(f"metric_for_best_model is {wanted!r}, but this callback logs {', '.join(keys)}")
         return wanted in keys
 

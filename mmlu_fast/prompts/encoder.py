@@ -64,15 +64,19 @@ class QueryEncoder:
         contexts = self._contexts(texts)
         if self.encoder_decoder:
             alone = {ending: self._alone(ending) for ending in set().union(*endings)}
-            continuations = [Continuations(tuple(alone[ending] for ending in own)) for own in endings]
+            continuations = [
+                Continuations(tuple(alone[ending] for ending in prompt_endings)) for prompt_endings in endings
+            ]
         else:
             continuations = self.tokens.continuations(texts, contexts, endings)
         queries = []
-        for prompt, context, own, (ids, spans) in zip(prompts, contexts, endings, continuations, strict=True):
+        for prompt, context, prompt_endings, (ids, spans) in zip(
+            prompts, contexts, endings, continuations, strict=True
+        ):
             if not (prompt.beginning or prompt.ending) or not any(map(len, context)):
-                (context, ids), spans = self._unprompted(prompt.label, own), False
+                (context, ids), spans = self._unprompted(prompt.label, prompt_endings), False
             elif spans:  # lm-eval has no value for a continuation that the context's last token swallows
-                ids = tuple(beyond or self._alone(ending) for beyond, ending in zip(ids, own, strict=True))
+                ids = tuple(beyond or self._alone(ending) for beyond, ending in zip(ids, prompt_endings, strict=True))
             queries.append(Query(prompt.number, prompt.label, *context, ids, spans_join=spans))
         return queries
 
@@ -103,8 +107,8 @@ class QueryEncoder:
         found: dict[str, dict[str, Any]] = {}
         for beginning, ending in texts:
             found.setdefault(beginning, {})[ending] = None
-        for beginning, own in found.items():
-            own.update(zip(list(own), self.tokens.contexts(beginning, list(own)), strict=True))
+        for beginning, by_ending in found.items():
+            by_ending.update(zip(list(by_ending), self.tokens.contexts(beginning, list(by_ending)), strict=True))
         return [found[beginning][ending] for beginning, ending in texts]
 
     def _alone(self, text: str) -> tuple[int, ...]:
@@ -138,4 +142,6 @@ def _moving_white_space(prompt: Prompt, stripped: dict[str, str]) -> tuple[Text,
     if not ending:
         beginning = stripped.setdefault(beginning, beginning.rstrip())
         moved = prompt.beginning[len(beginning) :] + moved
-    return (beginning, ending), tuple(moved + own for own in prompt.continuations) if moved else prompt.continuations
+    if not moved:
+        return (beginning, ending), prompt.continuations
+    return (beginning, ending), tuple(moved + continuation for continuation in prompt.continuations)

@@ -69,7 +69,9 @@ class PrefixTokenizer:
         backend: Any = getattr(self.tokenizer, "backend_tokenizer", None)
         if self.uses_seams and hasattr(backend, "encode_batch_fast"):
             batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
-            return [found.ids for own in batches for found in backend.encode_batch_fast(own, add_special_tokens=False)]
+            return [
+                found.ids for batch in batches for found in backend.encode_batch_fast(batch, add_special_tokens=False)
+            ]
         return [self._encode(text, False) for text in texts]
 
     def bare_in_pieces(self, pieces: Iterable[str]) -> Iterator[list[int]]:
@@ -105,19 +107,22 @@ class PrefixTokenizer:
     ) -> list[Continuations]:
         """For each text and each of its endings, the tokens of the two together beyond the text's own."""
         seams = [self._seam(text, context, _OVERLAP) for text, context in zip(texts, contexts, strict=True)]
-        cases = {(seam, own) for seam, own in zip(seams, endings, strict=True) if seam}
-        pieces = list({seam.tail + ending for seam, own in cases for ending in own})
+        cases = {(seam, texts_after) for seam, texts_after in zip(seams, endings, strict=True) if seam}
+        pieces = list({seam.tail + ending for seam, texts_after in cases for ending in texts_after})
         encoded = dict(zip(pieces, self.bare(pieces), strict=True))
         quick: dict[tuple[_Seam | None, Endings], Continuations] = {}  # one answer for all the texts that end alike
-        for case, own in cases:
-            if all(joins := [case.join(encoded[case.tail + ending]) for ending in own]):
+        for case, texts_after in cases:
+            if all(joins := [case.join(encoded[case.tail + ending]) for ending in texts_after]):
                 beyond = tuple(tuple(join[1][join[0] :]) for join in joins if join)
-                quick[case, own] = Continuations(beyond, any(join and join[0] for join in joins))
+                quick[case, texts_after] = Continuations(beyond, any(join and join[0] for join in joins))
         found = []
-        for text, context, own, seam in zip(texts, contexts, endings, seams, strict=True):
-            ids = quick.get((seam, own))
+        for text, context, texts_after, seam in zip(texts, contexts, endings, seams, strict=True):
+            ids = quick.get((seam, texts_after))
             if ids is None or next(self._counter) % _SAMPLE_EVERY == 0:
-                before, wholes = np.concatenate(context).tolist(), [self.whole("".join((*text, e))) for e in own]
+                before, wholes = (
+                    np.concatenate(context).tolist(),
+                    [self.whole("".join((*text, e))) for e in texts_after],
+                )
                 spans = any(whole[: len(before)] != before for whole in wholes)
                 slow = Continuations(tuple(tuple(whole[len(before) :]) for whole in wholes), spans)
                 if ids not in (None, slow):

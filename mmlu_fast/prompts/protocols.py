@@ -93,13 +93,13 @@ class PromptProtocol:
 
     def _render(self, key: str, question: Question, **values: str) -> str:
         choices, labels = question.choices, self._labels(len(question.choices))
-        own: dict[str, Any] = {
+        variables: dict[str, Any] = {
             "subject": question.subject.replace("_", " "),
             "question": question.text,
             "choices": choices,
         }
-        own |= {"labels": labels, "options": tuple(zip(labels, choices, strict=True))}
-        return self._templates[key].render(own | values, f"row {question.index} of {question.subject}")
+        variables |= {"labels": labels, "options": tuple(zip(labels, choices, strict=True))}
+        return self._templates[key].render(variables | values, f"row {question.index} of {question.subject}")
 
     def _render_for_subject(self, key: str, subject: str) -> str:
         return self._templates[key].render({"subject": subject.replace("_", " ")}, subject)

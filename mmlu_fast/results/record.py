@@ -100,7 +100,7 @@ class ModelInfo:
         ours, theirs = self.fingerprint, other.fingerprint
         if ours and theirs and _fingerprint_form(ours) == _fingerprint_form(theirs):
             return ours == theirs
-        origins = {(own.given_as or own.name, own.quantisation, own.parameters) for own in (self, other)}
+        origins = {(model.given_as or model.name, model.quantisation, model.parameters) for model in (self, other)}
         return len(origins) == 1 and len({self.revision, other.revision} - {None}) < 2
 
 

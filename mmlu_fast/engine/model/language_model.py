@@ -177,15 +177,15 @@ def _without_compilation() -> Iterator[None]:
 @contextmanager
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """The module's hooks still run, around the replacement."""
-    own = vars(module).get("forward")
+    instance_forward = vars(module).get("forward")
     try:
         vars(module)["forward"] = forward
         yield
     finally:
-        if own is None:
+        if instance_forward is None:
             vars(module).pop("forward", None)
         else:
-            vars(module)["forward"] = own
+            vars(module)["forward"] = instance_forward
 
 
 def first_tensor(output: Any) -> Tensor:
@@ -217,9 +217,9 @@ def _unwrapped(module: Any, *, keep_hooked: bool = False) -> Any:
 
 
 def _is_sharded(module: nn.Module) -> bool:
-    own = module.parameters(recurse=False)
+    direct_parameters = module.parameters(recurse=False)
     flat = type(module).__name__ == "FullyShardedDataParallel"
-    return flat or any(type(p).__name__ == "DTensor" or hasattr(p, "ds_id") for p in own)
+    return flat or any(type(p).__name__ == "DTensor" or hasattr(p, "ds_id") for p in direct_parameters)
 
 
 def _device_of(embedding: nn.Module) -> torch.device:

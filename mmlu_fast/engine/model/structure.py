@@ -26,8 +26,10 @@ def structure_digest(model: LanguageModel) -> bytes:
     parts = [library.matmul.fp32_precision for library in libraries]
     configs: dict[int, Any] = {}
     for name, module in model.outermost.named_modules():
-        own = [(key, _described(value, configs)) for key, value in vars(module).items() if key not in _BOOKKEEPING]
-        parts.append((name, id(type(module)), id(type(module).forward), sorted(own, key=lambda item: item[0])))
+        attributes = [
+            (key, _described(value, configs)) for key, value in vars(module).items() if key not in _BOOKKEEPING
+        ]
+        parts.append((name, id(type(module)), id(type(module).forward), sorted(attributes, key=lambda item: item[0])))
     return hashlib.sha256(repr(parts).encode()).digest()
 
 

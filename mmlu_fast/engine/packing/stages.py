@@ -51,8 +51,8 @@ class Stages:
 
     def __iter__(self) -> Iterator[Stage]:
         if self._first:
-            own = [query for group in self._stream for query in group if query.number in self._first]
-            yield Stage(Requests.build(own, self._stream.wanted, self._decoder_start))
+            first_queries = [query for group in self._stream for query in group if query.number in self._first]
+            yield Stage(Requests.build(first_queries, self._stream.wanted, self._decoder_start))
         yield from self._pass_over_the_stream()
         if self.longest_put_off:
             self._taking_long_ones, self._sizes, self._taken = True, [], 0
@@ -87,10 +87,11 @@ class Stages:
     def _stage(self, queries: Sequence[Query]) -> Stage:
         requests = Requests.build(queries, self._stream.wanted, self._decoder_start)
         rank, ranks = self._share.rank, self._share.ranks
-        own = None if ranks == 1 else share_of(requests, np.arange(len(requests.spans)), rank, ranks)
-        if self._first:  # they stay in the stage, on which ranks have to agree
-            own = [i for i in (range(len(queries)) if own is None else own) if queries[i].number not in self._first]
-        return Stage(requests, own)
+        chosen = list(range(len(queries)))
+        if ranks > 1:
+            chosen = share_of(requests, np.arange(len(requests.spans)), rank, ranks)
+        # The first stage's queries stay in this one too, since ranks have to agree on it.
+        return Stage(requests, [index for index in chosen if queries[index].number not in self._first])
 
     def _left(self, group: Sequence[Query]) -> list[Query]:
         left = [query for query in group if query.number not in self._share.done]
@@ -105,6 +106,6 @@ class Stages:
             if self._share.ranks == 1:
                 queries = [query for query in queries if query.number not in self._first]
             beginnings = [len(query.beginning) for query in queries]
-            own = sum(len(query.ending) + sum(len(ids) - 1 for ids in query.continuations) for query in queries)
-            self._sizes.append(_Size(own + max(beginnings, default=0), own + sum(beginnings)))
+            unshared = sum(len(query.ending) + sum(len(ids) - 1 for ids in query.continuations) for query in queries)
+            self._sizes.append(_Size(unshared + max(beginnings, default=0), unshared + sum(beginnings)))
         return self._sizes

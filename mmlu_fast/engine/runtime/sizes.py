@@ -63,8 +63,8 @@ def _free_in_cgroups() -> Iterator[int]:
     groups = re.findall(r"^\d+:([^:]*):/(.*)$", _read(Path("/proc/self/cgroup")), re.M)
     own_group = {name: Path(path) for controllers, path in groups for name in controllers.split(",")}
     for files in (_CGROUP_V2, _CGROUP_V1):
-        own = own_group.get(files.controller, Path("."))
-        for group in (own, *own.parents):  # a container may see only the last, which is then its own
+        group_path = own_group.get(files.controller, Path("."))
+        for group in (group_path, *group_path.parents):  # a container may see only the last, which is then its own
             folder = Path("/sys/fs/cgroup", files.controller, group)
             if (limit := _read(folder / files.limit)).isdigit():
                 page_cache = re.findall(rf"^{files.page_cache} (\d+)$", _read(folder / "memory.stat"), re.M)
