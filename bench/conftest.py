@@ -2,14 +2,15 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
 
 import pytest
 import transformers
 
 from bench.setting import DEVICE, DTYPE, SHAPE, SIMULATED, SMOLLM2, TINY
 from mmlu_fast.benchmark.limits import bandwidth_limit, matmul_limit
-from mmlu_fast.benchmark.measure import finish, hardware, measure, seconds_a_call
+from mmlu_fast.benchmark.measure import finish, hardware, measure
+from mmlu_fast.benchmark.speed_ups.case import Setting, Sizes
+from mmlu_fast.benchmark.speed_ups.timing import make_case, time_case
 from mmlu_fast.benchmark.workload import synthetic_data, trained_tokenizer
 from mmlu_fast.data import load_questions
 from mmlu_fast.results.storage import write_atomically
@@ -94,12 +95,9 @@ def peak_rate():
 
 @pytest.fixture
 def time_kernel(benchmark, peak_rate):
-    """Times `work`, and notes its memory and its share of whichever limit binds: arithmetic or bandwidth.
+    """Times `work`, and notes its memory and its share of whichever limit binds: arithmetic or bandwidth."""
 
-    A `floor` is other work, which is timed in turns with it so that the machine's drift cancels.
-    """
-
-    def run(group, work, *, operations=0, moved=0, floor=None):
+    def run(group, work, *, operations=0, moved=0):
         def synchronised():
             work()
             finish(DEVICE)
@@ -111,10 +109,22 @@ def time_kernel(benchmark, peak_rate):
         benchmark(synchronised) if seconds < 2 and not TINY else benchmark.pedantic(synchronised, rounds=2)
         least = max(operations / peak_rate, moved and moved / bandwidth_limit(DEVICE, moved, 0 if TINY else 0.5))
         benchmark.extra_info["share_of_limit"] = least / benchmark.stats["median"]
-        if floor:
-            turns = range(1 if TINY else max(3, min(int(2 / seconds), 100)))
-            ratios = [seconds_a_call(work, DEVICE, 0) / seconds_a_call(floor, DEVICE, 0) for _ in turns]
-            benchmark.extra_info["times_the_floor"] = median(ratios)
+
+    return run
+
+
+@pytest.fixture
+def beside_peers(benchmark, once, peak_rate):
+    """Runs a case of `mmlu-fast bench --kernels`, and keeps its times."""
+
+    def run(kernel, *, rows, backward=False, compile=False):
+        setting = Setting(Sizes.of_shape(SHAPE), DEVICE, DTYPE, compile=compile and not SIMULATED)
+        times = once(lambda: time_case(make_case(kernel, setting, rows=rows, backward=backward), setting, peak_rate))
+        benchmark.group = times.title
+        if not SIMULATED:
+            benchmark.extra_info.update(times.facts())
+        print(times)
+        return times
 
     return run
 

@@ -144,16 +144,23 @@ def timed_ways(*names):
 
 def scans():
     rows = []
-    for group, ways in timed_ways("token_logprobs", "label_logprobs", "token_entropy", "kl_divergence").items():
-        ours, facts = ways.pop("ours")
-        peers = "; ".join(f"{way} {time:,.1f} ms, {mib(theirs['memory'])}" for way, (time, theirs) in ways.items())
-        shares = f"{facts['times_the_floor']:.2f}", f"{facts['share_of_limit']:.0%}"
-        rows.append([group, f"{ours:,.1f} ms, {mib(facts['memory'])}", *shares, peers])
-    return table(["Kernel", "Ours", "Times the bare products", "Share of the limit", "Peers"], rows)
+    for device, case, facts in cases("head", "tree_attention"):
+        (ours, *peers), bare = facts["timings"], facts["bare_matmul_seconds"]
+        others = (f"{t['name']} {t['seconds'] / ours['seconds']:,.2f}, {mib(t['memory'])}" for t in peers)
+        rows.append(
+            [
+                f"{device}, {case['group']}",
+                f"{ours['seconds'] * 1e3:,.2f} ms, {mib(ours['memory'])}",
+                f"{ours['seconds'] / bare:.2f}" if bare else "",
+                f"{facts['share_of_limit']:.0%}",
+                "; ".join(others),
+            ]
+        )
+    return table(["Kernel", "Ours", "Times its bare matmuls", "Share of the limit", "Peers: times ours, memory"], rows)
 
 
 def kernels():
-    groups = timed_ways("choice_softmax", "tree_attention", "rms_norm", "rotary", "gated_activation")
+    groups = timed_ways("rms_norm", "rotary", "gated_activation")
     rows = []
     for group, ways in groups.items():
         ours, facts = ways.pop("ours")

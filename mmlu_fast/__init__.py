@@ -8,6 +8,7 @@ from mmlu_fast.errors import MMLUFastError, MMLUFastWarning
 
 if TYPE_CHECKING:
     from mmlu_fast.analysis.variants import compare
+    from mmlu_fast.engine.layers.head_arguments import head_arguments
     from mmlu_fast.evaluation.evaluate import evaluate
     from mmlu_fast.evaluation.perplexity import perplexity
     from mmlu_fast.evaluation.score import score
@@ -30,6 +31,7 @@ __all__ = [
     "choice_softmax",
     "compare",
     "evaluate",
+    "head_arguments",
     "kl_divergence",
     "label_logprobs",
     "load_result",
@@ -45,6 +47,7 @@ _HOMES = {
     "choice_softmax": "kernels.choice_softmax",
     "compare": "analysis.variants",
     "evaluate": "evaluation.evaluate",
+    "head_arguments": "engine.layers.head_arguments",
     "kl_divergence": "kernels.divergence",
     "label_logprobs": "kernels.label_logprobs",
     "load_result": "result",

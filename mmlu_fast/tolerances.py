@@ -12,6 +12,7 @@ from torch import Tensor
 SAME_INPUTS = 1  # what the blocks are given for the same tokens in another order: only a sum's order may differ
 SAME_HEADS = 2  # queries and keys: a matmul, a norm and a rotation
 SAME_LOGITS = 4  # the head's matmul by two libraries, relative to the largest logit
+SAME_AS_PEER = 4  # a kernel's results and gradients, and those of a peer that rounds its logits
 SAME_WHEN_PADDED = 16  # a prompt alone and in a padded batch, after all the layers
 
 # A sublayer's output may be off by so many roundings of what it added, and one of the residual that it was added to.

@@ -6,15 +6,22 @@ from dataclasses import asdict
 from typing import Any
 
 from mmlu_fast.benchmark.shapes import SHAPES
+from mmlu_fast.cli.bench_kernels import KERNEL_FLAGS, bench_kernels
 from mmlu_fast.cli.data_flags import add_data_flags, data_arguments
 from mmlu_fast.cli.flags import ENGINE, MODEL, PROMPTS, add_flags, values
 from mmlu_fast.errors import UsageError, check_count
 
 
 def add_commands(commands: Any) -> None:
-    about = "time an evaluation beside lm-eval and a hand-written prefix cache"
+    about = "time an evaluation beside lm-eval and a hand-written KV cache, or the kernels beside their peers"
     parser = commands.add_parser("bench", help=about, description=about)
     parser.add_argument("model", metavar="MODEL", nargs="?", help="a hub name or a folder")
+    parser.add_argument(
+        "--kernels",
+        action="store_true",
+        help="time the heads and tree attention in place of an evaluation, at the sizes in MODEL's config or of a "
+        "--shape (default: 8b on a GPU, else 135m)",
+    )
     parser.add_argument(
         "--shape",
         choices=SHAPES,
@@ -31,11 +38,24 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_flags(parser, "model", MODEL | {name: (ENGINE | PROMPTS)[name] for name in ("device", "dtype", "shots")})
+    add_flags(parser, "with --kernels", KERNEL_FLAGS)
     add_data_flags(parser)
-    parser.set_defaults(handler=_bench, data=None)
+    parser.set_defaults(handler=lambda args: _bench(parser, args), data=None)
 
 
-def _bench(args: argparse.Namespace) -> None:
+def _bench(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    for_evaluation = ["layers", "lm_eval_every", "shots", "tokenizer", "auto_tokenizer", *data_arguments(args)]
+    for name in for_evaluation if args.kernels else KERNEL_FLAGS:
+        if getattr(args, name) != parser.get_default(name):
+            fault = "has no meaning with" if args.kernels else "needs"
+            raise UsageError(f"--{name.replace('_', '-')} {fault} --kernels")
+    if args.kernels:
+        bench_kernels(args)
+    else:
+        _bench_evaluation(args)
+
+
+def _bench_evaluation(args: argparse.Namespace) -> None:
     if bool(args.model) == bool(args.shape):
         raise UsageError("give either a MODEL or a --shape")
     check_count("--lm-eval-every", args.lm_eval_every)

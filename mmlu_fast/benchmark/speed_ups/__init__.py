@@ -1,0 +1,1 @@
+"""`mmlu-fast bench --kernels`: the heads and tree attention, each beside the other ways to compute the same."""
