@@ -54,7 +54,10 @@ def load_questions(
     shots_data, as_is = settings.use("shots_data"), settings.use("data_as_is")
 
     with open_source(data, settings.fixing(wanted_subjects=wanted), "data") as source:
-        split, table = _read_split(source, split)
+        only = frozenset(_mmlu_selection(wanted, scheme)) if _are_mmlu_names(wanted, scheme) else None
+        split, table = _read_split(source, split, only)
+        if table.passed_over and not _is_exactly(table, only, split):
+            table = source.read(split)  # other questions are judged beside the rest of their split
         whole_split, skipped = _by_subject(table.rows), list(table.skipped)
         is_grouped = source.member is None or source.member.has_mmlu_subjects
         categories, subcategories = group_subjects(whole_split if is_grouped else (), scheme)
@@ -103,6 +106,7 @@ def load_questions(
         notes.append(f"{len(withheld):,} question(s) kept out of their own shots")
     others = "" if source.is_single else ", ".join(sorted(source.splits.keys() - {split}))
     others = others and f" (it also has {others})"
+    row_count = len(table.rows) + table.passed_over
     whole = sum(subject.test_questions for subject in mmlu_subjects().values())
     return QuestionSet(
         name=f"{name} (sound questions)" if sound_only else name,
@@ -115,13 +119,13 @@ def load_questions(
         categories={subject: categories[subject] for subject in kept if subject in categories},
         subcategories={subject: subcategories[subject] for subject in kept if subject in subcategories},
         sizes={subject: len(own) for subject, own in everything.items() if own},
-        reading=f"{len(table.rows):,} {split} rows of {source.origin}{others}: " + "; ".join([table.reading, *notes]),
+        reading=f"{row_count:,} {split} rows of {source.origin}{others}: " + "; ".join([table.reading, *notes]),
         skipped_rows=tuple(skipped),
         withheld_shots=withheld,
     )
 
 
-def _read_split(source: Source, asked: object) -> tuple[str, Table]:
+def _read_split(source: Source, asked: object, only: frozenset[str] | None) -> tuple[str, Table]:
     if not isinstance(asked, str):
         raise UsageError(f"{named('split')} must be a name such as 'test', not {asked!r}")
     split = split_name(asked)
@@ -134,7 +138,7 @@ def _read_split(source: Source, asked: object) -> tuple[str, Table]:
             return next(iter(source.splits)), table
         raise UsageError(f"{named('split')} does not apply to {source.name}, which is a single table")
     if split in source.splits:
-        return split, source.read(split)
+        return split, source.read(split, only)
     raise UsageError(
         f"{named('split')}: {source.name} has no split {asked!r}.{nearest(split, source.splits)} "
         f"It has: {', '.join(sorted(source.splits))}"
@@ -170,12 +174,27 @@ def _is_mmlu(source: Source, split: str, by_subject: Mapping[str, Sequence[Row]]
         return source.member is MMLU and split != "auxiliary_train"
     if split == "validation" and "test" in source.splits and by_subject.keys() <= mmlu_subjects().keys():
         # There are no digests of this split, so the test split beside it vouches for it.
-        return by_subject.keys() <= genuine_subjects(_by_subject(source.read("test").rows), "test")
+        test = source.read("test", frozenset(by_subject))
+        return by_subject.keys() <= genuine_subjects(_by_subject(test.rows), "test")
     genuine = genuine_subjects(by_subject, split)
     others = sorted(by_subject.keys() - genuine)
     if genuine and others:
         warn(f"{source.name} is not reported as MMLU: {len(others)} subject(s) differ, such as {others[0]}")
     return not others
+
+
+def _are_mmlu_names(wanted: Sequence[str] | None, scheme: str) -> bool:
+    """Whether `subjects` is given, and holds nothing but MMLU's subjects and categories."""
+    categories, _ = group_subjects(mmlu_subjects(), scheme)
+    return wanted is not None and set(map(subject_key, wanted)) <= {*categories, *categories.values()}
+
+
+def _is_exactly(table: Table, subjects: frozenset[str] | None, split: str) -> bool:
+    """Whether the table holds MMLU's own questions of these subjects, and nothing else."""
+    by_subject: dict[str, list[Row]] = {}
+    for row in table.rows:
+        by_subject.setdefault(row.subject or DEFAULT_SUBJECT, []).append(row)
+    return by_subject.keys() == subjects == genuine_subjects(by_subject, split)
 
 
 def _mmlu_selection(wanted: Sequence[str] | None, scheme: str) -> list[str]:
@@ -203,7 +222,7 @@ def _require_subjects(source: Source, split: str, present: Collection[str], expe
 
 def _dev_shots(source: Source, subjects: Sequence[str], *, as_is: bool) -> tuple[dict[str, list[Row]], list[str]]:
     """Each subject's shots from the data's own dev split, and the rows that were skipped."""
-    dev = source.read("dev") if "dev" in source.splits else None
+    dev = source.read("dev", frozenset(map(subject_key, subjects))) if "dev" in source.splits else None
     shots = _share_out(dev.rows, subjects) if dev else {}
     if source.may_lack_files and not as_is and source.member and source.member.shots_split:
         _require_subjects(source, "dev", [subject for subject, rows in shots.items() if rows], subjects)
@@ -221,7 +240,8 @@ def _given_shots(
         if "dev" not in source.splits and (source.member or len(source.splits) > 1):
             raise DataError(f"{named('shots_data')}: {source.name} has no dev split to take shots from")
         split = "dev" if "dev" in source.splits else next(iter(source.splits))
-        rows, _, skipped, _ = source.read("dev" if source.is_single else split)
+        table = source.read("dev" if source.is_single else split)
+        rows, skipped = table.rows, table.skipped
         named_after = source.splits[split]()[0].subject if source.is_single else None
     if source.may_lack_files and not settings.peek("data_as_is"):
         expected = mmlu_subjects().keys() & set(map(subject_key, by_subject))

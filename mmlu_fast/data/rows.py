@@ -47,6 +47,7 @@ class Table(NamedTuple):
     reading: str  # which columns were taken for what
     skipped: list[str]  # what is wrong with each row that was left out
     has_splits: bool  # a column divides it
+    passed_over: int = 0  # rows of subjects that were not asked for, which are counted and not read
 
 
 class _Draft(NamedTuple):

@@ -6,8 +6,11 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
 
 from mmlu_fast.data import limits, load_questions
+from mmlu_fast.data.identity import digest
+from mmlu_fast.data.rows import Row
 from mmlu_fast.data.sources import hub as hub_module
 from mmlu_fast.data.sources.family import MMLU, find_member
+from mmlu_fast.data.subjects import mmlu_subjects
 from mmlu_fast.errors import DataError, MMLUFastWarning, UsageError
 from tests.data.quiz import DICTS, EXPECTED, ROWS, arrow_stream, content, delimited, parquet, read
 
@@ -273,3 +276,15 @@ def test_the_real_questions_in_the_hubs_layout(hub, shared):
     found = load_questions(publish(hub, "cais/mmlu", files))
     assert (found.questions, found.examples, found.is_whole_test) == (local.questions, local.examples, True)
     assert not load_questions(limit=1000).is_whole_test
+
+
+def test_only_the_chosen_subjects_rows_of_mmlu_are_checked(hub, monkeypatch):
+    rows = tuple(Row("", None, text, choices, answer, None) for text, choices, answer in EXPECTED)
+    unanswerable = {**TEST[0], "subject": "virology", "answer": 9}
+    publish(hub, "cais/mmlu", MMLU_FILES | {"all/test-00000-of-00002.parquet": parquet([unanswerable, *TEST[:1]])})
+    with pytest.raises(DataError, match="row 1: the answer '9'"):
+        load_questions(subjects="anatomy")  # these are not MMLU's questions, so the whole split is read
+    monkeypatch.setitem(mmlu_subjects()["anatomy"].digests, "test", digest(rows))
+    found = load_questions(subjects="anatomy")
+    assert content(found.questions) == EXPECTED
+    assert found.reading.startswith(f"{len(TEST) + 1} test rows")

@@ -9,6 +9,10 @@ import zipfile
 import pytest
 
 from mmlu_fast.data import limits, load_questions
+from mmlu_fast.data.identity import digest
+from mmlu_fast.data.rows import Row
+from mmlu_fast.data.sources import source
+from mmlu_fast.data.subjects import mmlu_subjects
 from mmlu_fast.errors import DataError, MMLUFastWarning, UsageError
 from tests.data.quiz import DICTS, EXPECTED, ROWS, content, delimited, json_lines, read
 
@@ -154,3 +158,46 @@ def test_a_file_that_changes_is_read_again(tmp_path):
     for answer in (0, 1, 0):
         path.write_text(f"question,A,B,answer\nWhich?,x,y,{'AB'[answer]}\n")
         assert load_questions(path).questions[0].answer == answer
+
+
+@pytest.fixture
+def files_read(monkeypatch):
+    """The names of the files whose rows are read and checked."""
+    names, read_rows = [], source.read_rows
+
+    def noting(records, name, *rest):
+        names.append(os.path.basename(name))
+        return read_rows(records, name, *rest)
+
+    monkeypatch.setattr(source, "read_rows", noting)
+    return names
+
+
+@pytest.fixture
+def mmlu_folder(folder, monkeypatch):
+    """`folder`, with its anatomy taken for MMLU's own."""
+    rows = tuple(Row("", None, text, choices, answer, None) for text, choices, answer in EXPECTED[:3])
+    monkeypatch.setitem(mmlu_subjects()["anatomy"].digests, "test", digest(rows))
+    return folder
+
+
+def test_chosen_subjects_of_mmlu_cost_only_their_own_files(mmlu_folder, files_read):
+    found = load_questions(mmlu_folder, subjects="anatomy")
+    assert files_read == ["anatomy_test.csv", "anatomy_dev.csv"]
+    assert found.is_mmlu and found.reading.startswith("6 test rows")
+    assert found == load_questions(mmlu_folder, subjects="anatomy", delimiter=",")  # which has every file read
+    assert "virology_test.csv" in files_read
+
+
+def test_chosen_subjects_that_are_not_mmlus_are_judged_beside_the_rest(folder, save):
+    for subject in ("anatomy", "virology"):  # two answers of A may be chance, and four are not
+        save(delimited([[f"Which of {subject} {n}?", *"wxyz", "A"] for n in range(2)]), f"data/test/{subject}_test.csv")
+    found = load_questions(folder, subjects="anatomy")
+    assert "shuffled" in found.reading
+    assert found.questions == load_questions(folder).questions[:2]
+
+
+def test_a_chosen_subject_is_found_in_a_file_named_for_another(mmlu_folder, save):
+    save("question,A,B,C,subject,answer\nWhich?,x,y,z,anatomy,B\n", "data/test/virology_test.csv")
+    found = load_questions(mmlu_folder, subjects="anatomy")
+    assert (len(found.questions), found.is_mmlu) == (4, False)

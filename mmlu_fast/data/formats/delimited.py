@@ -38,6 +38,19 @@ def delimited_lines(text: str, name: str, settings: ReadOptions) -> list[Line]:
         return lines
 
 
+def count_authors_rows(content: bytes) -> int | None:
+    """The number of rows, if each is a question, four choices and a letter, as in the authors' files.
+
+    Such a file has no header, and so no column that could give a row another subject than the file's.
+    """
+    try:
+        rows = list(csv.reader(io.StringIO(content.decode(), newline=""), strict=True))
+    except (UnicodeDecodeError, csv.Error):
+        return None
+    is_authors = rows and all(len(row) == 6 and row[-1] in ("A", "B", "C", "D") for row in rows)
+    return len(rows) if is_authors else None
+
+
 def _parse(text: str, name: str, first_line: int, **dialect: Any) -> Iterator[Line]:
     finished = 0  # lines of the rows read so far
 
