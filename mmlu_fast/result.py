@@ -1,8 +1,8 @@
 """The public Result: a run's record, with its analyses and exports as attributes."""
 
 import json
-import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -13,9 +13,10 @@ from mmlu_fast.analysis.exports import EXPORTS, to_dataframe
 from mmlu_fast.analysis.findings import divergence_tables, estimate_text, other_scores
 from mmlu_fast.analysis.letters import LetterBias, Robustness, letter_bias_of, robustness_of
 from mmlu_fast.analysis.notebook import result_html
+from mmlu_fast.analysis.tables import percent
 from mmlu_fast.errors import UsageError
 from mmlu_fast.results.journal import save_unless_taken
-from mmlu_fast.results.record import Record, Score
+from mmlu_fast.results.record import QuestionResult, Record, Score, by_subject, chance_of, grouped
 from mmlu_fast.results.storage import load_record, write_atomically
 from mmlu_fast.terminal import printable, table
 
@@ -110,16 +111,17 @@ class Result(Record):
         return result_html(self)
 
     def __str__(self) -> str:
-        def row(name: str, score: Score) -> list[str]:
-            stderr = "-" if math.isnan(score.stderr) else f"{100 * score.stderr:.2f}"
-            return [name, str(score.count), f"{100 * score.accuracy:.2f}", stderr]
+        def row(name: str, score: Score, questions: Sequence[QuestionResult]) -> list[str]:
+            figures = (score.accuracy, score.stderr, chance_of(questions))
+            return [name, str(score.count), *(percent(figure, 2) for figure in figures)]
 
-        rows = [["", "Questions", "Accuracy %", "Std. error"]]
-        for scores in (self.subjects, self.categories):
+        by_category = grouped(self.questions, lambda question: self.data.categories.get(question.subject))
+        rows = [["", "Questions", "Accuracy %", "Std. error", "Chance %"]]
+        for scores, members in ((self.subjects, by_subject(self.questions)), (self.categories, by_category)):
             if scores:
-                rows += [*(row(name, score) for name, score in scores.items()), []]
-        rows.append(row("all", self.total))
-        rows += [[name, "", f"{100 * score:.2f}"] for name, score in self.other_scores]
+                rows += [*(row(name, score, members[name]) for name, score in scores.items()), []]
+        rows.append(row("all", self.total, self.questions))
+        rows += [[name, "", percent(score, 2)] for name, score in self.other_scores]
         parts = [printable(self.title), table(rows)]
         if self.robustness is not None:
             parts.append(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmlu_fast.errors import import_extra
-from mmlu_fast.results.record import QuestionResult, Record, by_subject, grouped, remembered
+from mmlu_fast.results.record import QuestionResult, Record, by_subject, chance_of, grouped, remembered
 
 SIGNIFICANCE = 0.05
 
@@ -71,6 +71,6 @@ def estimate(questions: Sequence[QuestionResult]) -> Estimate:
         accuracy=correct / count,
         interval=(float(low), float(high)),
         count=count,
-        chance=sum(rows / width for width, rows in widths.items()) / count,
+        chance=chance_of(questions),
         p_value=min(1.0, 2 * float(tail)),
     )

@@ -195,7 +195,7 @@ def method_facts(result: Record) -> dict[str, str]:
         and f"{settings.max_length:,} tokens; {stats.shortened_prompts:,} prompts shortened",
         "Work": result.work,
         "Why this path": stats.path_reason,
-        "Device": stats.device and f"{stats.device}, peak memory {stats.peak_memory / 2**30:.2f} GiB",
+        "Device": stats.device,
         "Versions": ", ".join(f"{name} {version}" for name, version in result.versions.items()),
         "Fingerprint": data.fingerprint[:16],
         "Finished": result.created,

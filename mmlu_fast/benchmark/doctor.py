@@ -71,6 +71,19 @@ class Diagnosis:
     def faults(self) -> list[str]:
         return [f"{kernel.name}: {fault}" for kernel in self.kernels for fault in kernel.faults]
 
+    @property
+    def verdict(self) -> str:
+        """In one line, whether this machine is fit to run on."""
+        count = len(self.kernels)
+        if fell_back := [kernel.name for kernel in self.kernels if kernel.faults]:
+            return (
+                f"Verdict: {len(fell_back)} of {count} kernels fell back ({'; '.join(fell_back)}). "
+                "Scores stay right, but runs may be slower. Please report this output."
+            )
+        if in_torch := sum(kernel.backend == "torch" for kernel in self.kernels):
+            return f"Verdict: no faults, but {in_torch} of {count} kernels run in plain PyTorch here, which is slower."
+        return f"Verdict: all {count} kernels work on this machine."
+
     def __str__(self) -> str:
         rows = [["Kernel", "Back end", "Check", "ms", "Rate", "Limit", "Share"]]
         for k in self.kernels:
@@ -78,7 +91,7 @@ class Diagnosis:
             check = "FELL BACK" if k.faults else "reference" if k.backend == "torch" else "passed"
             rows.append([k.name, k.backend, check, f"{k.seconds * 1e3:.3f}", *rates, f"{k.rate / k.limit:.0%}"])
         facts = "\n".join(printable(f"{name:<14}{value}") for name, value in self.machine.items())
-        return "\n\n".join([facts, table(rows), *map(printable, self.faults)])
+        return "\n\n".join([facts, table(rows), *map(printable, self.faults), self.verdict])
 
 
 def diagnose(shape: Shape, device: torch.device, dtype: torch.dtype) -> Diagnosis:

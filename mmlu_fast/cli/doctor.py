@@ -36,5 +36,5 @@ def _doctor(args: argparse.Namespace) -> int:
         kept = [f"{name}: {tile}" for name, tile in tune(shape, device, dtype).items()]
         print("\n".join(["Kept:", *kept]) if kept else "No tile beat the defaults.", file=sys.stderr)
     diagnosis = diagnose(shape, device, dtype)
-    print(json.dumps(asdict(diagnosis), indent=2) if args.json else diagnosis)
+    print(json.dumps(asdict(diagnosis) | {"verdict": diagnosis.verdict}, indent=2) if args.json else diagnosis)
     return 1 if diagnosis.faults else 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmlu_fast.engine import EngineOptions, PassedChecks
-from mmlu_fast.errors import UsageError
+from mmlu_fast.errors import UsageError, recorded_warnings
 from mmlu_fast.evaluation.checkpoints import entries_of
 from mmlu_fast.evaluation.ranks import Ranks
 from mmlu_fast.evaluation.reference import Reference
@@ -18,6 +18,7 @@ from mmlu_fast.result import Result
 from mmlu_fast.scorers.server.address import Server
 
 
+@recorded_warnings()  # a warning that many runs give is raised once; each result still keeps it
 def sweep(
     models: Sequence[str | Server],
     shots: Sequence[int],

@@ -211,6 +211,11 @@ class Record:
         return math.fsum(score.accuracy for score in self.subjects.values()) / len(self.subjects)
 
     @property
+    def chance(self) -> float:
+        """The accuracy of a uniform guess."""
+        return chance_of(self.questions)
+
+    @property
     def accuracy_norm(self) -> float | None:
         """Under `continuation`, the accuracy when each choice's score is divided by its length."""
         if self.questions[0].prediction_norm is None:
@@ -283,9 +288,11 @@ class Record:
             return "Read from lm-eval's logs"
         generated = f", and {stats.generated_tokens:,} generated," if stats.generated_tokens else ""
         where = "by the server's count" if stats.path == "server" else f"on the {stats.path} path"
+        size, unit = (2**30, "GiB") if stats.peak_memory >= 2**30 else (2**20, "MiB")
+        peak = f"; peak memory {stats.peak_memory / size:,.1f} {unit}" if stats.peak_memory else ""
         return (
             f"{stats.computed_tokens:,} tokens computed for {stats.prompt_tokens:,} of prompts{generated} in "
-            f"{stats.seconds:.1f} s, {where}{', streamed' if stats.streamed else ''}"
+            f"{stats.seconds:.1f} s, {where}{', streamed' if stats.streamed else ''}{peak}"
         )
 
     def _grouped(self, group_of: Callable[[str], str | None]) -> dict[str, Score]:
@@ -343,6 +350,10 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key | None]) -> dict
 
 def by_subject(questions: Iterable[QuestionResult]) -> dict[str, list[QuestionResult]]:
     return grouped(questions, lambda question: question.subject)
+
+
+def chance_of(questions: Sequence[QuestionResult]) -> float:
+    return math.fsum(1 / len(question.choices) for question in questions) / len(questions)
 
 
 def sample_score(correct: int, count: int) -> Score:

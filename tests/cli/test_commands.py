@@ -82,6 +82,14 @@ def test_sweep_loads_each_model_once(command, llama, llama_folder, tokenizer, tm
             assert_scores(result, own_logprobs(llama, tokenizer, shots=result.settings.shots))
 
 
+@pytest.mark.filterwarnings("always")
+def test_a_sweep_gives_a_repeated_warning_once(command, llama_folder):
+    printed = command("sweep", llama_folder, *FEW, "--shots", "1-2", "--max-length", 20, "--json")
+    warning = "8 of 8 prompts were shortened to 20 tokens, losing their first tokens"
+    assert printed.err.count(warning) == 1
+    assert [warning in result["warnings"] for result in json.loads(printed.out)] == [True, True]
+
+
 def test_bench_checks_that_the_peers_agree(command, monkeypatch):
     pytest.importorskip("lm_eval")
     words = [

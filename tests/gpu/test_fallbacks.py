@@ -150,6 +150,7 @@ def test_doctor_names_the_machine_and_every_kernel(gpu, run_doctor):
     status, text = run_doctor()
     assert status == 0 and torch.cuda.get_device_name() in text and torch.__version__.partition("+")[0] in text
     assert text.count("passed") == len(tuning.DEFAULTS["hopper"]) and "GFLOP/s" in text
+    assert text.splitlines()[-1] == f"Verdict: all {text.count('passed')} kernels work on this machine."
     kernels = json.loads(run_doctor("--json", "--device=cpu")[1])["kernels"]
     assert {kernel["backend"] for kernel in kernels} == {"native"}
     assert all(kernel["rate"] > 0 < kernel["limit"] for kernel in kernels)
@@ -161,6 +162,7 @@ def test_doctor_fails_on_a_wrong_kernel(simulate, monkeypatch, run_doctor):
     spoil(monkeypatch, lambda name, _, right: [-right[0]] if name == "_rotary_kernel" else right)
     status, text = run_doctor()
     assert status == 1 and text.count("FELL BACK") == 1 and "rotary: its triton back end is off by" in text
+    assert text.splitlines()[-1].startswith("Verdict: 1 of") and "fell back (rotary)" in text.splitlines()[-1]
 
 
 def test_tuning_keeps_the_fastest_tile_that_is_right_for_that_card(simulate, monkeypatch, run_doctor):

@@ -31,9 +31,19 @@ def test_standard_errors_are_pooled_over_subjects(result):
 def test_the_printed_table_has_the_scores_and_how_they_were_obtained(result):
     lines = [" ".join(line.split()) for line in str(result).splitlines()]
     assert lines[0] == "tiny on made-up, test split: lm-eval protocol, 5-shot"
-    assert {"sums 4 75.00 25.00", "loose 1 0.00 -", "all 7 57.14 21.13", "mean over subjects 41.67"} < set(lines)
+    rows = {"sums 4 75.00 25.00 25.00", "loose 1 0.00 - 25.00", "all 7 57.14 21.13 25.00", "mean over subjects 41.67"}
+    assert rows < set(lines)
+    assert lines[-1].endswith("on the tree path; peak memory 1.0 MiB")
     assert "rotation" not in str(result)
     assert "first 4 of each subject" in str(replace(result, settings=replace(result.settings, limit=4)))
+
+
+def test_chance_follows_each_questions_number_of_choices(result):
+    *others, loose = result.questions
+    result = replace(result, questions=(*others, replace(loose, choices=("yes", "no"))))
+    assert result.chance == pytest.approx((6 / 4 + 1 / 2) / 7)
+    chances = {line.split()[0]: line.split()[-1] for line in str(result).splitlines() if line}
+    assert (chances["loose"], chances["stem"], chances["all"]) == ("50.00", "25.00", "28.57")
 
 
 def test_rotations_and_normalised_accuracy_are_printed():
