@@ -16,6 +16,7 @@ from mmlu_fast.engine.memory.reader import Reader
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.storage.quantised import Weight, stored_by_rows
+from mmlu_fast.engine.storage.rearranged import Rearranged
 from mmlu_fast.engine.storage.stored import FileTensor
 from mmlu_fast.errors import ModelError
 
@@ -38,18 +39,20 @@ class WeightSpec:
     name: str  # the first parameter that it makes
     dtype: torch.dtype
     converter: Any = None
+    arrange: Callable[..., Tensor] | None = None  # makes it from its sources, if it is stored `Rearranged`
     sources: list[Source] = field(default_factory=list)
     renamed: dict[str, str] = field(default_factory=dict)  # what an adapter has made of its parameters' names
 
     @property
     def by_rows(self) -> bool:
         """Whether any one row of the parameter can be read by itself."""
-        return self.converter is None and stored_by_rows(self.sources[0].weight)
+        return self.converter is None and self.arrange is None and stored_by_rows(self.sources[0].weight)
 
     def make(self, model: Any, read: Callable[[Weight, torch.dtype], Tensor]) -> dict[str, Tensor]:
         """The parameters by name. `read` gives a stored weight in a dtype."""
         if self.converter is None:
-            return {self.renamed.get(self.name, self.name): read(self.sources[0].weight, self.dtype)}
+            values = [read(source.weight, self.dtype) for source in self.sources]
+            return {self.renamed.get(self.name, self.name): self.arrange(*values) if self.arrange else values[0]}
         parts: Any = [(s.weight.name, s.pattern, partial(read, s.weight, self.dtype)) for s in self.sources]
         made = internals.convert(self.converter, self.name, model, parts)
         return {self.renamed.get(name, name): tensor for name, tensor in made.items()}
@@ -78,21 +81,31 @@ def direct_specs(tensors: Mapping[str, Any]) -> dict[str, WeightSpec]:
     }
 
 
-def checkpoint_specs(language_model: LanguageModel, weights: Mapping[str, Weight]) -> dict[str, WeightSpec]:
+def checkpoint_specs(
+    language_model: LanguageModel, weights: Mapping[str, Weight | Rearranged]
+) -> dict[str, WeightSpec]:
     """The specs by parameter name. Every shape is checked from the headers, and that no tensor is left over."""
     model = language_model.base
     expected, stays_float32 = model.state_dict(), internals.kept_in_float32(model)
     found: dict[str, WeightSpec] = {}
     unused = {}
     for key, (name, converter, pattern) in internals.conversions(model, list(weights)).items():
-        if name in expected:
-            stored, dtype = weights[key], torch.float32 if stays_float32(name) else expected[name].dtype
-            if isinstance(stored, FileTensor) and dtype.is_floating_point and not stored.dtype.is_floating_point:
-                raise ModelError(f"{key} holds integers, and the config does not say how they were quantised")
-            spec = found.setdefault(name, WeightSpec(name=name, dtype=dtype, converter=converter))
-            spec.sources.append(Source(weight=stored, pattern=pattern))
-        elif not internals.known_to_be_spare(model, key):
-            unused[name] = weights[key]
+        stored = weights[key]
+        if name not in expected:
+            if not internals.known_to_be_spare(model, key):
+                unused[name] = None if isinstance(stored, Rearranged) else stored
+            continue
+        dtype = torch.float32 if stays_float32(name) else expected[name].dtype
+        if isinstance(stored, Rearranged):
+            sources = [Source(weight=weight, pattern=str(at)) for at, weight in enumerate(stored.weights)]
+            found[name] = WeightSpec(name=name, dtype=dtype, arrange=stored.arrange, sources=sources)
+            continue
+        if isinstance(stored, FileTensor) and dtype.is_floating_point and not stored.dtype.is_floating_point:
+            raise ModelError(f"{key} holds integers, and the config does not say how they were quantised")
+        spec = found.setdefault(name, WeightSpec(name=name, dtype=dtype, converter=converter))
+        if spec.sources and converter is None:
+            raise ModelError(f"the checkpoint has both {spec.sources[0].weight.name} and {key} for {name}")
+        spec.sources.append(Source(weight=stored, pattern=pattern))
     require_none_matters(language_model, unused)
 
     specs = {}
@@ -144,7 +157,7 @@ def _is_zero(stored: Weight) -> bool:
 def _shapes(model: Any, spec: WeightSpec) -> dict[str, torch.Size]:
     try:
         made = spec.make(model, lambda weight, _: torch.empty(weight.shape, device="meta"))
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, IndexError) as error:
         shapes = [source.weight.shape for source in spec.sources]
         odd = min(spec.sources, key=lambda source: shapes.count(source.weight.shape)).weight
         raise ModelError(
@@ -156,4 +169,5 @@ def _shapes(model: Any, spec: WeightSpec) -> dict[str, torch.Size]:
 def _described(spec: WeightSpec) -> str:
     first = spec.sources[0].weight
     where = f" in {part.file.name}" if isinstance(part := first.parts[0], FileTensor) else ""
-    return first.name + where if spec.converter is None else f"{spec.name}, made from {first.name} and its like{where},"
+    is_alone = spec.converter is None and len(spec.sources) == 1
+    return first.name + where if is_alone else f"{spec.name}, made from {first.name} and its like{where},"

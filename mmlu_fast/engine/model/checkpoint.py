@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -21,6 +21,7 @@ from mmlu_fast.engine.model.weight_files import WeightFiles
 from mmlu_fast.engine.runtime.failures import is_out_of_memory
 from mmlu_fast.engine.storage.formats import FP8, Format, find_weights, format_of, method_of, quantisation_of
 from mmlu_fast.engine.storage.quantised import Quantised, Weight
+from mmlu_fast.engine.storage.rearranged import Rearranged
 from mmlu_fast.engine.storage.stored import FileTensor, Stamp, replaced
 from mmlu_fast.errors import BudgetError, MMLUFastError, ModelError
 
@@ -180,7 +181,7 @@ class Checkpoint:
             return files.tensors(named_file=self._stated_config.get("transformers_weights"))
 
     @cached_property
-    def weights(self) -> dict[str, Weight]:
+    def weights(self) -> Mapping[str, Weight | Rearranged]:
         """The tensors under the model's names, with those that make one quantised weight taken together."""
         renamed = [replace(tensor, name=without_wrappers(name)) for name, tensor in self.tensors.items()]
         with explained(f"read the weights of {self.name}"):

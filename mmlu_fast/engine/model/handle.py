@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from mmlu_fast.engine.model.checkpoint import Checkpoint
-from mmlu_fast.engine.model.gguf_checkpoint import GgufCheckpoint
+from mmlu_fast.engine.model.gguf.checkpoint import GgufCheckpoint
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.model.revision import Candidates, possible_commits, tokenizer_commit
 from mmlu_fast.engine.model.tokenizer import advising_a_tokenizer, given_tokenizer, load_tokenizer

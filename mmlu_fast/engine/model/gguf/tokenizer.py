@@ -3,13 +3,16 @@
 For byte-level BPE the file only names the rule that splits text into words, so an unknown name is an error.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from mmlu_fast.engine.model.gguf.keys import cannot_follow
+from mmlu_fast.engine.model.gguf.word_rules import WORD_RULES, WordRule
 from mmlu_fast.errors import ModelError
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # GGUF's token types
@@ -27,45 +30,37 @@ _END_OF_TURN = {
     "<end_of_turn>",
     "<eos>",
     "<｜end▁of▁sentence｜>",
+    "<|eot|>",
+    "<|eom|>",
+    "<|return|>",
+    "<|call|>",
+    "<turn|>",
+    "<|tool_response>",
+    "[EOS]",
+    "[EOT]",
 }
-
-_CLITICS, _LEAD, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LLAMA = rf"{_CLITICS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_QWEN = _LLAMA.replace("{1,3}", "")
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
-
-class _Rule(NamedTuple):
-    pattern: str | None = None  # of a word; None for GPT-2's
-    splits_digits: bool = False  # one by one, before the pattern
-    normalises: bool = False  # to NFC, as in the model's training; llama.cpp leaves this out
-    keeps_known_words: bool = False  # a word in the vocabulary is one token, whatever the merges would make of it
-    adds_bos: bool = False  # unless the file says
-
-
-_RULES = {
-    "gpt-2": _Rule(),
-    "smollm": _Rule(splits_digits=True),
-    "llama-bpe": _Rule(_LLAMA, keeps_known_words=True, adds_bos=True),
-    "llama3": _Rule(_LLAMA, keeps_known_words=True, adds_bos=True),
-    "qwen2": _Rule(_QWEN, normalises=True),
-    "deepseek-r1-qwen": _Rule(_QWEN, normalises=True),
-    "tekken": _Rule(_TEKKEN, keeps_known_words=True, adds_bos=True),
-}
+# Keys that we follow, or that take no part in splitting a prompt.
+_KNOWN_KEYS = re.compile(
+    r"model|pre|tokens|token_type(_count)?|scores|merges|\w+_token_ids?|add_\w+_token|add_space_prefix|normalizer\.nfc"
+    r"|clean_spaces|suppress_tokens|remove_extra_whitespaces|precompiled_charsmap"
+)
 
 
 def gguf_tokenizer(metadata: Mapping[str, Any], path: Path, *, auto_tokenizer: bool = False) -> Any:
     """With `auto_tokenizer`, a SentencePiece vocabulary is left to `AutoTokenizer`, which reads the folder too."""
     stated = _tokenizer_settings(metadata)
+    _require_known_keys(stated)
     if stated.get("model") == "llama":
         if auto_tokenizer:
             tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
         else:
             tokenizer = _with_special_tokens(_sentencepiece(stated), stated)
         adds_bos = True
+    elif stated.get("model") == "gemma4":
+        stated["add_bos_token"] = adds_bos = True  # llama.cpp overrides the first files, which say otherwise
+        tokenizer = _with_special_tokens(_bpe_of_pieces(stated, _stated_merges(stated), adds_space=False), stated)
     elif stated.get("model") == "gpt2":
-        if (rule := _RULES.get(stated.get("pre", ""))) is None:
+        if (rule := WORD_RULES.get(stated.get("pre", ""))) is None:
             raise ModelError(f"its tokenizer splits text by a rule that mmlu_fast does not know, {stated.get('pre')!r}")
         tokenizer = _with_special_tokens(_byte_level_bpe(stated, rule), stated)
         adds_bos = rule.adds_bos
@@ -86,9 +81,12 @@ def end_of_turn_tokens(metadata: Mapping[str, Any]) -> list[int]:
     """The tokens at which generation stops."""
     stated = _tokenizer_settings(metadata)
     ids = {stated[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in stated}
+    ids.update(stated.get("eos_token_ids", ()))
+    is_harmony = {"<|return|>", "<|call|>"} <= set(stated.get("tokens", ()))  # there, <|end|> only ends the thinking
+    end_of_turn = _END_OF_TURN - {"<|end|>"} if is_harmony else _END_OF_TURN
     for token_id, (token, token_type) in enumerate(_typed_tokens(stated)):
         # In Gemma's and Qwen's vocabularies, "</s>" is ordinary text.
-        if token in _END_OF_TURN or (token == "</s>" and token_type == _CONTROL):
+        if token in end_of_turn or (token == "</s>" and token_type == _CONTROL):
             ids.add(token_id)
     return sorted(ids)
 
@@ -97,6 +95,16 @@ def _tokenizer_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
     prefix = "tokenizer.ggml."
     stated = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     return _SENTENCEPIECE_DEFAULTS | stated if stated.get("model") == "llama" else stated
+
+
+def _require_known_keys(stated: Mapping[str, Any]) -> None:
+    for key, value in stated.items():
+        if key == "metaspace.prepend_scheme":  # for SentencePiece, llama.cpp goes by add_space_prefix
+            is_harmless = stated.get("model") == "llama" or value == "never"
+        else:
+            is_harmless = key.startswith("normalizer.") and value is False
+        if not (is_harmless or _KNOWN_KEYS.fullmatch(key)):
+            raise cannot_follow(f"tokenizer.ggml.{key}", value)
 
 
 def _typed_tokens(stated: Mapping[str, Any]) -> list[tuple[str, int]]:
@@ -120,17 +128,31 @@ def _with_special_tokens(backend: Tokenizer, stated: Mapping[str, Any]) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **named)
 
 
+def _vocabulary(stated: Mapping[str, Any]) -> dict[str, int]:
+    return {token: token_id for token_id, token in enumerate(stated["tokens"])}
+
+
+def _stated_merges(stated: Mapping[str, Any]) -> list[tuple[str, str]]:
+    cuts = ((merge, merge.index(" ", 1)) for merge in stated["merges"])
+    return [(merge[:cut], merge[cut + 1 :]) for merge, cut in cuts]
+
+
 def _sentencepiece(stated: Mapping[str, Any]) -> Tokenizer:
-    tokens = stated["tokens"]
-    vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
-    merges = _merges_by_score(vocabulary, stated.get("scores") or [0.0] * len(tokens))
-    unknown = tokens[stated["unknown_token_id"]]
-    backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    merges = _merges_by_score(_vocabulary(stated), stated.get("scores") or [0.0] * len(stated["tokens"]))
+    return _bpe_of_pieces(stated, merges, adds_space=stated.get("add_space_prefix", True))
+
+
+def _bpe_of_pieces(stated: Mapping[str, Any], merges: list[tuple[str, str]], *, adds_space: bool) -> Tokenizer:
+    """BPE over the whole text's characters, which spells those that it lacks in bytes."""
+    unknown = stated["tokens"][stated["unknown_token_id"]] if "unknown_token_id" in stated else None
+    backend = Tokenizer(models.BPE(_vocabulary(stated), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     normalise: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    decode = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if stated.get("add_space_prefix", True):  # at the start of the text, and after each special token
+    decode: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if adds_space:  # at the start of the text, and after each special token
         normalise.insert(0, normalizers.Prepend(_SPACE))
         decode.append(decoders.Strip(" ", left=1))
+    if stated.get("normalizer.nfc"):
+        normalise.insert(0, normalizers.NFC())
     backend.normalizer, backend.decoder = normalizers.Sequence(normalise), decoders.Sequence(decode)
     return backend
 
@@ -149,17 +171,11 @@ def _merges_by_score(vocabulary: Mapping[str, int], scores: Sequence[float]) -> 
     return [(left, right) for _, _, left, right in sorted(ranked)]
 
 
-def _byte_level_bpe(stated: Mapping[str, Any], rule: _Rule) -> Tokenizer:
-    vocabulary = {token: token_id for token_id, token in enumerate(stated["tokens"])}
-    merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in stated["merges"])]
-    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule.keeps_known_words))
-    steps: list[Any] = []
-    if rule.splits_digits:
-        steps.append(pre_tokenizers.Digits(individual_digits=True))
-    if rule.pattern:
-        steps.append(pre_tokenizers.Split(Regex(rule.pattern), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=rule.pattern is None))
+def _byte_level_bpe(stated: Mapping[str, Any], rule: WordRule) -> Tokenizer:
+    backend = Tokenizer(models.BPE(_vocabulary(stated), _stated_merges(stated), ignore_merges=rule.keeps_known_words))
+    steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
-    if rule.normalises:
+    if stated.get("normalizer.nfc", rule.normalises):
         backend.normalizer = normalizers.NFC()
     return backend

@@ -1,0 +1,1 @@
+"""GGUF files, read as the transformers models that they were converted from."""
