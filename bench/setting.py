@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from mmlu_fast.benchmark.shapes import SHAPES, random_model
-from mmlu_fast.kernels.backends import native
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -21,8 +20,7 @@ SIMULATED = os.environ.get("MMLU_FAST_SIMULATED_GPU") == "1"
 SHAPE = SHAPES["tiny"]._replace(vocabulary=2048) if TINY else SHAPES["8b" if ON_GPU else "135m"]
 PACK_TOKENS = 256 if TINY else 16384 if ON_GPU else 2048
 RUN_MODULE = [sys.executable, "-m", *(["tests.simulated_gpu"] if SIMULATED else [])]
-# Without its instructions bfloat16 only saves memory, and has no limit of its own to be held against.
-CPU_DTYPES = ["float32", *["bfloat16"] * (TINY or native.instruction_set() == "avx512_bf16")]
+CPU_DTYPES = ["float32", "bfloat16"]  # without its instructions, bfloat16 is upcast and runs at float32's rate
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")

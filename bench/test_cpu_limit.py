@@ -1,4 +1,4 @@
-"""A warm `evaluate` on a CPU, in turns with llama.cpp and with the libraries' product rates. The best of three."""
+"""A warm `evaluate` on a CPU, in turns with llama.cpp and with the libraries' matmul rates. The best of three."""
 
 from contextlib import ExitStack
 from functools import partial
