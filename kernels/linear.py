@@ -150,7 +150,7 @@ def _backend_order(
     if backend == "auto":
         fastest = fastest_library(hidden_states, weight, gate, float32_output=float32_output)
         return ["torch"] if fastest == "torch" else [fastest, "torch"]
-    usable = _usable_libraries(hidden_states, weight, gate, float32_output=float32_output)
+    usable = usable_libraries(hidden_states, weight, gate, float32_output=float32_output)
     if backend not in usable:
         raise ValueError(f"backend {backend!r} does not take these tensors; {' and '.join(usable)} would")
     return [backend]
@@ -160,7 +160,7 @@ def fastest_library(hidden_states: Tensor, weight: Tensor, gate: Gate | None, *,
     """The library that `linear` takes for these operands: "native", "onednn" or "torch"."""
     has_contiguous_rows = weight.stride(1) == 1
     return matmul_library.fastest(
-        _usable_libraries(hidden_states, weight, gate, float32_output=float32_output),
+        usable_libraries(hidden_states, weight, gate, float32_output=float32_output),
         rows=hidden_states.shape[0],
         weights=weight.numel(),
         kind=(hidden_states.dtype, *weight.shape, has_contiguous_rows, gate is not None, float32_output),
@@ -168,7 +168,9 @@ def fastest_library(hidden_states: Tensor, weight: Tensor, gate: Gate | None, *,
     )
 
 
-def _usable_libraries(hidden_states: Tensor, weight: Tensor, gate: Gate | None, *, float32_output: bool) -> list[str]:
+def usable_libraries(
+    hidden_states: Tensor, weight: Tensor, gate: Gate | None, *, float32_output: bool = False
+) -> list[str]:
     """The libraries that take the operands without a copy of the weights, in order of preference."""
     is_empty = hidden_states.numel() == 0 or weight.numel() == 0
     if is_empty or not hidden_states.is_cpu or hidden_states.dtype not in NATIVE_DTYPES:

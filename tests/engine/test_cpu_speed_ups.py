@@ -1,11 +1,14 @@
 """What makes a CPU fast leaves the scores as they were."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from mmlu_fast import evaluate, score
 from mmlu_fast.engine import Engine
 from mmlu_fast.engine.layers import delta_net
+from mmlu_fast.kernels import linear
 from mmlu_fast.kernels.backends import native
 from tests.engine.test_streaming import BY_NAME
 from tests.tiny import QUICK, assert_scores, logprobs_of, own_logprob, own_logprobs
@@ -24,6 +27,23 @@ def test_every_path_takes_the_chosen_library(name, library, tokenizer, monkeypat
     result = evaluate(model, tokenizer, max_length=2048, **QUICK)
     assert result.stats.path == BY_NAME[name].path and bool(calls) == (library == "native")
     assert_scores(result, own_logprobs(model, tokenizer))
+
+
+@pytest.mark.filterwarnings("default:self-check")
+@pytest.mark.parametrize("library", ["native", "onednn"])
+def test_the_audit_does_not_share_a_fault_of_the_runs_library(library, llama, tokenizer, monkeypatch):
+    """The fault needs more rows than the other checks have."""
+    expected, run = own_logprobs(llama, tokenizer), linear._KERNEL.run
+
+    def wrong_on_many_rows(backend, hidden_states, *arguments):
+        is_wrong = backend == library and len(hidden_states) > 150
+        return run(backend, hidden_states * 1.1 if is_wrong else hidden_states, *arguments)
+
+    monkeypatch.setenv("MMLU_FAST_CPU_PRODUCTS", library)
+    monkeypatch.setattr(linear, "_KERNEL", replace(linear._KERNEL, run=wrong_on_many_rows))
+    monkeypatch.setattr("mmlu_fast.engine.verify._LONGEST_PROBE", 24)
+    with pytest.warns(match="away from the model's own forward"):
+        assert_scores(evaluate(llama, tokenizer, **QUICK), expected)
 
 
 def test_a_hybrid_computes_no_more_tokens_than_a_llama(llama, tokenizer):

@@ -12,15 +12,36 @@ from mmlu_fast.engine.layers.linear import is_plain
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.kernels import matmul_library
 from mmlu_fast.kernels.backends import NATIVE_DTYPES
-from mmlu_fast.kernels.linear import linear
+from mmlu_fast.kernels.linear import fastest_library, linear, usable_libraries
 
 _GROUPED = {torch._grouped_mm, getattr(F, "grouped_mm", torch._grouped_mm)}
 
 
 def fastest_matmuls(model: LanguageModel) -> AbstractContextManager[Any]:
+    return _Rerouted() if _is_worth_rerouting(model) else nullcontext()
+
+
+def independent_matmuls(model: LanguageModel) -> AbstractContextManager[Any]:
+    """For the audit's `forward`, which must not share a fault with the run: oneDNN, where the run takes our own matmul.
+
+    Elsewhere torch's default stays. On AMD's processors that is up to twice as slow in float32.
+    """
+    return _ByOneDNN() if _is_worth_rerouting(model) and model.dtype == torch.float32 else nullcontext()
+
+
+def _is_worth_rerouting(model: LanguageModel) -> bool:
     """It costs every torch call a few microseconds, which a toy model would not win back."""
     large = 4 * model.embedding.weight.shape[-1] ** 2 >= matmul_library.LEAST_WEIGHTS
-    return _Rerouted() if model.device.type == "cpu" and (large or matmul_library.pinned()) else nullcontext()
+    return model.device.type == "cpu" and bool(large or matmul_library.pinned())
+
+
+class _ByOneDNN(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and _plain(*args) and args[1].ndim == 2:
+            rows, weight = args[0].reshape(-1, args[0].shape[-1]), args[1]
+            if fastest_library(rows, weight, None) == "native" and "onednn" in usable_libraries(rows, weight, None):
+                return linear(rows, *args[1:], backend="onednn").view(*args[0].shape[:-1], -1)
+        return func(*args, **(kwargs or {}))
 
 
 class _Rerouted(TorchFunctionMode):

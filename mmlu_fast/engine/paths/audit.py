@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mmlu_fast.engine.layers.cpu_matmuls import independent_matmuls
 from mmlu_fast.engine.layers.head import ModelHead
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.packing.scores import LOGPROBS, PROBS
@@ -113,7 +114,7 @@ class Audit:
             return (output * (1 + rounding(model.precision) / 2 * noise.to(output.device))).to(output.dtype)
 
         unbatched = PlainPath(self._path.weights, probe=requests.sequence(sequence), unbatched=True)
-        with ExitStack() as hooks:
+        with independent_matmuls(model), ExitStack() as hooks:
             for module in model.base.modules() if nudge_seed is not None else ():
                 if module is model.embedding or isinstance(module, nn.Embedding):
                     hooks.enter_context(module.register_forward_hook(nudge))
