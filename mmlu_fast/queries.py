@@ -149,6 +149,7 @@ class PromptSet:
     first_token_only: bool = False  # of each continuation
     stop: Sequence[str] = ()  # texts that end a generation
     thinking_off: bool = False  # whatever applies the chat template is to keep the model from thinking first
+    keeps_system_message: bool = False  # and to put that message in the first user turn, if the template drops it
 
 
 class Stopping(NamedTuple):

@@ -212,7 +212,7 @@ def open_sides(source: RunSource) -> list[Side]:
         path = Path(source).expanduser()
         if not (path / RESULT_FILE).exists() and (files := find_samples(path)):
             return [read_samples(files)]
-    return list(map(side_of, load_runs(source)))
+    return list(map(side_of, load_runs(source, needs_all=True)))  # a gate must not pass over a run
 
 
 def _difference(pairs: Sequence[Pair]) -> Difference:

@@ -106,6 +106,15 @@ def scored_choice_fields(fields: Mapping[str, object], settings: ReadOptions) ->
     return [name for name in mappings if column_key(name) in names]
 
 
+def refuse_bad_scores(fields: Mapping[str, object], place: str) -> None:
+    """For a row whose columns cannot be told, name the cause if that is a score such as NaN or "n/a"."""
+    for name, value in fields.items():
+        if column_key(name) in _SCORED_CHOICES and isinstance(value, Mapping):
+            for choice, score in value.items():
+                if isinstance(score, str | float) and not choice_scores({choice: score}):
+                    raise DataError(f"{place}: in {name!r}, the score of {quoted(str(choice))} is not a finite number")
+
+
 def find_columns(names: Sequence[str], place: str, settings: ReadOptions) -> Columns:
     """What each column means. Whether the cells bear that out is seen row by row."""
     by_key: dict[str, list[str]] = {}

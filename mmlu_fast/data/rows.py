@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 from mmlu_fast.data import limits
 from mmlu_fast.data.answers import WrittenAnswer, answer_text, check_readable, reconcile_answers
 from mmlu_fast.data.choices import choice_scores, read_choices, right_and_wrong, unpack_choices, without_labels
-from mmlu_fast.data.columns import Columns, find_columns, may_belong_to_question, missing_column, scored_choice_fields
+from mmlu_fast.data.columns import (
+    Columns,
+    find_columns,
+    may_belong_to_question,
+    missing_column,
+    refuse_bad_scores,
+    scored_choice_fields,
+)
 from mmlu_fast.data.inline_choices import split_question
 from mmlu_fast.data.nesting import flattened
 from mmlu_fast.data.options import ReadOptions, named
@@ -108,7 +115,11 @@ class _RowReader:
         scored = [] if self._quirks.known else scored_choice_fields(record.fields, self._settings)
         fields = flattened(record.fields, whole=scored)
         if (names := tuple(fields)) not in self._layouts:
-            self._layouts[names] = find_columns(names, place, self._settings)
+            try:
+                self._layouts[names] = find_columns(names, place, self._settings)
+            except DataError:
+                refuse_bad_scores(record.fields, place)
+                raise
         columns = self._layouts[names]
         scores = choice_scores(fields[columns.choices[0]]) if columns.choices and columns.choices[0] in scored else None
         if not (columns.answers or scores):

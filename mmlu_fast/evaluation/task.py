@@ -14,7 +14,7 @@ from mmlu_fast.data.positions import refers_to_positions
 from mmlu_fast.errors import ModelError, UsageError, check_count, recorded_warnings, warn
 from mmlu_fast.prompts.chat import Chat, ChatUse, chat_for
 from mmlu_fast.prompts.prompter import Prompter, examples_for, settle_shots, shots_for
-from mmlu_fast.prompts.protocols import PromptProtocol, ProtocolSource, find_protocol
+from mmlu_fast.prompts.protocols import PROTOCOLS, PromptProtocol, ProtocolSource, find_protocol
 from mmlu_fast.queries import NO_LIMIT, Answer, Prompt, PromptSet, Wanted
 from mmlu_fast.results.record import DataInfo, QuestionResult, Settings
 from mmlu_fast.scorers.scorer import Scorer
@@ -128,6 +128,7 @@ class Task:
             first_token_only=first_step,
             stop=stop,
             thinking_off=bool(chat and chat.thinking_off),
+            keeps_system_message=bool(chat and chat.keeps_system_message),
         )
 
     def prompts_for(self, items: Mapping[int, tuple[Question, int]]) -> PromptSet:
@@ -217,9 +218,10 @@ class Task:
 
 def _chat(options: TaskOptions, data: QuestionSet, scorer: Scorer) -> Chat:
     protocol, subject = options.prompt_protocol, data.questions[0].subject
+    built_in_headers = [built_in.heading(subject) for built_in in PROTOCOLS.values()]
     use = ChatUse(
         answers_at_once=not protocol.reader.generates,
-        has_system_prompt=bool(protocol.system(subject, options.system_prompt)),
+        needs_system_message=protocol.heading(subject, options.system_prompt) not in ("", *built_in_headers),
         has_start=bool(protocol.start(subject)),
         as_is=options.chat == "as-is",
     )

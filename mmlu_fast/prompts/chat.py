@@ -30,7 +30,7 @@ class ChatUse:
     """What a run asks of a chat template."""
 
     answers_at_once: bool = False  # the answer is scored where the reply starts, so the model cannot think first
-    has_system_prompt: bool = False  # beside any header
+    needs_system_message: bool = False  # it says more than a built-in header, which only names the subject
     has_start: bool = False  # the model goes on from the start of its reply
     as_is: bool = False  # the template's output is left alone, as in lm-eval
 
@@ -49,6 +49,7 @@ class Chat:
         if taken := _OWN_ARGUMENTS & self.arguments.keys():
             raise UsageError(f"chat_template_args cannot set {', '.join(sorted(taken))}")
         self.thinking_off = self._use.answers_at_once and not self._use.as_is and not asks_for_thinking(self.arguments)
+        self.keeps_system_message = self._use.needs_system_message and not self._use.as_is
 
     def render(self, header: str, turns: Sequence[tuple[str, str]], question: str, start: str = "") -> str:
         """The model goes on from the `start` of its answer."""
@@ -82,7 +83,6 @@ class ChatTemplate(Chat):
             ) from None
         self.date = FIXED_DATE.date().isoformat() if "strftime_now" in self._source else None
         self._with_fixed_clock = {"chat_template": _fixed_clock() + self._source} if self.date else {}
-        self._moves_system_message = self._use.has_system_prompt and not self._use.as_is
         self._before_answer = ""
         self._find_form()
         if self.thinking_off:
@@ -90,13 +90,13 @@ class ChatTemplate(Chat):
 
     def render(self, header: str, turns: Sequence[tuple[str, str]], question: str, start: str = "") -> str:
         messages = _messages(header if self._takes_system else "", turns, question, start)
-        if header and not self._takes_system and self._moves_system_message:
+        if header and not self._takes_system and self.keeps_system_message:
             messages[0]["content"] = header.rstrip() + "\n\n" + messages[0]["content"]
         return self._apply(messages, **_ending(start)) + ("" if start else self._before_answer)
 
     def announce(self, *, has_header: bool = True) -> None:
-        if has_header and not self._takes_system and not self._moves_system_message:
-            lost = "system prompt" if self._use.has_system_prompt else "header"
+        if has_header and not self._takes_system and not self.keeps_system_message:
+            lost = "system message" if self._use.needs_system_message else "header"
             warn(f"the chat template has no system role, so the {lost} is left out, as lm-eval does")
         left_on = self._use.answers_at_once and not self.thinking_off
         if left_on and (self._switch_that_works() or self._text_before_answer() != ""):

@@ -121,3 +121,11 @@ assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", f"import os, mmlu_fast; os.chdir({str(tmp_path)!r})" + program], check=True)
     assert (tmp_path / "subjects.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_gate_does_not_pass_over_an_unfinished_run(run):
+    assert run("compare runs/a runs --fail-if-worse 100")[0] == 0
+    Path("runs/c").mkdir()
+    Path("runs/c/journal.jsonl").touch()
+    status, _, errors = run("compare runs/a runs --fail-if-worse 100")
+    assert status == 2 and "c is unfinished" in errors

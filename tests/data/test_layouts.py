@@ -287,3 +287,9 @@ def test_a_lone_file_of_shots_serves_only_its_subject(save, tmp_path):
     for data, shots_data in (("set", None), ("flat", shots), ("flat", shots.parent)):
         found = load_questions(tmp_path / data, shots_data=shots_data).examples
         assert {subject: len(own) for subject, own in found.items()} == {"art": 2, "dev_ops": 0, "law": 0}
+
+
+@pytest.mark.parametrize("score", [float("nan"), float("inf"), "n/a"])
+def test_a_score_that_is_no_number_is_named(score):
+    with pytest.raises(DataError, match="in 'target_scores', the score of 'hen' is not a finite number"):
+        read([{"input": "Which bird hoots?", "target_scores": {"hen": score, "owl": 1}}])

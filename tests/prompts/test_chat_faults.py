@@ -10,7 +10,7 @@ from mmlu_fast.data import load_questions
 from mmlu_fast.errors import ModelError
 from mmlu_fast.prompts.protocols import PROTOCOLS
 from tests.prompts.test_prompts import chat, warnings_of
-from tests.tiny import CHAT, QUICK, assert_scores, make_model, own_logprob
+from tests.tiny import CHAT, QUICK, assert_scores, logprobs_of, make_model, own_logprob
 
 PARTS = "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
 CONVERSATION = "Header", [("One?", "B")], "Two?"
@@ -27,6 +27,15 @@ def test_a_template_that_loses_text_is_noticed():
     with pytest.raises(ModelError, match="leaves out the messages' text"):
         chat(CHAT.replace("{{ m.content }}", "{{ m.text }}"))
     assert "no system role" in warnings_of(chat(CHAT.replace("in messages", "in messages if m.role != 'system'")))[0]
+
+
+def test_a_protocols_own_header_is_not_lost_with_the_system_role(llama, tokenizer, monkeypatch):
+    def scores(**definition):
+        return logprobs_of(evaluate(llama, tokenizer, chat=True, protocol=definition, **QUICK | {"shots": 0}))
+
+    monkeypatch.setattr(tokenizer, "chat_template", CHAT.replace("in messages", "in messages if m.role != 'system'"))
+    with_header = scores(header="Give a letter.", question="{{ question }}")
+    torch.testing.assert_close(with_header, scores(question="Give a letter.\n\n{{ question }}"))
 
 
 def test_a_mistral_common_tokenizer_formats_the_chat_itself(tmp_path):

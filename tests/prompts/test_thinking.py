@@ -108,7 +108,7 @@ def test_thinking_is_off_by_default_and_on_only_when_asked_for(llama, with_templ
     ids=["dropped", "refused", "dropped before a started reply"],
 )
 def test_a_system_prompt_with_no_place_goes_into_the_first_user_turn(with_template, source, start):
-    chat = ChatTemplate(with_template(source), {}, ChatUse(has_system_prompt=True, has_start=bool(start)))
+    chat = ChatTemplate(with_template(source), {}, ChatUse(needs_system_message=True, has_start=bool(start)))
     assert chat.render("Be brief.", [("One?", "B")], "Two?", start).startswith("<s>[user]\nBe brief.\n\nOne?</s>")
     assert chat.render("Be brief.", [], "Two?", start).startswith("<s>[user]\nBe brief.\n\nTwo?</s>")
     assert warnings_of(chat) == []

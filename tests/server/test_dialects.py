@@ -189,3 +189,21 @@ def test_a_system_message_that_is_refused_goes_into_the_first_user_turn(mock):
     )
     evaluate(mock.url, chat=True, system_prompt="Be brief.", **ONE)
     assert mock.bodies[-1]["messages"][0]["content"].startswith("Be brief.\n\nThe following are")
+
+
+@pytest.mark.parametrize(
+    ("drops", "chat", "role"), [(True, True, "user"), (False, True, "system"), (True, "as-is", "system")]
+)
+def test_a_system_message_that_the_server_drops_goes_into_the_first_user_turn(mock, drops, chat, role):
+    seen = {}  # by question, the first message of its last request
+
+    def count(body, reply):
+        kept = [message for message in body["messages"] if not (drops and message["role"] == "system")]
+        reply["usage"]["prompt_tokens"] = sum(len(message["content"].split()) for message in kept)
+        seen[body["messages"][-1]["content"]] = body["messages"][0]
+
+    edit_replies(mock, count)
+    result = evaluate(mock.url, chat=chat, system_prompt="Be an expert.", **QUICK)
+    firsts = [first for asked, first in seen.items() if asked.endswith("Answer:")]
+    assert len(firsts) == len(result.questions)
+    assert {(first["role"], first["content"][:13]) for first in firsts} == {(role, "Be an expert.")}

@@ -52,7 +52,7 @@ def test_chat_sends_messages(mock):
     mock.top = lambda *_: {" A": -3.0, " B": -1.0, " C": -2.0, "ĠD": -4.0, "a": -0.5}
     settings = {"chat": True, "system_prompt": "Be {{ brief }}.", "chat_template_args": {"enable_thinking": False}}
     result = evaluate(mock.url, protocol=protocol, **ONE | settings | {"shots": 1})
-    (body,), data = mock.bodies, load_questions("sample")
+    body, data = mock.bodies[0], load_questions("sample")
     shot = data.examples["anatomy"][0]
     said = [
         "Be {{ brief }}.\n\nOn anatomy.",

@@ -1,5 +1,6 @@
 """One prompt, from its request to its Answer, with the checks that the reply is of this model and this prompt."""
 
+import asyncio
 from functools import partial
 
 from mmlu_fast.errors import ServerError
@@ -23,6 +24,8 @@ class Asker:
         self._dialect = Dialect(model, prompts)
         self._truncation = TruncationCheck(self._count_tokens)
         self._answering_model: str | None = None  # as the first reply names it
+        self._system_role_was_tried = False
+        self._trying_system_role = asyncio.Lock()
         self._gave_logprobs = False
         self._answers_at_once = False  # a letter has been the likeliest token
         self.computed_tokens = 0
@@ -61,13 +64,17 @@ class Asker:
             prompt = prompt.shorter()
 
     async def _checked_reply(self, prompt: Prompt) -> Reply:
-        had_no_effort = self._dialect.sends_no_effort
+        had_no_effort, had_system_role = self._dialect.sends_no_effort, self._dialect.has_system_role
         reply = await self._reply(prompt)
         if reply.from_ollama and not prompt.is_messages:
             raise ServerError(
                 "this is Ollama, whose /v1/completions puts the prompt through the chat template, so the score would "
                 "not be the plain protocol's. Pass chat=True (--chat), or give the GGUF file itself as the model"
             )
+        if self._prompts.keeps_system_message and had_system_role and reply.prompt_tokens:
+            await self._try_system_role(prompt)
+            if not self._dialect.has_system_role:
+                return await self._checked_reply(prompt)
         if self._prompts.thinking_off and self._thinks(prompt, reply):
             if had_no_effort:
                 raise ServerError(_THINKS)
@@ -79,6 +86,23 @@ class Asker:
                 "Give the server a longer context (for Ollama, OLLAMA_CONTEXT_LENGTH), or use fewer shots"
             )
         return reply
+
+    async def _try_system_role(self, prompt: Prompt) -> None:
+        """Find out, once, whether the server's template drops system messages: a longer one then adds no tokens."""
+        async with self._trying_system_role:
+            if self._system_role_was_tried or not self._dialect.has_system_role:
+                return
+            body = self._dialect.body(prompt)
+            # It ends as the prompt does, since some templates keep the system message only for one ending.
+            start_of_answer = [message for message in body["messages"][-1:] if message["role"] == "assistant"]
+            turns = [{"role": "user", "content": "Which?"}, *start_of_answer]
+            short, long = [
+                await self._count_tokens(body | {"messages": [{"role": "system", "content": text}, *turns]})
+                for text in ("Be brief.", "Be brief, and give nothing but the answer.")
+            ]
+            self._system_role_was_tried = True
+            if short and short == long:
+                self._dialect.has_system_role = False
 
     def _thinks(self, prompt: Prompt, reply: Reply) -> bool:
         likeliest = max(reply.top, key=lambda token: token.logprob, default=None)

@@ -33,7 +33,7 @@ class Dialect:
         self._top_count = _TOP_COUNTS[0]
         self._limit_name = "max_tokens"
         self._sends_switches = prompts.thinking_off  # which vLLM, SGLang and llama.cpp hand to the chat template
-        self._has_system_role = True
+        self.has_system_role = True
         self.sends_no_effort = False  # how Ollama and OpenAI turn thinking off
         self.greedy = True
         self.was_accepted = False  # from then on, no refusal changes what the model is shown
@@ -77,7 +77,7 @@ class Dialect:
         elif self.was_accepted:
             return False
         elif has_system_message and re.search(r"system.{0,3}(role|message)|roles must alternate", reason, re.I):
-            self._has_system_role = False
+            self.has_system_role = False
         elif self._sends_switches and "messages" in body:  # servers refuse an unknown field in too many wordings
             self._sends_switches = False
         else:
@@ -87,7 +87,7 @@ class Dialect:
     def _chat_fields(self, prompt: Prompt) -> Body:
         switches = json.loads(prompt.text)
         messages = switches.pop("conversation")
-        if messages[0]["role"] == "system" and not self._has_system_role:
+        if messages[0]["role"] == "system" and not self.has_system_role:
             system = messages.pop(0)["content"]
             messages[0]["content"] = system.rstrip() + "\n\n" + messages[0]["content"]
         fields: Body = {"messages": messages}
