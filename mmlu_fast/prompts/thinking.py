@@ -33,6 +33,11 @@ def opens_thinking(token: str) -> bool:
     return bool(tag and not _CLOSES.search(tag[0]) and (_NAMES_THINKING.search(tag[0]) or "channel" in tag[0]))
 
 
+def closes_thinking(text: str) -> bool:
+    """Whether a text that a model wrote has the tag that ends a thinking block."""
+    return any(_CLOSES.search(tag) and _NAMES_THINKING.search(tag) for tag in _TAG.findall(text))
+
+
 def open_block(openings: Openings) -> str | None:
     """The tag, or else the words, with which the generation prompt opens a block that it does not close.
 

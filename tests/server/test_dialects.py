@@ -183,6 +183,18 @@ def test_a_letter_is_never_read_from_a_reply_that_thinks(mock, sign, can_stop):
             evaluate(mock.url, chat=True, **QUICK)
 
 
+@pytest.mark.parametrize("written", ["Okay, so A.\n</think>\n\nA", "Okay, so A."])
+def test_a_thinking_block_that_the_servers_template_opens_is_found_by_its_end(mock, written):
+    mock.top = lambda *_: {"Okay": -0.01, "A": -9.0, "B": -10.0, "C": -11.0, "D": -12.0}
+    mock.write = lambda _: {"content": written}
+    if "</think>" in written:
+        with pytest.raises(ServerError, match=r'starts by thinking.*protocol="cot"'):
+            evaluate(mock.url, chat=True, **QUICK)
+    else:  # it is only wordy
+        assert [q.prediction for q in evaluate(mock.url, chat=True, **QUICK).questions] == [0] * 8
+        assert sum("logprobs" not in body for body in mock.bodies) == 1
+
+
 def test_a_system_message_that_is_refused_goes_into_the_first_user_turn(mock):
     mock.rule = lambda own, body: (
         body["messages"][0]["role"] == "system" and own.refuse(400, "System role not supported")

@@ -1,10 +1,11 @@
 """One prompt, from its request to its Answer, with the checks that the reply is of this model and this prompt."""
 
 import asyncio
+import math
 from functools import partial
 
 from mmlu_fast.errors import ServerError
-from mmlu_fast.prompts.thinking import opens_thinking
+from mmlu_fast.prompts.thinking import closes_thinking, opens_thinking
 from mmlu_fast.queries import Answer, Prompt, PromptSet
 from mmlu_fast.scorers.server.connection import Connection, Refusal
 from mmlu_fast.scorers.server.dialect import Body, Dialect, is_about_length, is_about_top_tokens
@@ -14,6 +15,8 @@ from mmlu_fast.scorers.server.truncation import TruncationCheck
 
 _TO_COT = 'Have it write its answers instead, with protocol="cot" and chat=True (--protocol cot --chat)'
 _THINKS = f"the model starts by thinking, and the server does not turn that off, so no letter can be read. {_TO_COT}"
+_LITTLE_MASS = 0.02  # of the letters together, below which the model may be inside a thinking block
+_THINKING_TOKENS = 1024  # enough to think through a trivial request
 
 
 class Asker:
@@ -26,6 +29,8 @@ class Asker:
         self._answering_model: str | None = None  # as the first reply names it
         self._system_role_was_tried = False
         self._trying_system_role = asyncio.Lock()
+        self._ends_thinking: dict[bool, bool] = {}  # by whether it was asked for no reasoning effort
+        self._trying_a_whole_reply = asyncio.Lock()
         self._gave_logprobs = False
         self._answers_at_once = False  # a letter has been the likeliest token
         self.computed_tokens = 0
@@ -75,7 +80,7 @@ class Asker:
             await self._try_system_role(prompt)
             if not self._dialect.has_system_role:
                 return await self._checked_reply(prompt)
-        if self._prompts.thinking_off and self._thinks(prompt, reply):
+        if self._prompts.thinking_off and await self._thinks(prompt, reply, had_no_effort=had_no_effort):
             if had_no_effort:
                 raise ServerError(_THINKS)
             self._dialect.sends_no_effort = True
@@ -104,7 +109,7 @@ class Asker:
             if short and short == long:
                 self._dialect.has_system_role = False
 
-    def _thinks(self, prompt: Prompt, reply: Reply) -> bool:
+    async def _thinks(self, prompt: Prompt, reply: Reply, *, had_no_effort: bool) -> bool:
         likeliest = max(reply.top, key=lambda token: token.logprob, default=None)
         if likeliest and is_letter(likeliest, prompt.continuations):
             self._answers_at_once = True
@@ -112,7 +117,24 @@ class Asker:
             return False
         if likeliest is None:  # Ollama holds back a tag and its log-probabilities until it has seen what follows
             return reply.has_reasoning or (reply.from_ollama and not reply.text)
-        return reply.has_reasoning or opens_thinking(likeliest.text)
+        if reply.has_reasoning or opens_thinking(likeliest.text):
+            return True
+        mass = sum(math.exp(token.logprob) for token in reply.top if is_letter(token, prompt.continuations))
+        return mass < _LITTLE_MASS and await self._starts_inside_thinking(prompt, had_no_effort=had_no_effort)
+
+    async def _starts_inside_thinking(self, prompt: Prompt, *, had_no_effort: bool) -> bool:
+        """A block that the server's template opens cannot be seen, but its end shows in a whole reply."""
+        async with self._trying_a_whole_reply:
+            if had_no_effort not in self._ends_thinking:
+                body = self._dialect.written_answer(prompt, max_tokens=_THINKING_TOKENS)
+                if body["messages"][-1]["role"] == "assistant":  # the template then writes the reply's opening itself
+                    return False
+                trivial = body | {"messages": [{"role": "user", "content": "Reply with the letter A."}]}
+                try:
+                    self._ends_thinking[had_no_effort] = closes_thinking((await self._send(trivial)).text)
+                except Refusal:  # as when its context is too short for thinking
+                    self._ends_thinking[had_no_effort] = False
+            return self._ends_thinking[had_no_effort]
 
     async def _answer(self, prompt: Prompt, reply: Reply) -> Answer:
         labels = prompt.continuations

@@ -59,6 +59,10 @@ class Dialect:
         """The same request, where only the count of its prompt's tokens is wanted."""
         return body | {self._limit_name: 1}
 
+    def written_answer(self, prompt: Prompt, *, max_tokens: int) -> Body:
+        """The request for that prompt, where the model writes its answer and no letter is scored."""
+        return self.body(prompt._replace(continuations=())) | {self._limit_name: max_tokens}
+
     def adapt(self, body: Body, reason: str) -> bool:
         """Learn from the reason why that request was refused. Returns whether it can now be made in another way."""
         asked = body.get("top_logprobs") or body.get("logprobs")
