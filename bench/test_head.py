@@ -3,11 +3,18 @@ import pytest
 from bench.setting import ON_GPU, TINY
 from mmlu_fast.benchmark.speed_ups.heads import HEADS
 
-ROWS = [8] if TINY else [64, 1024, 16384] if ON_GPU else [64, 1024]
+
+def row_counts(kernel):
+    if TINY:
+        return [8]
+    if ON_GPU:
+        return [64, 1024, 16384]
+    return [64, 2048] if kernel == "label_logprobs" else [64, 512]
+
+
 # The cross-entropy has the most peers, so it comes first in a run that may be cut short.
-CASES = [(kernel, rows) for kernel in sorted(HEADS, key=lambda name: name != "label_logprobs") for rows in ROWS]
-if not ON_GPU and not TINY:
-    CASES.append(("label_logprobs", 2048))
+KERNELS = sorted(HEADS, key=lambda name: name != "label_logprobs")
+CASES = [(kernel, rows) for kernel in KERNELS for rows in row_counts(kernel)]
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])

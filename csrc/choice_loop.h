@@ -14,24 +14,24 @@ inline float from_float16(uint16_t bits) {
     return bit_cast<float>((tiny & subnormal) | (~tiny & normal) | uint32_t{bits & 0x8000u} << 16);
 }
 
-template <typename Stored, typename Widen>
-inline const float* widen_row(const Matrix& matrix, int64_t row, int64_t width, float* scratch, Widen widen) {
+template <typename Stored, typename Upcast>
+inline const float* upcast_row(const Matrix& matrix, int64_t row, int64_t size, float* scratch, Upcast upcast) {
     const Stored* from = static_cast<const Stored*>(matrix.data) + row * matrix.row_stride;
     if (matrix.column_stride == 1)
-        for (int64_t i = 0; i < width; ++i) scratch[i] = widen(from[i]);
+        for (int64_t i = 0; i < size; ++i) scratch[i] = upcast(from[i]);
     else
-        for (int64_t i = 0; i < width; ++i) scratch[i] = widen(from[i * matrix.column_stride]);
+        for (int64_t i = 0; i < size; ++i) scratch[i] = upcast(from[i * matrix.column_stride]);
     return scratch;
 }
 
 // The row as contiguous float32: where it lies if it can be, else in `scratch`.
-inline const float* float_row(const Matrix& matrix, int64_t row, int64_t width, float* scratch) {
+inline const float* float_row(const Matrix& matrix, int64_t row, int64_t size, float* scratch) {
     if (matrix.dtype == Dtype::bfloat16)
-        return widen_row<Bfloat16>(matrix, row, width, scratch, [](Bfloat16 x) { return as_float(x); });
+        return upcast_row<Bfloat16>(matrix, row, size, scratch, [](Bfloat16 x) { return as_float(x); });
     if (matrix.dtype == Dtype::float16)
-        return widen_row<uint16_t>(matrix, row, width, scratch, [](uint16_t x) { return from_float16(x); });
+        return upcast_row<uint16_t>(matrix, row, size, scratch, [](uint16_t x) { return from_float16(x); });
     if (matrix.column_stride == 1) return static_cast<const float*>(matrix.data) + row * matrix.row_stride;
-    return widen_row<float>(matrix, row, width, scratch, [](float x) { return x; });
+    return upcast_row<float>(matrix, row, size, scratch, [](float x) { return x; });
 }
 
 inline void choose(const ChoiceHead& head, int64_t first, int64_t last, float* scratch) {
@@ -46,16 +46,16 @@ inline void choose(const ChoiceHead& head, int64_t first, int64_t last, float* s
             for (int c = 0; c < head.choices; ++c) {
                 if (ids[c] < 0) continue;
                 float bias;
-                weights[present] = float_row(head.weight, ids[c], head.width, scratch + (1 + c) * head.width);
+                weights[present] = float_row(head.weight, ids[c], head.hidden_size, scratch + (1 + c) * head.hidden_size);
                 biases[present] = head.bias.data ? *float_row(head.bias, ids[c], 1, &bias) : 0.0f;
                 slots[present++] = c;
             }
             for (int c = present; present && c < present + together; ++c) weights[c] = weights[0];
         }
-        const float* hidden = float_row(head.hidden, row, head.width, scratch);
+        const float* hidden = float_row(head.hidden, row, head.hidden_size, scratch);
         for (int c = 0; c < present; c += together) {
             Floats sums[together] = {};
-            by_vectors(head.width, [&](int64_t i, int64_t count) {
+            by_vectors(head.hidden_size, [&](int64_t i, int64_t count) {
                 const Floats x = load(hidden + i, count);
                 for (int k = 0; k < together; ++k) sums[k] += x * load(weights[c + k] + i, count);
             });

@@ -70,12 +70,12 @@ void share_rows(int64_t count, int64_t step, int threads, int64_t scratch_floats
     std::vector<Counter> counters(threads);
 
     const auto worker = [&](int thread) {
-        Work own = work;
+        Work thread_work = work;
         for (int turn = 0; turn < threads; ++turn) {
             const int owner = (thread + turn) % threads;
             const int64_t start = steps * owner / threads, stop = steps * (owner + 1) / threads;
             for (int64_t i; (i = start + counters[owner].taken++) < stop;)
-                own(i * step, std::min((i + 1) * step, count), scratch.data() + pitch * thread);
+                thread_work(i * step, std::min((i + 1) * step, count), scratch.data() + pitch * thread);
         }
     };
     if (threads == 1) return worker(0);
@@ -104,9 +104,9 @@ void by_rows(void (*loop)(const Operation&, int64_t, int64_t), const Operation& 
 const char* instruction_set() { return chosen().name; }
 
 void choice_softmax(const ChoiceHead& head, int threads) {
-    // Each step widens the shared weight rows again, so steps are long.
-    const int64_t step = std::max(step_for(head.width), head.rows / (2 * std::max(threads, 1)) + 1);
-    share_rows(head.rows, step, threads, (1 + head.choices) * head.width,
+    // Each step upcasts the shared weight rows again, so steps are long.
+    const int64_t step = std::max(step_for(head.hidden_size), head.rows / (2 * std::max(threads, 1)) + 1);
+    share_rows(head.rows, step, threads, (1 + head.choices) * head.hidden_size,
                [&](int64_t first, int64_t last, float* scratch) { chosen().loops->choose(head, first, last, scratch); });
 }
 
@@ -136,11 +136,18 @@ void linear(const Matmul& matmul, int threads) {
     const int64_t blocks = ceil_div(matmul.outputs, matmul_outputs), tasks = ceil_div(matmul.tokens, matmul_tokens) * blocks;
     const int64_t panel_floats = matmul_tokens * loops.matmul_words(matmul);
     share_rows(tasks, 1, threads, panel_floats + (2 * matmul_tokens + matmul_depth) * matmul_outputs,
-               [&, in_panels = int64_t{-1}](int64_t task, int64_t, float* scratch) mutable {
+               [&, token_in_panels = int64_t{-1}](int64_t task, int64_t, float* scratch) mutable {
                    const int64_t token = task / blocks * matmul_tokens;
-                   if (token != in_panels) loops.make_panels(matmul, in_panels = token, scratch);
+                   if (token != token_in_panels) loops.make_panels(matmul, token, scratch);
+                   token_in_panels = token;
                    loops.multiply_block(matmul, token, task % blocks * matmul_outputs, scratch, scratch + panel_floats);
                });
+}
+
+void transpose(const Transpose& matrix, int threads) {
+    const int64_t step = 4 * line;  // so that two threads seldom write to one cache line
+    share_rows(matrix.rows, step, threads, 0,
+               [&](int64_t first, int64_t last, float*) { chosen().loops->transpose_rows(matrix, first, last); });
 }
 
 void gated_delta_rule(const DeltaRule& rule, int threads) {
@@ -149,7 +156,7 @@ void gated_delta_rule(const DeltaRule& rule, int threads) {
 }
 
 void rms_norm(const RmsNorm& norm, int64_t rows, int threads) {
-    by_rows(chosen().loops->normalise, norm, rows, norm.width, threads);
+    by_rows(chosen().loops->normalise, norm, rows, norm.hidden_size, threads);
 }
 
 void rotary(const Rotary& rotation, int64_t tokens, int threads) {
@@ -157,5 +164,5 @@ void rotary(const Rotary& rotation, int64_t tokens, int threads) {
 }
 
 void gated_activation(const GatedActivation& activation, int64_t rows, int threads) {
-    by_rows(chosen().loops->activate, activation, rows, activation.width, threads);
+    by_rows(chosen().loops->activate, activation, rows, activation.columns, threads);
 }

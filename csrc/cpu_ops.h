@@ -16,14 +16,14 @@ struct ChoiceHead {
     Matrix hidden, weight, bias;  // bias is one column; its data may be null
     const int64_t* ids;           // [choices] if `shared`, else [rows, choices]; -1 is an absent choice
     bool shared;
-    int64_t rows, width, choices;
+    int64_t rows, hidden_size, choices;
     float scale, softcap;  // a softcap of 0 is none
     float* probs;          // [rows, choices]
 };
 
 // One head's part in a LogitTile. Its results go by row, `parts` apart.
 struct TileLogits {
-    float* products;    // contiguous [rows, columns], overwritten; null for a second head that is not there
+    float* values;      // contiguous [rows, columns]: the matmul's output, then the logits; null for no second head
     const float* bias;  // may be null
     float scale, softcap;
     float *row_max, *sum_exp;
@@ -85,8 +85,8 @@ struct Projection {
 // output = projection(input), times activation(gate(input)) if the gate has a weight, plus output if `accumulate`.
 struct Matmul {
     Dtype dtype, output_dtype;
-    const void* input;  // [tokens, inputs], each row contiguous
-    int64_t input_stride;
+    const void* input;                 // [tokens, inputs]
+    int64_t input_stride, input_step;  // between rows, and along one. A step other than 1 needs float32 and a stride of 1
     Projection projection, gate;
     bool gelu, accumulate;
     void* output;  // contiguous [tokens, outputs]
@@ -94,6 +94,14 @@ struct Matmul {
     // By token, and each may be null: its row of the input, its row of the output (no two alike), and its factor.
     const int64_t *from_rows, *to_rows;
     const float* scales;
+};
+
+// Writes a matrix's transpose in float32, which is how Matmul wants a right operand that lies by rows.
+struct Transpose {
+    Dtype dtype;
+    const void* input;  // [rows, columns], each row contiguous
+    int64_t input_stride, rows, columns;
+    float* output;  // contiguous [columns, rows]
 };
 
 // All contiguous.
@@ -113,7 +121,7 @@ struct RmsNorm {
     Dtype dtype;
     const void *input, *weight, *residual;
     void* output;
-    int64_t width;
+    int64_t hidden_size;
     float eps, offset;
 };
 
@@ -130,7 +138,7 @@ struct GatedActivation {
     Dtype dtype;
     void* gate;
     const void* up;
-    int64_t width;
+    int64_t columns;
     bool gelu;  // its tanh form; otherwise SiLU
 };
 
@@ -140,14 +148,14 @@ constexpr int matmul_tokens = 128, matmul_outputs = 96, matmul_depth = 1024;  //
 
 // One instruction set's loops. Most do the rows [first, last) of their operation. Scratch is aligned to 64 bytes.
 struct VectorLoops {
-    // scratch: (1 + choices) * width floats
+    // scratch: (1 + choices) * hidden_size floats
     void (*choose)(const ChoiceHead&, int64_t first, int64_t last, float* scratch);
     void (*sum_rows)(const LogitTile&, int64_t first, int64_t last);
     void (*differentiate_rows)(const GradientTile&, int64_t first, int64_t last);
 
     int attention_rows;                                // the most (query, head) rows in one call of `attend`
     int64_t (*attention_words)(const TreeAttention&);  // the size of `arranged`
-    // Fills `arranged`. A couple is two neighbouring keys.
+    // Fills `arranged`, two neighbouring keys (a couple) at a time.
     void (*arrange_keys)(const TreeAttention&, int64_t first_couple, int64_t last_couple);
     // scratch: (key_size + value_size + attention_key_block) * attention_rows floats
     void (*attend)(const TreeAttention&, int64_t kv_head, int64_t first, int64_t last, float* scratch);
@@ -157,6 +165,7 @@ struct VectorLoops {
     void (*make_panels)(const Matmul&, int64_t token, float* panels);
     // scratch: (2 * matmul_tokens + matmul_depth) * matmul_outputs floats
     void (*multiply_block)(const Matmul&, int64_t token, int64_t output, const float* panels, float* scratch);
+    void (*transpose_rows)(const Transpose&, int64_t first, int64_t last);
 
     // scratch: 2 * key_size + value_size floats
     void (*recur)(const DeltaRule&, int64_t head, float* scratch);
@@ -173,6 +182,7 @@ void sum_logits(const LogitTile& tile, int threads);
 void logit_gradients(const GradientTile& tile, int threads);
 void tree_attention(TreeAttention attention, int threads);
 void linear(const Matmul& matmul, int threads);
+void transpose(const Transpose& matrix, int threads);
 void gated_delta_rule(const DeltaRule& rule, int threads);
 void rms_norm(const RmsNorm& norm, int64_t rows, int threads);
 void rotary(const Rotary& rotation, int64_t tokens, int threads);

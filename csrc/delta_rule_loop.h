@@ -17,11 +17,11 @@ inline void update_columns(float* state, int64_t key_size, int64_t pitch, int64_
     }
     UNROLLED for (int v = 0; v < vectors; ++v) change[v] = (load(value + v * LANES, count) - change[v] * decay) * beta;
     for (int64_t i = 0; i < key_size; ++i) {
-        const float own_key = key[i], own_query = query[i];
+        const float key_i = key[i], query_i = query[i];
         UNROLLED for (int v = 0; v < vectors; ++v) {
-            const Floats cell = load(state + i * pitch + v * LANES, count) * decay + change[v] * own_key;
+            const Floats cell = load(state + i * pitch + v * LANES, count) * decay + change[v] * key_i;
             store(state + i * pitch + v * LANES, cell, count);
-            output[v] += cell * own_query;
+            output[v] += cell * query_i;
         }
     }
     UNROLLED for (int v = 0; v < vectors; ++v) store(value + v * LANES, output[v], count);
@@ -35,9 +35,9 @@ inline void scale_to(float length, float* values, int64_t size) {
 template <typename T>
 void recur_as(const DeltaRule r, int64_t head, float* scratch) {
     const int64_t key_width = r.key_heads * r.key_size, key_start = head / (r.heads / r.key_heads) * r.key_size;
-    const int64_t channels = 2 * key_width + r.heads * r.value_size, own_channels = 2 * r.key_size + r.value_size;
+    const int64_t channels = 2 * key_width + r.heads * r.value_size, head_channels = 2 * r.key_size + r.value_size;
     const int64_t starts[] = {key_start, key_width + key_start, 2 * key_width + head * r.value_size};
-    const int64_t state_size = r.key_size * r.value_size + (r.taps - 1) * own_channels;
+    const int64_t state_size = r.key_size * r.value_size + (r.taps - 1) * head_channels;
     float *state = r.states + head * state_size, *history = state + r.key_size * r.value_size;
     float *query = scratch, *key = query + r.key_size, *value = key + r.key_size;
 
@@ -46,17 +46,17 @@ void recur_as(const DeltaRule r, int64_t head, float* scratch) {
         for (int part = 0; part < 3; ++part) {
             const T* input = static_cast<const T*>(r.input) + token * channels + starts[part];
             by_vectors(part < 2 ? r.key_size : r.value_size, [&](int64_t i, int64_t count) {
-                const int64_t own = part * r.key_size + i;
+                const int64_t channel = part * r.key_size + i;
                 Floats later = load(input + i, count), total{};
                 prefetch(input + channels + i);
                 for (int64_t tap = r.taps - 1;; --tap) {
                     total += later * load(r.filter + tap * channels + starts[part] + i, count);
                     if (tap == 0) break;
-                    const Floats earlier = load(history + (tap - 1) * own_channels + own, count);
-                    store(history + (tap - 1) * own_channels + own, later, count);
+                    const Floats earlier = load(history + (tap - 1) * head_channels + channel, count);
+                    store(history + (tap - 1) * head_channels + channel, later, count);
                     later = earlier;
                 }
-                store(scratch + own, activated(total, false), count);
+                store(scratch + channel, activated(total, false), count);
             });
         }
         scale_to(1 / sqrtf(r.key_size), query, r.key_size);

@@ -21,10 +21,10 @@ inline void normalise(const RmsNorm& given, int64_t first, int64_t last) {
     with_type(norm.dtype, [&](auto stored) {
         using T = decltype(stored);
         const T *weight = static_cast<const T*>(norm.weight), *residual = static_cast<const T*>(norm.residual);
-        for (int64_t start = first * norm.width; start < last * norm.width; start += norm.width) {
+        for (int64_t start = first * norm.hidden_size; start < last * norm.hidden_size; start += norm.hidden_size) {
             const T* input = static_cast<const T*>(norm.input) + start;
-            const float factor = 1 / sqrtf(sum_of_squares(input, norm.width) / norm.width + norm.eps);
-            by_vectors(norm.width, [&](int64_t i, int64_t count) {
+            const float factor = 1 / sqrtf(sum_of_squares(input, norm.hidden_size) / norm.hidden_size + norm.eps);
+            by_vectors(norm.hidden_size, [&](int64_t i, int64_t count) {
                 const Floats unit = load(input + i, count) * factor;
                 Floats y = (norm.offset == 0 ? rounded<T>(unit) : unit) * (load(weight + i, count) + norm.offset);
                 if (residual) y = rounded<T>(y) + load(residual + start + i, count);
@@ -59,9 +59,9 @@ inline void rotate(const Rotary& rotary, int64_t first, int64_t last) {
 inline void activate(const GatedActivation& activation, int64_t first, int64_t last) {
     with_type(activation.dtype, [&](auto stored) {
         using T = decltype(stored);
-        T* gate = static_cast<T*>(activation.gate) + first * activation.width;
-        const T* up = static_cast<const T*>(activation.up) + first * activation.width;
-        by_vectors((last - first) * activation.width, [&, gelu = activation.gelu](int64_t i, int64_t count) {
+        T* gate = static_cast<T*>(activation.gate) + first * activation.columns;
+        const T* up = static_cast<const T*>(activation.up) + first * activation.columns;
+        by_vectors((last - first) * activation.columns, [&, gelu = activation.gelu](int64_t i, int64_t count) {
             store(gate + i, rounded<T>(activated(load(gate + i, count), gelu)) * load(up + i, count), count);
         });
     });

@@ -53,7 +53,7 @@ inline void sum_row(const LogitTile& tile, int64_t row) {
     float *logits[heads], top[heads];
     for (int h = 0; h < heads; ++h) {
         const TileLogits& head = tile.heads[h];
-        logits[h] = head.products + row * columns;
+        logits[h] = head.values + row * columns;
         transform(head, logits[h], columns);
         head.row_max[cell] = top[h] = top_of(logits[h], columns, head.top_id ? head.top_id + cell : nullptr);
         if (head.top_id) head.top_id[cell] += tile.first_token;
@@ -75,7 +75,7 @@ inline void sum_row(const LogitTile& tile, int64_t row) {
 }
 
 inline void sum_rows(const LogitTile& tile, int64_t first, int64_t last) {
-    const auto step = tile.heads[1].products ? sum_row<2, true> : tile.moment ? sum_row<1, true> : sum_row<1, false>;
+    const auto step = tile.heads[1].values ? sum_row<2, true> : tile.moment ? sum_row<1, true> : sum_row<1, false>;
     for (int64_t row = first; row < last; ++row) step(tile, row);
 }
 

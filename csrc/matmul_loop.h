@@ -30,7 +30,23 @@ inline int vectors_from(const Matmul& m, int64_t token) { return least(ceil_div(
 
 inline int64_t row_of(const int64_t* rows, int64_t token) { return rows ? rows[token] : token; }
 
+// A column-major input has its tokens side by side already.
+inline void copy_panels(const Matmul& m, int64_t first, float* panels) {
+    const int64_t last = least(first + matmul_tokens, m.tokens);
+    for (int64_t start = first; start < last; start += panel_tokens) {
+        float* panel = panels + (start - first) * m.inputs;
+        const float* column = static_cast<const float*>(m.input) + start;
+        const int64_t tokens = least(panel_tokens, last - start), pitch = vectors_from(m, start) * LANES;
+        for (int64_t k = 0; k < m.inputs; ++k, column += m.input_step, panel += pitch)
+            by_vectors(tokens, [&](int64_t i, int64_t count) {
+                prefetch(column + 8 * m.input_step + i);
+                store(panel + i, load(column + i, count));
+            });
+    }
+}
+
 inline void make_panels(const Matmul& m, int64_t first, float* panels) {
+    if (m.input_step != 1) return copy_panels(m, first, panels);
     with_type(m.dtype, [&](auto stored) {
         using T = decltype(stored);
         for (int64_t token = first; token < least(first + matmul_tokens, m.tokens); token += LANES) {
@@ -181,6 +197,18 @@ inline void multiply_block(const Matmul& m, int64_t token, int64_t output, const
         for (int64_t i = 0; i < ceil_div(tokens, panel_tokens) * panel_sums; ++i) sums[i] *= activated(gates[i], gelu);
     }
     with_type(m.output_dtype, [&](auto stored) { write_block<decltype(stored)>(m, token, output, sums); });
+}
+
+inline void transpose_rows(const Transpose& t, int64_t first, int64_t last) {
+    with_type(t.dtype, [&](auto stored) {
+        const auto* input = static_cast<const decltype(stored)*>(t.input) + first * t.input_stride;
+        by_vectors(t.columns, [&](int64_t column, int64_t columns) {
+            float* output = t.output + column * t.rows + first;
+            from_panel(
+                columns, last - first, [&](int64_t row) { return load(input + row * t.input_stride + column, columns); },
+                [&](int lane, int64_t row, int64_t rows, Floats x) { store(output + lane * t.rows + row, x, rows); });
+        });
+    });
 }
 
 }  // namespace

@@ -53,8 +53,8 @@ Projection to_projection(const ProjectionArgument& p) {
 }
 
 TileLogits to_logits(const LogitsArgument& head) {
-    const auto [products, bias, scale, softcap, row_max, sum_exp, top_id] = head;
-    return {at<float>(products), at<float>(bias), scale, softcap, at<float>(row_max), at<float>(sum_exp), at<int32_t>(top_id)};
+    const auto [values, bias, scale, softcap, row_max, sum_exp, top_id] = head;
+    return {at<float>(values), at<float>(bias), scale, softcap, at<float>(row_max), at<float>(sum_exp), at<int32_t>(top_id)};
 }
 
 TileGradients to_gradients(const GradientsArgument& head) {
@@ -94,8 +94,7 @@ void bind_cpu_ops(nb::module_& m) {
                              threads);
           },
           "hidden"_a, "weight"_a, "bias"_a, "ids"_a, "shared"_a, "rows"_a, "hidden_size"_a, "choices"_a, "scale"_a,
-          "softcap"_a, "probs"_a, "threads"_a,
-          Unlocked());
+          "softcap"_a, "probs"_a, "threads"_a, Unlocked());
     m.def("sum_logits",
           [](LogitsArgument p, LogitsArgument q, uintptr_t moment, int64_t rows, int64_t columns, int32_t first_token,
              int64_t parts, int threads) {
@@ -121,19 +120,27 @@ void bind_cpu_ops(nb::module_& m) {
                               queries, keys, kv_heads, group, key_size, value_size, window, scale, softcap},
                              threads);
           },
-          Unlocked());
+          "dtype"_a, "query"_a, "key"_a, "value"_a, "output"_a, "query_rows"_a, "positions"_a, "subtree_end"_a,
+          "sinks"_a, "queries"_a, "keys"_a, "kv_heads"_a, "group"_a, "key_size"_a, "value_size"_a, "window"_a,
+          "scale"_a, "softcap"_a, "threads"_a, Unlocked());
     m.def("linear",
-          [](int dtype, int output_dtype, uintptr_t input, int64_t input_stride, ProjectionArgument projection,
-             ProjectionArgument gate, bool gelu, bool accumulate, uintptr_t output, int64_t tokens, int64_t inputs, int64_t outputs,
-             uintptr_t from_rows, uintptr_t to_rows, uintptr_t scales, int threads) {
-              linear({Dtype(dtype), Dtype(output_dtype), at<void>(input), input_stride, to_projection(projection),
+          [](int dtype, int output_dtype, uintptr_t input, int64_t input_stride, int64_t input_step,
+             ProjectionArgument projection, ProjectionArgument gate, bool gelu, bool accumulate, uintptr_t output,
+             int64_t tokens, int64_t inputs, int64_t outputs, uintptr_t from_rows, uintptr_t to_rows, uintptr_t scales,
+             int threads) {
+              linear({Dtype(dtype), Dtype(output_dtype), at<void>(input), input_stride, input_step, to_projection(projection),
                       to_projection(gate), gelu, accumulate, at<void>(output), tokens, inputs, outputs, at<int64_t>(from_rows),
                       at<int64_t>(to_rows), at<float>(scales)},
                      threads);
           },
-          nb::arg("dtype"), nb::arg("output_dtype"), nb::arg("input"), nb::arg("input_stride"), nb::arg("projection"),
-          nb::arg("gate"), nb::arg("gelu"), nb::arg("accumulate"), nb::arg("output"), nb::arg("tokens"), nb::arg("inputs"),
-          nb::arg("outputs"), nb::arg("from_rows"), nb::arg("to_rows"), nb::arg("scales"), nb::arg("threads"), Unlocked());
+          "dtype"_a, "output_dtype"_a, "input"_a, "input_stride"_a, "input_step"_a, "projection"_a, "gate"_a, "gelu"_a,
+          "accumulate"_a, "output"_a, "tokens"_a, "inputs"_a, "outputs"_a, "from_rows"_a, "to_rows"_a, "scales"_a,
+          "threads"_a, Unlocked());
+    m.def("transpose",
+          [](int dtype, uintptr_t input, int64_t input_stride, int64_t rows, int64_t columns, uintptr_t output, int threads) {
+              transpose({Dtype(dtype), at<void>(input), input_stride, rows, columns, at<float>(output)}, threads);
+          },
+          "dtype"_a, "input"_a, "input_stride"_a, "rows"_a, "columns"_a, "output"_a, "threads"_a, Unlocked());
     m.def("gated_delta_rule",
           [](int dtype, uintptr_t input, uintptr_t filter, uintptr_t log_decay, uintptr_t beta, uintptr_t loads, uintptr_t stores,
              uintptr_t states, uintptr_t output, int64_t tokens, int64_t key_heads, int64_t heads, int64_t key_size,
@@ -143,25 +150,28 @@ void bind_cpu_ops(nb::module_& m) {
                                 heads, key_size, value_size, taps},
                                threads);
           },
-          Unlocked());
+          "dtype"_a, "input"_a, "filter"_a, "log_decay"_a, "beta"_a, "loads"_a, "stores"_a, "states"_a, "output"_a,
+          "tokens"_a, "key_heads"_a, "heads"_a, "key_size"_a, "value_size"_a, "taps"_a, "threads"_a, Unlocked());
     m.def("rms_norm",
-          [](int dtype, uintptr_t input, uintptr_t weight, uintptr_t residual, uintptr_t output, int64_t rows, int64_t width,
-             float eps, float offset, int threads) {
-              rms_norm({Dtype(dtype), at<void>(input), at<void>(weight), at<void>(residual), at<void>(output), width, eps, offset},
+          [](int dtype, uintptr_t input, uintptr_t weight, uintptr_t residual, uintptr_t output, int64_t rows,
+             int64_t hidden_size, float eps, float offset, int threads) {
+              rms_norm({Dtype(dtype), at<void>(input), at<void>(weight), at<void>(residual), at<void>(output), hidden_size,
+                        eps, offset},
                        rows, threads);
           },
-          Unlocked());
+          "dtype"_a, "input"_a, "weight"_a, "residual"_a, "output"_a, "rows"_a, "hidden_size"_a, "eps"_a, "offset"_a,
+          "threads"_a, Unlocked());
     m.def("rotary",
           [](int dtype, HeadsArgument states, uintptr_t cos, uintptr_t sin, int64_t tokens, int64_t heads, int64_t rotated,
              int threads) {
               rotary({Dtype(dtype), to_heads(states), at<void>(cos), at<void>(sin), heads, rotated}, tokens, threads);
           },
-          Unlocked());
+          "dtype"_a, "states"_a, "cos"_a, "sin"_a, "tokens"_a, "heads"_a, "rotated"_a, "threads"_a, Unlocked());
     m.def("gated_activation",
-          [](int dtype, uintptr_t gate, uintptr_t up, int64_t rows, int64_t width, bool gelu, int threads) {
-              gated_activation({Dtype(dtype), at<void>(gate), at<void>(up), width, gelu}, rows, threads);
+          [](int dtype, uintptr_t gate, uintptr_t up, int64_t rows, int64_t columns, bool gelu, int threads) {
+              gated_activation({Dtype(dtype), at<void>(gate), at<void>(up), columns, gelu}, rows, threads);
           },
-          Unlocked());
+          "dtype"_a, "gate"_a, "up"_a, "rows"_a, "columns"_a, "gelu"_a, "threads"_a, Unlocked());
 }
 
 }  // namespace

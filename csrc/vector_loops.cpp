@@ -8,6 +8,8 @@
 
 extern const VectorLoops LOOPS_NAME;
 const VectorLoops LOOPS_NAME = {
-    choose, sum_rows, differentiate_rows, tile_rows, attention_words, arrange_keys, attend, matmul_words, make_panels, multiply_block,
-    recur, normalise, rotate, activate,
+    choose, sum_rows, differentiate_rows,                       // the heads
+    tile_rows, attention_words, arrange_keys, attend,           // attention
+    matmul_words, make_panels, multiply_block, transpose_rows,  // matmuls
+    recur, normalise, rotate, activate,                         // the rest of a layer
 };

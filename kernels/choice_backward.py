@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mmlu_fast.kernels.gradient_matmul import add_matmul
 from mmlu_fast.kernels.head import UPCAST_ELEMENTS, Head, blocks, gather_tokens, through_chosen_logits
-from mmlu_fast.kernels.head_backward import Gradients, add_matmul
+from mmlu_fast.kernels.head_backward import Gradients
 
 
 def choice_gradients(head: Head, ids: Tensor, probs: Tensor, grad_probs: Tensor, needed: list[bool]) -> Gradients:

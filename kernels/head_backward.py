@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mmlu_fast.kernels.backends import ceil_div, is_capturing
+from mmlu_fast.kernels.gradient_matmul import add_matmul, gradient_library
 from mmlu_fast.kernels.head import UPCAST_ELEMENTS, Head, blocks, checked_head, checked_ids, through_chosen_logits
 from mmlu_fast.kernels.logit_gradients import RowTerms, logit_gradients
 from mmlu_fast.kernels.operators import ForwardCall, Operator
@@ -201,7 +202,7 @@ def _skip_rows(heads: list[Head], terms: RowTerms, ignored: Tensor) -> tuple[lis
 
 
 def _tiling(heads: Sequence[Head], grads: Sequence[Gradients], rows: int) -> _Tiling:
-    """Tiles as large as keep the work space under 64 MiB."""
+    """The largest tiles that keep the work space under 64 MiB. docs/kernels.md names the two exceptions."""
     device = "cuda" if heads[0].hidden.is_cuda else "cpu"
     hidden_sizes = sum(head.hidden_size for head in heads)
     in_16_bits = all(head.fits_cublas for head in heads)
@@ -219,7 +220,8 @@ def _tiling(heads: Sequence[Head], grads: Sequence[Gradients], rows: int) -> _Ti
     block_rows = ceil_div(even_rows, _ROW_STEP) * _ROW_STEP
 
     tokens = _TILE_BYTES[device] // (min(block_rows, rows) * len(heads) * (2 if in_16_bits else 4))
-    if not in_16_bits and any(head.weight.dtype != torch.float32 for head in heads):
+    upcasts_weight = not in_16_bits and any(head.weight.dtype != torch.float32 for head in heads)
+    if upcasts_weight or device == "cpu":  # the native matmul takes a transposed copy of the tile's weight
         tokens = min(tokens, upcast_vectors)
     elif is_one_group and rows > block_rows:
         tokens = min(tokens, sum_vectors)
@@ -339,18 +341,11 @@ class _Sweep(NamedTuple):
         for tile, total, grad in zip(tiles, totals, grads, strict=True):
             if grad is None:
                 continue
+            library = "torch" if self.backend == "torch" else gradient_library(tile.hidden, tile.weight)
             if total.hidden is not None:
-                add_matmul(total.hidden, grad, tile.weight)
+                add_matmul(total.hidden, grad, tile.weight, library=library)
             if total.weight is not None:
-                add_matmul(total.weight, grad.T, tile.hidden, overwrite=self.is_first and block.start == 0)
+                is_first = self.is_first and block.start == 0
+                add_matmul(total.weight, grad.T, tile.hidden, overwrite=is_first, library=library)
             if total.bias is not None:
                 total.bias.add_(grad.sum(0, dtype=torch.float32))
-
-
-def add_matmul(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> None:
-    """total += left @ right, or total = left @ right, summed in float32. `right` is upcast if `left` is float32."""
-    beta = 0 if overwrite else 1
-    if total.dtype == left.dtype:
-        total.addmm_(left, right.to(left.dtype), beta=beta)
-    else:
-        torch.addmm(total, left, right, beta=beta, out_dtype=total.dtype, out=total)

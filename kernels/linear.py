@@ -256,7 +256,8 @@ def native_matmul(
         to_rows: int64 [tokens], each token's row of `output`. No two may be alike.
         scales: float32 [tokens], a factor for each token's result.
     """
-    if hidden_states.stride(1) != 1:
+    is_column_major = hidden_states.stride(0) == 1 and hidden_states.dtype == torch.float32 and from_rows is None
+    if hidden_states.stride(1) != 1 and not is_column_major:
         hidden_states = hidden_states.contiguous()
     # These may be copies, so they keep a name until the call has returned.
     bias = None if bias is None else bias.contiguous()
@@ -266,6 +267,7 @@ def native_matmul(
         output_dtype=native_dtype(output),
         input=hidden_states.data_ptr(),
         input_stride=hidden_states.stride(0),
+        input_step=hidden_states.stride(1) if is_column_major else 1,
         projection=(weight.data_ptr(), weight.stride(0), address(bias)),
         gate=(gate.weight.data_ptr(), gate.weight.stride(0), address(gate_bias)) if gate else (0, 0, 0),
         gelu=gate is not None and gate.activation == "gelu_tanh",

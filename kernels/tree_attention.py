@@ -71,9 +71,20 @@ def tree_attention(
         [queries, heads, value size].
     """
     if is_traced(query):
-        tree = layout.query_rows, layout.positions, layout.subtree_end
-        return _OPERATOR(query, key, value, *tree, scale, window, softcap, sinks, backend)
-    return _attend(query, key, value, layout, scale, window, softcap, sinks, backend)
+        return _OPERATOR(
+            query,
+            key=key,
+            value=value,
+            query_rows=layout.query_rows,
+            positions=layout.positions,
+            subtree_end=layout.subtree_end,
+            scale=scale,
+            window=window,
+            softcap=softcap,
+            sinks=sinks,
+            backend=backend,
+        )
+    return _attend(query, key, value, layout, scale=scale, window=window, softcap=softcap, sinks=sinks, backend=backend)
 
 
 def _from_tensors(
@@ -90,7 +101,7 @@ def _from_tensors(
     backend: str,
 ) -> Tensor:
     layout = TreeLayout(query_rows, positions, subtree_end)
-    return _attend(query, key, value, layout, scale, window, softcap, sinks, backend)
+    return _attend(query, key, value, layout, scale=scale, window=window, softcap=softcap, sinks=sinks, backend=backend)
 
 
 def _attend(
@@ -98,6 +109,7 @@ def _attend(
     key: Tensor,
     value: Tensor,
     layout: TreeLayout,
+    *,
     scale: float | None,
     window: int | None,
     softcap: float | None,
@@ -199,19 +211,25 @@ def _run_native(query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, o
     keys, kv_heads, value_size = value.shape
     output = query.new_empty((queries, heads, value_size))
     native.tree_attention(
-        native_dtype(query),
-        *map(native_heads, (query, key, value, output)),
-        *map(address, (layout.query_rows, layout.positions, layout.subtree_end, options.sinks)),
-        queries,
-        keys,
-        kv_heads,
-        heads // kv_heads,
-        head_size,
-        value_size,
-        options.window or _NO_WINDOW,
-        options.scale,
-        options.softcap or 0.0,
-        torch.get_num_threads(),
+        dtype=native_dtype(query),
+        query=native_heads(query),
+        key=native_heads(key),
+        value=native_heads(value),
+        output=native_heads(output),
+        query_rows=address(layout.query_rows),
+        positions=address(layout.positions),
+        subtree_end=address(layout.subtree_end),
+        sinks=address(options.sinks),
+        queries=queries,
+        keys=keys,
+        kv_heads=kv_heads,
+        group=heads // kv_heads,
+        key_size=head_size,
+        value_size=value_size,
+        window=options.window or _NO_WINDOW,
+        scale=options.scale,
+        softcap=options.softcap or 0.0,
+        threads=torch.get_num_threads(),
     )
     return output
 

@@ -1,11 +1,14 @@
 """The heads' gradients, against autograd on whole logits in float64."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from mmlu_fast import MMLUFastWarning, choice_softmax, kl_divergence, label_logprobs, token_entropy, token_logprobs
 from mmlu_fast.kernels import head_backward, logit_gradients
+from mmlu_fast.kernels.backends import native
 from mmlu_fast.kernels.token_logprobs import scan_vocabulary
 from tests.kernels.cases import backends, device_for, noise, pick
 from tests.simulated_gpu import launches
@@ -205,6 +208,38 @@ def test_only_the_gradients_that_are_asked_for_are_computed(monkeypatch, loss, t
         )
     assert_exact(Fused(), loss, *case(), trained=trained)
     assert len(calls) == matmuls
+
+
+@pytest.mark.parametrize(("loss", "dtype"), [("labels", torch.float32), ("kl", torch.bfloat16)])
+def test_the_gradients_matmuls_by_the_native_library(small_tiles, monkeypatch, loss, dtype):
+    """The last block of rows and the last tile are ragged, and a wrong back end would be a warning."""
+    monkeypatch.setenv("MMLU_FAST_CPU_PRODUCTS", "native")
+    monkeypatch.setattr(head_backward, "_MOST_BLOCK_ROWS", {"cpu": 256})
+    calls, transpose = [], native.transpose
+    monkeypatch.setattr(native, "transpose", lambda **args: calls.append(transpose(**args)))
+    with warnings.catch_warnings(action="error", category=MMLUFastWarning):
+        assert_exact(Fused("native"), loss, *case(rows=403, size=107, vocabulary=259, dtype=dtype))
+    assert len(calls) >= 12
+
+
+@pytest.mark.parametrize(
+    ("loss", "rows", "dtype"),
+    [("labels", 5632, torch.bfloat16), ("kl", 5632, torch.float16)],
+    ids=str,
+)
+def test_the_work_space_is_at_most_64_mib(simulate, monkeypatch, loss, rows, dtype):
+    """At a real size, where float32 logits would take 516 MiB. The arithmetic is left out."""
+    simulate()
+    monkeypatch.setattr(launches, "_stand_in", lambda name, args: [])
+    monkeypatch.setattr(head_backward, "add_matmul", lambda *args, **how: None)
+    hidden, weight = (torch.empty(size, 2048, dtype=dtype, device="cuda", requires_grad=True) for size in (rows, 24000))
+    head = {"hidden": hidden, "weight": weight, "bias": None, "scale": 1.0, "softcap": None}
+    teacher = head | {"hidden": hidden.detach(), "weight": weight.detach()}
+    ids = torch.arange(-1, 2 * rows - 1, device="cuda").view(2, rows).T.flip(1)  # the first label is ignored
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    getattr(Fused("triton"), loss)(*((teacher, head) if loss == "kl" else (head, None)), ids).sum().backward()
+    assert 0 < torch.cuda.max_memory_allocated() - before - hidden.nbytes - weight.nbytes <= 64 * 2**20
 
 
 @pytest.mark.parametrize("capturing", [False, True])

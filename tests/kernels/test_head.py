@@ -121,7 +121,7 @@ def test_no_rows_and_no_present_choice(backend):
         assert kernel(hidden, weight, [[-1, -1], [0, 1]], backend=backend)[0].tolist() == [absent] * 2
 
 
-def test_native_widens_every_float16():
+def test_native_upcasts_every_float16():
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)[:, None]
     weight = torch.tensor([[1.0], [0.0]], dtype=torch.float16)
     for scale in (1e-4, 1.0, 1e5):

@@ -264,13 +264,17 @@ def _bare_matmuls(inputs: _Inputs) -> None:
     tile_rows = min(_TILE_ROWS[kind], len(inputs.hidden))
     token_step = 256 if kind == "cuda" else NATIVE_BLOCK_TOKENS
     tile_tokens = _TILE_LOGITS[kind] // tile_rows // token_step * token_step
-    # A CPU keeps the logits and their gradients in float32.
-    matmul = partial(tile_matmuls, "native") if kind == "cpu" else F.linear
+    matmul = partial(tile_matmuls, "native") if kind == "cpu" else F.linear  # a CPU's logits are float32
+
+    def transposed(matrix: Tensor) -> Tensor:
+        """On a CPU it only has the right shape, so that the fastest library takes it in the layout that it likes."""
+        return matrix.view(matrix.shape[::-1]) if kind == "cpu" else matrix.T
+
     for hidden, weight in heads:
         for rows, tokens in product(hidden.split(tile_rows), weight.split(tile_tokens)):
             logits = matmul(rows, tokens)
             if backward:
                 logits = matmul(rows, tokens)
             if backward and hidden is inputs.hidden:
-                torch.mm(logits, tokens.to(logits.dtype))
-                torch.mm(logits.T, rows.to(logits.dtype))
+                matmul(logits, transposed(tokens.to(logits.dtype)))
+                matmul(transposed(logits), transposed(rows.to(logits.dtype)))
