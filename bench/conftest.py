@@ -90,7 +90,7 @@ def tokenizer(data):
 
 @pytest.fixture(scope="session")
 def peak_rate():
-    return matmul_limit(SHAPE.width, DEVICE, DTYPE)
+    return matmul_limit(SHAPE.hidden_size, DEVICE, DTYPE)
 
 
 @pytest.fixture

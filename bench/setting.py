@@ -30,7 +30,8 @@ cpu_only = pytest.mark.skipif(ON_GPU, reason="measures the CPU; hide the GPU wit
 def model_of(shape, layers=None, dtype=DTYPE, streamed=False):
     """Random weights in that shape; for "SmolLM2", the real model. A toy has to be larger to be `streamed`."""
     if TINY:
-        return random_model(SHAPE._replace(inner=4096) if streamed else SHAPE, DEVICE, dtype, 4 if streamed else None)
+        toy = SHAPE._replace(intermediate_size=4096, layers=4) if streamed else SHAPE
+        return random_model(toy, DEVICE, dtype)
     if shape == "SmolLM2":
         return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype, use_kernels=False).to(DEVICE)
     return random_model(SHAPES[shape], DEVICE, dtype, layers)

@@ -18,8 +18,8 @@ def compare(time_kernel, name, way, ours, theirs, moved):
 
 def test_rms_norm(time_kernel, way):
     states, norm = (
-        noise(PACK_TOKENS, SHAPE.width),
-        LlamaRMSNorm(SHAPE.width).to(DEVICE, DTYPE).requires_grad_(False),
+        noise(PACK_TOKENS, SHAPE.hidden_size),
+        LlamaRMSNorm(SHAPE.hidden_size).to(DEVICE, DTYPE).requires_grad_(False),
     )
     compare(
         time_kernel,
@@ -32,7 +32,7 @@ def test_rms_norm(time_kernel, way):
 
 
 def test_rotary(time_kernel, way):
-    size = SHAPE.width // SHAPE.heads
+    size = SHAPE.head_size
     states, angles = noise(PACK_TOKENS, SHAPE.heads, size), noise(PACK_TOKENS, size // 2).repeat(1, 2)
     cos, sin = angles.cos(), angles.sin()
 
@@ -43,7 +43,7 @@ def test_rotary(time_kernel, way):
 
 
 def test_gated_activation(time_kernel, way):
-    gate = noise(PACK_TOKENS, SHAPE.inner).abs() + 2
+    gate = noise(PACK_TOKENS, SHAPE.intermediate_size).abs() + 2
     up = (1 / gate.float().sigmoid()).to(DTYPE)  # so that repeating it in place does not run down to zero
 
     def theirs():

@@ -70,7 +70,8 @@ def choice_softmax(
     Returns:
         float32 [..., choices].
     """
-    return _OPERATOR(hidden, weight, as_ids(choice_ids, hidden), bias, scale, softcap, backend)
+    ids = as_ids(choice_ids, hidden)
+    return _OPERATOR(hidden, weight, ids, bias=bias, scale=scale, softcap=softcap, backend=backend)
 
 
 def _choice_softmax(

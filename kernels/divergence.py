@@ -50,7 +50,7 @@ def token_entropy(
     Returns:
         float32 [...].
     """
-    entropy, _ = _ENTROPY(hidden, weight, bias, scale, softcap, backend)
+    entropy, _ = _ENTROPY(hidden, weight, bias=bias, scale=scale, softcap=softcap, backend=backend)
     return entropy
 
 
@@ -82,7 +82,19 @@ def kl_divergence(
     """
     (bias_p, bias_q), (scale_p, scale_q) = _pair("bias", bias), _pair("scale", scale)
     softcap_p, softcap_q = _pair("softcap", softcap)
-    kl, _ = _KL(hidden_p, weight_p, bias_p, scale_p, softcap_p, hidden_q, weight_q, bias_q, scale_q, softcap_q, backend)
+    kl, _ = _KL(
+        hidden_p,
+        weight_p=weight_p,
+        bias_p=bias_p,
+        scale_p=scale_p,
+        softcap_p=softcap_p,
+        hidden_q=hidden_q,
+        weight_q=weight_q,
+        bias_q=bias_q,
+        scale_q=scale_q,
+        softcap_q=softcap_q,
+        backend=backend,
+    )
     return kl
 
 

@@ -68,7 +68,15 @@ def label_logprobs(  # type: ignore[misc]
         The log-probabilities, float32 [...]; with `return_entropy`, those and the entropies.
     """
     logprobs, entropy, _ = _OPERATOR(
-        hidden, weight, as_ids(labels, hidden), ignore_index, return_entropy, bias, scale, softcap, backend
+        hidden,
+        weight,
+        as_ids(labels, hidden),
+        ignore_index=ignore_index,
+        return_entropy=return_entropy,
+        bias=bias,
+        scale=scale,
+        softcap=softcap,
+        backend=backend,
     )
     return (logprobs, entropy) if return_entropy else logprobs
 

@@ -95,7 +95,10 @@ def token_logprobs(
     Returns:
         float32 [..., choices].
     """
-    logprobs, *_ = _OPERATOR(hidden, weight, as_ids(token_ids, hidden), bias, scale, softcap, False, backend)
+    ids = as_ids(token_ids, hidden)
+    logprobs, *_ = _OPERATOR(
+        hidden, weight, ids, bias=bias, scale=scale, softcap=softcap, argmax=False, backend=backend
+    )
     return logprobs
 
 
@@ -112,7 +115,9 @@ def scan_vocabulary(
 ) -> VocabularyScan:
     """`token_logprobs`, with the arg max and with what it takes to join scans of a head's slices."""
     ids = as_ids(token_ids, hidden)
-    logprobs, lse, top_id, statistics = _OPERATOR(hidden, weight, ids, bias, scale, softcap, argmax, backend)
+    logprobs, lse, top_id, statistics = _OPERATOR(
+        hidden, weight, ids, bias=bias, scale=scale, softcap=softcap, argmax=argmax, backend=backend
+    )
     top_logit = without_gradient(statistics[0].view(lse.shape), "top_logit", tracked([hidden, weight, bias]))
     return VocabularyScan(logprobs, lse, top_logit, top_id if argmax else None)
 

@@ -45,7 +45,7 @@ class SpeedComparison:
     prompt_tokens: int
     computed_tokens: int
     matmul_rate: float
-    layer_operations: float  # the layers' matrix products over the tree
+    layer_operations: float  # the layers' matmuls over the tree
     attention_operations: float
     timings: list[Timing]  # ours first
     hardware: dict[str, Any]
@@ -76,8 +76,8 @@ class SpeedComparison:
             f"{self.model} in {self.dtype}; {self.questions:,} questions of {self.data}",
             ", ".join(f"{name} {value}" for name, value in self.hardware.items()),
             f"{self.computed_tokens:,} tokens computed for {self.prompt_tokens:,} of prompts, on the {self.path} path",
-            f"matrix products reach {self.matmul_rate / 1e9:,.0f} GFLOP/s, "
-            f"so the layers' products take at least {self.floor:.2f} s",
+            f"matmuls reach {self.matmul_rate / 1e9:,.0f} GFLOP/s, "
+            f"so the layers' matmuls take at least {self.floor:.2f} s",
             f"ours is {ours / self.floor:.2f} times that floor, "
             f"and {self.share_of_limit:.0%} of that rate counting attention",
         ]
@@ -85,7 +85,10 @@ class SpeedComparison:
 
 
 def require_agreement(name: str, ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> float:
-    """In float32, within 1e-3. In half precision, far closer than one question's scores are to another's."""
+    """Return the largest difference between two sets of scores, or raise if they disagree.
+
+    In float32 they must be within 1e-3. In 16 bits they must be far closer than one question's are to another's.
+    """
     difference = (ours - theirs).abs()
     if dtype == torch.float32:
         agreed = difference.max() <= 1e-3
@@ -106,21 +109,27 @@ def compare_speed(
     lm_eval_every: int = 1,
     batch_sizes: Mapping[str, Sequence[int]] | None = None,
 ) -> SpeedComparison:
-    """`data` holds `evaluate`'s arguments for the questions. lm-eval scores one in `lm_eval_every` of them.
+    """Time `evaluate` and each peer on the same questions, and check that their scores agree.
 
-    A peer is timed at the best of its `batch_sizes`.
+    Args:
+        data: `evaluate`'s arguments for the questions.
+        name, data_name: What the report calls the model and the questions.
+        lm_eval_every: lm-eval scores one question in so many, and its time is scaled by tokens.
+        batch_sizes: By peer, the batch sizes to try. The fastest counts.
     """
     parts = LanguageModel(model)
     if parts.encoder_decoder or parts.layers is None:
         raise UsageError("the benchmark is for decoders")
-    device, (task, prompts, requests) = parts.device, tokenised_task(data, model, tokenizer)
-    questions, weights = task.data.questions, requests.lengths[requests.first_sequence[:-1]]
+    device, on_gpu = parts.device, parts.device.type == "cuda"
+    task, prompts, requests = tokenised_task(data, model, tokenizer)
+    questions = task.data.questions
+    prompt_lengths = requests.lengths[requests.first_sequence[:-1]]
     if len({len(question.choices) for question in questions}) > 1:
         raise UsageError("the benchmark needs the same number of choices in every question")
 
     run = partial(evaluate, model, tokenizer, progress=False, distributed=False)
-    # Compiles, and chooses libraries. A CPU's run may be long, so its checks are left to the timed one.
-    run(**data) if device.type == "cuda" else run(data="sample", limit=2)
+    # A warm-up compiles the kernels and chooses the libraries. A CPU's is short, so its checks are in the timed run.
+    run(**(data if on_gpu else {"data": "sample", "limit": 2}))
     rate = partial(matmul_limit, parts.embedding.weight.shape[1], device, parts.dtype)
     rates = [rate()]
     result, seconds, memory = measure(partial(run, **data), device)
@@ -131,19 +140,25 @@ def compare_speed(
         sizes = (batch_sizes or {}).get(label, sizes)
         chosen = slice(min(every, len(prompts)) // 2, None, every) if every > 1 else slice(None)
         size, (theirs, seconds, memory) = _fastest(partial(score, model, tokenizer), prompts[chosen], sizes, device)
-        share = float(weights[chosen].sum() / weights.sum())
+        share = float(prompt_lengths[chosen].sum() / prompt_lengths.sum())
         difference = require_agreement(label, ours[chosen], theirs, parts.dtype)
-        return Timing(f"{label}, batch {size}", seconds / share, memory, share, difference)
+        return Timing(
+            f"{label}, batch {size}",
+            seconds=seconds / share,
+            memory=memory,
+            measured_share=share,
+            difference=difference,
+        )
 
-    timings, on_gpu = [Timing("mmlu_fast", seconds, memory)], device.type == "cuda"
+    timings = [Timing("mmlu_fast", seconds=seconds, memory=memory)]
     if (
         result.stats.path == "fused"
         and not result.stats.shortened_prompts
         and parts.text_config.to_dict().get("final_logit_softcapping") is None
     ):
-        timings.append(peer("prefix cache by hand", with_prefix_cache, 1, (32, 64) if on_gpu else (8,)))
+        timings.append(peer("prefix cache by hand", with_prefix_cache, every=1, sizes=(32, 64) if on_gpu else (8,)))
     if find_spec("lm_eval"):
-        timings.append(peer("lm-eval", with_lm_eval, lm_eval_every, (4, 8, 16, 32) if on_gpu else (1, 4)))
+        timings.append(peer("lm-eval", with_lm_eval, every=lm_eval_every, sizes=(4, 8, 16, 32) if on_gpu else (1, 4)))
     else:
         warn(
             'lm-eval is not installed, so it is left out. In your clone of mmlu_fast, run: pip install -e ".[lm-eval]"'

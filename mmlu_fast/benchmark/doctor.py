@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mmlu_fast.benchmark.kernel_cases import KernelCase, kernel_cases
-from mmlu_fast.benchmark.limits import bandwidth_limit, matmul_rates
+from mmlu_fast.benchmark.limits import bandwidth_limit, is_toy, matmul_rates
 from mmlu_fast.benchmark.measure import hardware, seconds_a_call
 from mmlu_fast.benchmark.rates import keep_matmul_rate
 from mmlu_fast.benchmark.shapes import Shape
@@ -58,7 +58,7 @@ class KernelReport:
     faults: list[str]  # of those that were passed over
     seconds: float
     rate: float
-    limit: float  # measured: large matrix products, or a plain pass over as many bytes
+    limit: float  # measured: large matmuls, or a plain pass over as many bytes
     unit: str
 
 
@@ -95,18 +95,27 @@ class Diagnosis:
 
 
 def diagnose(shape: Shape, device: torch.device, dtype: torch.dtype) -> Diagnosis:
-    products, reports = matmul_rates(shape.width, device, dtype, seconds=2), []
+    rate_by_library = matmul_rates(shape.hidden_size, device, dtype, seconds=2)
+    matmul_rate = max(rate_by_library.values())
+    reports = []
     for case in kernel_cases(shape, device, dtype):
         backend, faults, seconds = _checked_and_timed(case, device)
-        limit = max(products.values()) if case.operations else bandwidth_limit(device, case.moved, _SECONDS)
-        unit = "GFLOP/s" if case.operations else "GB/s"
+        limit = matmul_rate if case.operations else bandwidth_limit(device, case.moved_bytes, _SECONDS)
         reports.append(
-            KernelReport(case.name, backend, faults, seconds, (case.operations or case.moved) / seconds, limit, unit)
+            KernelReport(
+                name=case.name,
+                backend=backend,
+                faults=faults,
+                seconds=seconds,
+                rate=(case.operations or case.moved_bytes) / seconds,
+                limit=limit,
+                unit="GFLOP/s" if case.operations else "GB/s",
+            )
         )
     machine = {"device": str(device), "dtype": dtype_name(dtype)} | hardware(device)
-    if shape.width >= 256:  # a toy's products are too small to show the rate
-        keep_matmul_rate(device, dtype_name(dtype), max(products.values()))
-    machine["products"] = "; ".join(f"{library} {rate / 1e9:,.0f} GFLOP/s" for library, rate in products.items())
+    if not is_toy(shape.hidden_size):  # whose matmuls are too small to show the rate
+        keep_matmul_rate(device, dtype_name(dtype), matmul_rate)
+    machine["matmuls"] = "; ".join(f"{library} {rate / 1e9:,.0f} GFLOP/s" for library, rate in rate_by_library.items())
     if device.type == "cuda":
         card, tuned = torch.cuda.get_device_properties(device), tuning.tuned_file(device)
         machine |= {
@@ -119,15 +128,17 @@ def diagnose(shape: Shape, device: torch.device, dtype: torch.dtype) -> Diagnosi
 
 
 def tune(shape: Shape, device: torch.device, dtype: torch.dtype) -> dict[str, Tile]:
-    """Keep for this card each tile that passes its check and beats the default, and return those."""
+    """Time the candidate tiles. Save for this card, and return, those that pass their check and beat the default."""
     if device.type != "cuda" or dtype == torch.float32:
         raise UsageError("--tune is for the Triton kernels on a GPU, in float16 or bfloat16")
-    in_force, defaults, better = tuning.tiles(device), tuning.DEFAULTS[tuning.generation(device)], {}
+    tiles_in_use = tuning.tiles(device)
+    defaults = tuning.DEFAULTS[tuning.generation(device)]
+    better = {}
     try:
         for case in kernel_cases(shape, device, dtype):
             timed, default = {}, defaults[case.name]
             for tile in dict.fromkeys([default, *_CANDIDATES[case.name]]):
-                in_force[case.name] = tile
+                tiles_in_use[case.name] = tile
                 backend, _, seconds = _checked_and_timed(case, device)
                 if backend == "triton":  # neither too large for the card nor wrong
                     timed[tile] = seconds / (_LEAST_GAIN if tile == default else 1)

@@ -23,11 +23,14 @@ def shaped_model(name: str, device: torch.device, dtype: torch.dtype, layers: in
 
 
 def whole_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, *, asked: bool) -> Any:
-    """Its config decides, before any download. bitsandbytes keeps packed what does not fit widened."""
+    """Load a checkpoint onto the device. Its size is judged from its config, before any download.
+
+    A bitsandbytes model that would not fit once dequantised stays quantised.
+    """
     skeleton = LanguageModel(checkpoint.skeleton(dtype), device)
     size = held_bytes(skeleton.base)
-    can_stay_packed = method_of(checkpoint.quantisation) == "bitsandbytes"
-    if by_library := checkpoint.needs_its_library or (can_stay_packed and size > free_memory(device)):
+    can_stay_quantised = method_of(checkpoint.quantisation) == "bitsandbytes"
+    if by_library := checkpoint.needs_its_library or (can_stay_quantised and size > free_memory(device)):
         size = WeightSource(skeleton, checkpoint, device).estimated_sizes[1].whole
     remedy = "The peers need it whole; time a few --layers of a --shape, or score it with mmlu-fast run, which streams"
     require_free(size, device, f"{checkpoint.name} in {dtype_name(dtype)}", remedy)

@@ -50,26 +50,27 @@ def with_lm_eval(model: Any, tokenizer: Any, prompts: Sequence[PeerPrompt], batc
 @torch.no_grad()
 @without_cudnn_attention()
 def with_prefix_cache(model: Any, tokenizer: Any, prompts: Sequence[PeerPrompt], batch_size: int) -> Tensor:
-    """What a careful person writes by hand: a cached prefix a subject, sorted batches, logits at the last token."""
+    """The careful way by hand: a KV cache of each subject's prefix, sorted batches, and last-token logits."""
     decoder, head, tables = model.get_decoder(), model.get_output_embeddings(), []
     for _, group in groupby(prompts, key=lambda prompt: prompt.subject):
-        own = list(group)
-        sequences = tokenizer([prompt.text for prompt in own]).input_ids
-        endings = [own[0].text + f" {letter}" for letter in ascii_uppercase[: own[0].choices]]
-        letters = [ids[-1] for ids in tokenizer(endings).input_ids]
+        subject_prompts = list(group)
+        first = subject_prompts[0]
+        sequences = tokenizer([prompt.text for prompt in subject_prompts]).input_ids
+        answered = [first.text + f" {letter}" for letter in ascii_uppercase[: first.choices]]
+        letters = [ids[-1] for ids in tokenizer(answered).input_ids]
         shared = min(len(os.path.commonprefix(sequences)), min(map(len, sequences)) - 1)
         output = decoder(torch.tensor([sequences[0][:shared]], device=model.device), use_cache=True)
         name = "cache" if "cache" in output else "past_key_values"
-        table = torch.empty(len(own), len(letters), device=model.device)
-        order = sorted(range(len(own)), key=lambda i: len(sequences[i]))
+        table = torch.empty(len(sequences), len(letters), device=model.device)
+        order = sorted(range(len(sequences)), key=lambda i: len(sequences[i]))
         for start in range(0, len(order), batch_size):
             batch = order[start : start + batch_size]
-            rests = [torch.tensor(sequences[i][shared:]) for i in batch]
+            suffixes = [torch.tensor(sequences[i][shared:]) for i in batch]
             cache = copy.deepcopy(output[name])
             cache.batch_repeat_interleave(len(batch))
-            tokens = torch.nn.utils.rnn.pad_sequence(rests, batch_first=True).to(model.device)
-            states = decoder(tokens, use_cache=True, **{name: cache}).last_hidden_state
-            last = states[range(len(batch)), [len(rest) - 1 for rest in rests]]
+            tokens = torch.nn.utils.rnn.pad_sequence(suffixes, batch_first=True).to(model.device)
+            hidden = decoder(tokens, use_cache=True, **{name: cache}).last_hidden_state
+            last = hidden[range(len(batch)), [len(suffix) - 1 for suffix in suffixes]]
             table[batch] = head(last).float().log_softmax(-1)[:, letters]
         tables.append(table)
     return torch.cat(tables).cpu()

@@ -1,4 +1,4 @@
-"""The rates that turn a plan's work into a time: the caller's, or the products' as `doctor` measured them."""
+"""The rates that turn a plan's work into a time: the caller's, or the matmul rate that `doctor` measured."""
 
 import math
 import re
@@ -18,23 +18,25 @@ from mmlu_fast.results.storage import write_atomically
 
 
 class Rates(NamedTuple):
-    """Each is for a second."""
-
-    operations: float | None
-    read: int | None
-    bus: int | None
+    operations: float | None  # of matmuls, a second
+    read: int | None  # bytes a second, from the disk or the hub
+    bus: int | None  # bytes a second, from the host to the device
 
     @classmethod
     def of(cls, tflops: float | None, read_rate: str | None, bus_rate: str | None) -> Self:
         if tflops is not None and not 0 < tflops < math.inf:
             raise UsageError(f"--tflops must be a positive number, not {tflops}")
-        return cls(tflops and tflops * 1e12, parse_size(read_rate, "--read-rate"), parse_size(bus_rate, "--bus-rate"))
+        return cls(
+            operations=tflops and tflops * 1e12,
+            read=parse_size(read_rate, "--read-rate"),
+            bus=parse_size(bus_rate, "--bus-rate"),
+        )
 
     def least_time(self, plan: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-        """The three overlap, so the slowest bounds the run."""
+        """Computing, reading and copying overlap, so the slowest of the three bounds the run."""
         if not (operations := self.operations or _measured(device, plan["dtype"])):
             return {}
-        seconds = {"matrix products": plan["flop"] / operations}
+        seconds = {"matmuls": plan["flop"] / operations}
         for bound, work, rate in (("reading", "read_bytes", self.read), ("the bus", "sent_to_device_bytes", self.bus)):
             seconds[bound] = plan.get(work, 0) / (rate or math.inf)
         return {"least_seconds": max(seconds.values()), "bound_by": max(seconds, key=seconds.__getitem__)}

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from mmlu_fast.data import QuestionSet
 from mmlu_fast.prompts.protocols import PROTOCOLS
 
-_FRAME = 15  # an item's tokens that are not words: letters, stops, new lines and "Answer:"
+_FRAME_TOKENS = 15  # an item's tokens that are not words: letters, stops, new lines and "Answer:"
 
 
 def synthetic_data(copies: int = 1) -> dict[str, Any]:
@@ -22,13 +22,13 @@ def synthetic_data(copies: int = 1) -> dict[str, Any]:
     words = np.array(["".join(rng.choice(letters, rng.integers(2, 7))) for _ in range(3000)])
 
     def row(subject: str, tokens: float) -> dict[str, Any]:
-        own = words[rng.integers(len(words), size=max(5, round(tokens) - _FRAME))].tolist()
-        size = max(1, len(own) // 10)
-        choices = [" ".join(own[i * size : (i + 1) * size]) for i in range(4)]
+        item_words = words[rng.integers(len(words), size=max(5, round(tokens) - _FRAME_TOKENS))].tolist()
+        size = max(1, len(item_words) // 10)
+        choices = [" ".join(item_words[i * size : (i + 1) * size]) for i in range(4)]
         answer = "ABCD"[rng.integers(4)]
         return {
             "subject": subject,
-            "question": " ".join(own[4 * size :]),
+            "question": " ".join(item_words[4 * size :]),
             "choices": choices,
             "answer": answer,
         }
@@ -49,14 +49,12 @@ def trained_tokenizer(data: QuestionSet, size: int = 49152) -> Any:
     texts = [
         protocol.prompt(question, []) + f" {'ABCD'[i % 4]}" for i, question in enumerate([*data.questions, *shots])
     ]
-    inner = Tokenizer(models.BPE())
-    inner.pre_tokenizer, inner.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=size, special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False
     )
-    inner.train_from_iterator(texts, trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>", pad_token="</s>")
+    tokenizer.train_from_iterator(texts, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", pad_token="</s>")

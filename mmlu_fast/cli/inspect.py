@@ -15,7 +15,7 @@ RATES: Flags = {
     "tflops": {
         "type": float,
         "metavar": "X",
-        "help": "the device's matrix products (default: as doctor measured them)",
+        "help": "the device's matmul rate (default: as doctor measured it)",
     },
     "read_rate": {"metavar": "SIZE", "help": "a second, from the disk or the hub, such as 2GB"},
     "bus_rate": {"metavar": "SIZE", "help": "a second, from host memory to the GPU"},

@@ -22,11 +22,11 @@ class Sizes(NamedTuple):
     @classmethod
     def of_shape(cls, shape: Shape) -> Self:
         return cls(
-            hidden_size=shape.width,
+            hidden_size=shape.hidden_size,
             vocabulary=shape.vocabulary,
             heads=shape.heads,
             kv_heads=shape.kv_heads,
-            head_size=shape.width // shape.heads,
+            head_size=shape.head_size,
         )
 
     @classmethod

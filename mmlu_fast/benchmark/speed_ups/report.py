@@ -113,8 +113,8 @@ class SpeedUps:
             for peer in case.timings[1:]:
                 points.setdefault(peer.name, []).append((peer.seconds / case.ours.seconds, line))
         markers = "osD^vP*X<>"
-        for number, (name, own) in enumerate(points.items()):
-            axes.scatter(*zip(*own, strict=True), label=name, marker=markers[number % len(markers)], zorder=3)
+        for number, (name, peer_points) in enumerate(points.items()):
+            axes.scatter(*zip(*peer_points, strict=True), label=name, marker=markers[number % len(markers)], zorder=3)
         axes.axvline(1, color="black", linewidth=1, label="mmlu_fast")
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:,g}")

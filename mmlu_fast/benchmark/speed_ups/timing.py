@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmlu_fast.benchmark.comparison import PeersDisagree
-from mmlu_fast.benchmark.limits import bandwidth_limit, matmul_limit
+from mmlu_fast.benchmark.limits import bandwidth_limit, is_toy, matmul_limit
 from mmlu_fast.benchmark.measure import finish, measure, seconds_a_call
 from mmlu_fast.benchmark.speed_ups.attention import attention_bytes, attention_case
 from mmlu_fast.benchmark.speed_ups.case import Call, Case, Peer, Setting
@@ -58,7 +58,7 @@ def make_case(kernel: str, setting: Setting, *, rows: int, backward: bool) -> Ca
 def time_case(case: Case, setting: Setting, matmul_rate: float) -> CaseTimes:
     """Each time is the best of three turns, since other work on the machine only ever slows a call."""
     device = setting.device
-    least_seconds = 0.1 if setting.sizes.hidden_size >= 256 else 0  # a toy is not worth repeating
+    least_seconds = 0 if is_toy(setting.sizes.hidden_size) else 0.1
     expected, seconds = _timed(case.ours, device)
     checked, left_out = {"mmlu_fast": _Checked(case.ours, difference=0.0, seconds=seconds)}, {}
     for peer in case.peers:
@@ -74,15 +74,15 @@ def time_case(case: Case, setting: Setting, matmul_rate: float) -> CaseTimes:
             return min(so_far, seconds_a_call(work, device, least_seconds))
         return min(so_far, _timed(work, device)[1])
 
-    best, memory = {name: own.seconds for name, own in checked.items()}, {}
+    best, memory = {name: method.seconds for name, method in checked.items()}, {}
     bare_seconds = _timed(case.bare_matmuls, device)[1] if case.bare_matmuls else math.inf
     for turn in range(_TURNS):
-        for name, own in checked.items():
+        for name, method in checked.items():
             if turn == 0:
-                seconds, peak = measure(own.call, device)[1:]
+                seconds, peak = measure(method.call, device)[1:]
                 best[name], memory[name] = min(best[name], seconds), max(peak - result_bytes, 0)
             if turn > 0 or best[name] < least_seconds:
-                best[name] = best_of(own.call, best[name])
+                best[name] = best_of(method.call, best[name])
         if case.bare_matmuls:
             bare_seconds = best_of(case.bare_matmuls, bare_seconds)
 
@@ -92,8 +92,8 @@ def time_case(case: Case, setting: Setting, matmul_rate: float) -> CaseTimes:
         rows=case.rows,
         backward=case.backward,
         timings=[
-            Timing(name, seconds=best[name], memory=memory[name], difference=own.difference)
-            for name, own in checked.items()
+            Timing(name, seconds=best[name], memory=memory[name], difference=method.difference)
+            for name, method in checked.items()
         ],
         left_out=left_out,
         limit_seconds=max(case.operations / matmul_rate, case.moved_bytes / bandwidth),
