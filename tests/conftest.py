@@ -1,6 +1,7 @@
 import gc
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -94,6 +95,19 @@ def llama_folder(tmp_path_factory, tokenizer):
     from tests.tiny import make_model, saved
 
     return saved(make_model("llama"), tokenizer, tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def only_in_stored_size(monkeypatch):
+    """A tiny model's weights are too small a part of a run for any budget to decide that they stay quantised."""
+    from mmlu_fast.engine import plan
+
+    def too_large(engine, **options):
+        size, loading_bytes = resident_size(engine, **options)
+        return replace(size, weights=2**50), loading_bytes
+
+    resident_size = plan._resident_size
+    monkeypatch.setattr(plan, "_resident_size", too_large)
 
 
 @pytest.fixture

@@ -7,10 +7,12 @@ import torch
 
 from mmlu_fast.engine.memory.loading import load_whole
 from mmlu_fast.engine.memory.plan import MemoryPlan
+from mmlu_fast.engine.memory.quantised_blocks import QuantisedBlocks, QuantisedWeights
 from mmlu_fast.engine.memory.reader import Kept
 from mmlu_fast.engine.memory.source import WeightSource
 from mmlu_fast.engine.memory.streaming import StreamedWeights
 from mmlu_fast.engine.memory.weights import Weights
+from mmlu_fast.engine.model.checkpoint import explained
 from mmlu_fast.engine.model.fingerprint import model_fingerprint
 from mmlu_fast.engine.model.handle import ModelHandle
 from mmlu_fast.engine.model.language_model import LanguageModel
@@ -42,6 +44,7 @@ class Engine:
         self.passed_checks = passed or (checks_passed_by(handle.loaded) if handle.loaded else PassedChecks())
         self._resident = handle.loaded
         self._kept_quantised: Kept = {}  # weights that stay on the device as they are stored
+        self._quantised_blocks: QuantisedBlocks | None = None  # the model, if it is resident in its stored size
         self._overflowed = False
 
     @cached_property
@@ -99,12 +102,15 @@ class Engine:
     @property
     def resident_bytes(self) -> int:
         """Of the model's parameters that are on the device. Under a `device_map` that is only a share."""
+        if self._quantised_blocks:
+            return self._quantised_blocks.nbytes
         parameters = self._resident.base.parameters() if self._resident else ()
         return sum(p.numel() * p.element_size() for p in parameters if p.device == self.device)
 
     @property
     def kept_quantised_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._kept_quantised.values())
+        resident = self._quantised_blocks.nbytes if self._quantised_blocks else 0
+        return resident + sum(tensor.nbytes for tensor in self._kept_quantised.values())
 
     @property
     def loads_through_its_library(self) -> bool:
@@ -143,14 +149,24 @@ class Engine:
         if checkpoint and (stored := checkpoint.found_format) and stored.find and stored.quantises_activations:
             warn(
                 f"these weights are {stored.name}, under which a server also quantises activations or its cache. "
-                "Here they stay wide, so the scores show what the weights alone lose"
+                "Here they are not quantised, so the scores show what the weights alone lose"
             )
         if not plan.keeps_weights:
             self._kept_quantised.clear()
+        if not plan.stays_quantised:
+            self._quantised_blocks = None
+        if checkpoint and self._resident and (plan.streamed or plan.stays_quantised):  # loaded for shorter prompts
+            self._resident = None
+            gc.collect()
+        if plan.stays_quantised:
+            if checkpoint and self._quantised_blocks is None:
+                with explained(f"load {checkpoint.name}"):
+                    skeleton, specs = self.source.skeleton()
+                    self._quantised_blocks = QuantisedBlocks(skeleton, specs, dequantise_bytes=plan.dequantise_bytes)
+                checkpoint.require_unchanged()
+            assert self._quantised_blocks
+            return QuantisedWeights(self._quantised_blocks, plan)
         if plan.streamed:
-            if checkpoint and self._resident:  # it was loaded for shorter prompts
-                self._resident = None
-                gc.collect()
             skeleton, specs = self.source.skeleton()
             return StreamedWeights(skeleton, specs, plan, kept=self._kept_quantised if plan.keeps_weights else None)
         if self._resident is None and checkpoint:
@@ -185,5 +201,6 @@ class Engine:
     def upcast(self) -> None:
         """Drop the float16 weights, so that the next plan and load are in float32."""
         self.dtype, self._overflowed, self._resident = torch.float32, True, None
+        self._quantised_blocks = None
         for cached in ("structure", "user_hooks", "source"):
             vars(self).pop(cached, None)

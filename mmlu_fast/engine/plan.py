@@ -3,11 +3,13 @@
 Planning loads nothing and changes nothing. The arithmetic is in memory/plan_cpu.py and memory/plan_gpu.py.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from mmlu_fast.engine.engine import Engine
-from mmlu_fast.engine.memory.footprint import Footprint
+from mmlu_fast.engine.memory.footprint import Footprint, StoredSize
 from mmlu_fast.engine.memory.parts import StreamedParts
 from mmlu_fast.engine.memory.plan import TREE_PATHS, MemoryPlan
 from mmlu_fast.engine.memory.plan_cpu import CpuPlanner
@@ -17,52 +19,87 @@ from mmlu_fast.engine.memory.streaming import refusal
 from mmlu_fast.engine.runtime.sizes import format_size
 from mmlu_fast.errors import BudgetError
 
+_GENERATES = "this protocol generates text, which would read every weight for each token"
 
-def plan_memory(engine: Engine, *, longest: int, path: str, from_config: bool = False) -> MemoryPlan:
+
+def plan_memory(
+    engine: Engine, *, longest: int, path: str, generates: bool = False, from_config: bool = False
+) -> MemoryPlan:
     """The plan for prompts of up to `longest` tokens on a path. With `from_config`, no weight file is fetched.
 
-    Raises a BudgetError that names the least budget that works.
+    Weights are resident in the run's dtype if that fits, else resident as they are stored, else streamed. A run that
+    `generates` text cannot be streamed. Raises a BudgetError that names the least budget that works.
     """
     engine.handle.check_structure(engine.structure, longest)
     checkpoint, budget = engine.handle.checkpoint, engine.budget
     if checkpoint and checkpoint.on_hub and not from_config and (not checkpoint.format or checkpoint.format.bits):
-        plan_memory(engine, longest=longest, path=path, from_config=True)  # a refusal comes before any download
+        # A refusal comes before any download.
+        plan_memory(engine, longest=longest, path=path, generates=generates, from_config=True)
 
     def why_not_streamed() -> str | None:
         return engine.source.why_not_streamed(engine.user_hooks, from_config=from_config)
 
     planner_for = partial(_planner_class(engine), budget=budget, longest=longest, path=path)
     size, loading_bytes = _resident_size(engine, from_config=from_config)
+    adapter_bytes = 0
     if checkpoint and checkpoint.adapter and not engine.is_resident:
         # peft reads the adapter's file whole, and then copies it into the model.
         adapter_bytes = checkpoint.adapter.nbytes(engine.dtype)
         size, loading_bytes = replace(size, weights=size.weights + adapter_bytes), max(loading_bytes, adapter_bytes)
     allowed = allowance(budget, held=size.weights if engine.is_resident else engine.kept_quantised_bytes)
-    least_resident = None
+    too_small: list[int] = []  # for each placement that does not fit, the least that it needs
     if engine.is_resident or checkpoint:
-        try:
+        with _noting_least(too_small):
             return planner_for(size).resident(allowed, loading=loading_bytes)
-        except TooSmall as too_small:
-            least_resident = too_small.least
-        # The estimates are high. With no `max_memory` to keep to, a model that is loaded or barely fits is tried.
-        if budget.max_memory is None and (
-            engine.is_resident or (size.weights < allowed and (path not in TREE_PATHS or why_not_streamed()))
-        ):
-            return planner_for(size).resident(least_resident + USEFUL_PACK * size.work)
 
-    if reason := why_not_streamed():
-        needs = f" It needs {format_size(least_resident)} to be held whole" if least_resident else ""
+    # The estimates are high. With no `max_memory` to keep to, a model that is loaded or barely fits is tried.
+    def barely_resident() -> MemoryPlan:
+        return planner_for(size).resident(too_small[0] + USEFUL_PACK * size.work)
+
+    if budget.max_memory is None and engine.is_resident:
+        return barely_resident()
+    quantised = None
+    if stored := _quantised_size(engine, from_config=from_config):
+        with _noting_least(too_small):
+            quantised = planner_for(size).resident_quantised(allowed, stored, loading=adapter_bytes)
+    if quantised and (generates or quantised.pack_tokens >= planner_for(size).pack_tokens(fitting=USEFUL_PACK)):
+        return quantised
+    barely_fits = budget.max_memory is None and checkpoint and size.weights < allowed
+    if barely_fits and (path not in TREE_PATHS or why_not_streamed()):
+        return barely_resident()
+
+    if reason := why_not_streamed() or (_GENERATES if generates else None):
+        needs = f" It needs {format_size(min(too_small))} to be held whole" if too_small else ""
         raise BudgetError(f"{refusal(reason)}.{needs}")
     size, stored = engine.source.estimated_sizes if from_config else engine.source.sizes
-    try:
+    with _noting_least(too_small):
         return planner_for(size).streamed(allowed, stored, remote=bool(checkpoint and checkpoint.by_ranges))
+    if quantised:
+        return quantised
+    limit = "max_memory" if budget.max_memory else f"the free memory on {engine.device}"
+    raise BudgetError(
+        f"{limit} is too small for this model and a prompt of {longest} tokens; the least that works "
+        f"is {format_size(min(too_small))}"
+    )
+
+
+@contextmanager
+def _noting_least(needs: list[int]) -> Iterator[None]:
+    try:
+        yield
     except TooSmall as too_small:
-        limit = "max_memory" if budget.max_memory else f"the free memory on {engine.device}"
-        least = min(too_small.least, least_resident or too_small.least)
-        raise BudgetError(
-            f"{limit} is too small for this model and a prompt of {longest} tokens; the least that works "
-            f"is {format_size(least)}"
-        ) from None
+        needs.append(too_small.least)
+
+
+def _quantised_size(engine: Engine, *, from_config: bool) -> StoredSize | None:
+    """None unless the model is quantised, in a form that we can hold as it is stored."""
+    checkpoint = engine.handle.checkpoint
+    if not checkpoint or engine.source.why_not_streamed(engine.user_hooks, from_config=from_config):
+        return None
+    if not (checkpoint.format if from_config and not checkpoint.is_at_hand else checkpoint.found_format):
+        return None
+    stored = (engine.source.estimated_sizes if from_config else engine.source.sizes)[1]
+    return stored if stored.largest else None
 
 
 def _planner_class(engine: Engine) -> type[CpuPlanner | GpuPlanner]:

@@ -1,13 +1,14 @@
 """What a run would do and cost, with no weight read."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mmlu_fast.engine.dry_run import dry_run
 from mmlu_fast.engine.engine import Engine
-from mmlu_fast.engine.memory.plan import TREE_PATHS
+from mmlu_fast.engine.memory.plan import TREE_PATHS, MemoryPlan
 from mmlu_fast.engine.packing.packs import split_tree
 from mmlu_fast.engine.packing.stages import Stages
 from mmlu_fast.engine.packing.stream import QueryStream
@@ -20,11 +21,14 @@ def estimate_run(engine: Engine, queries: QueryStream) -> dict[str, Any]:
     handle, fallback = engine.handle, engine.fallback_order()
     longest = max(query.fed_tokens(handle.encoder_decoder) for group in queries for query in group)
     longest = min(longest, queries.wanted.max_length)
+    if generates := queries.wanted.new_tokens > 0:
+        fallback.skip_tree_paths()
     fallback.skip_unsupported(longest)
-    plan_memory(engine, longest=longest, path=fallback.current, from_config=True)  # a refusal comes before any wait
+    plan_for = partial(plan_memory, engine, longest=longest, generates=generates, from_config=True)
+    plan_for(path=fallback.current)  # a refusal comes before any wait
     if handle.checkpoint and engine.structure.blocks:
         dry_run(fallback, handle.checkpoint, longest=longest)
-    plan = plan_memory(engine, longest=longest, path=fallback.current, from_config=True)
+    plan = plan_for(path=fallback.current)
     size, stored = engine.source.estimated_sizes
 
     shares = fallback.current in (*TREE_PATHS, "cached")
@@ -55,7 +59,7 @@ def estimate_run(engine: Engine, queries: QueryStream) -> dict[str, Any]:
         "dtype": engine.dtype_name,
         "expected_path": fallback.name,
         "why_no_faster": fallback.reason,
-        "weights": "packed on the device" if plan.keeps_weights else "streamed" if plan.streamed else "resident",
+        "weights": _placement(plan),
         "weight_size_bytes": size.weights,
         "stored_size_bytes": stored.whole,
         "estimated_peak_bytes": peak,
@@ -68,3 +72,9 @@ def estimate_run(engine: Engine, queries: QueryStream) -> dict[str, Any]:
         "sent_to_device_bytes": None if engine.device.type == "cpu" else sent,
         "flop": sum(waves) * size.flop_a_token + pairs * size.flop_a_pair,
     }
+
+
+def _placement(plan: MemoryPlan) -> str:
+    if plan.streamed:
+        return "streamed, from the device's memory" if plan.keeps_weights else "streamed"
+    return "resident, quantised" if plan.stays_quantised else "resident"

@@ -16,7 +16,6 @@ from mmlu_fast.engine.loop import run_job
 from mmlu_fast.engine.memory.allocator_cap import allocator_capped
 from mmlu_fast.engine.memory.plan import TREE_PATHS, MemoryPlan
 from mmlu_fast.engine.memory.saved_wave import SavedWave, WaveFile
-from mmlu_fast.engine.memory.streaming import refusal
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.packing.scores import Stage
@@ -162,14 +161,14 @@ class Run:
         self._longest = max(longest, 4)  # the checks need a few tokens
         self.fallback.skip_unsupported(longest)
         try:
-            self.plan = plan_memory(self._engine, longest=longest, path=self.fallback.current)
+            self.plan = plan_memory(
+                self._engine, longest=longest, path=self.fallback.current, generates=self._generates
+            )
         except BudgetError:  # the least budget that the error names has to do for every query
             if (longest_of_all := max(map(self._longest_of, self._queries))) > longest:
                 self._plan_for(longest_of_all)
             raise
         self._needs_plan = False
-        if self._generates and self.plan.streamed:
-            raise refusal("this protocol generates text, which would read every weight for each token")
 
     def _require_room_for(self, longest: int) -> None:
         """Prompts that are put off take a slower path. A budget that is too small for it is refused before the rest."""

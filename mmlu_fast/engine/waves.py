@@ -177,11 +177,13 @@ class Wave:
 
 
 def waves(path: ExecutionPath, job: Job) -> Iterator[Wave]:
-    """With resident weights each microbatch is a wave. With streamed ones a wave holds as many as fit."""
+    """With resident weights a wave is one microbatch, or a few if they stay quantised. Otherwise, as many as fit."""
     if path.weights.streamed:
         planned = deque(_streamed_waves(path, job, job.sequences))
     else:
-        planned = deque(Wave([[microbatch]]) for microbatch in path.microbatches(job, job.sequences))
+        microbatches, count = path.microbatches(job, job.sequences), path.weights.plan.packs_a_wave
+        planned = deque(Wave([microbatches[first : first + count]]) for first in range(0, len(microbatches), count))
+        del microbatches
     job.usage.expect(sum(wave.tokens for wave in planned))
     while planned:  # one that has run is not kept
         yield planned.popleft()

@@ -1,4 +1,4 @@
-"""Each packed format, against its maker's own dequantisation of what that maker wrote."""
+"""Each quantised format, against its maker's own dequantisation of what that maker wrote."""
 
 import json
 
@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from mmlu_fast import evaluate, load_result
 from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
+from mmlu_fast.engine.memory.loading import load_whole
+from mmlu_fast.engine.memory.quantised_blocks import QuantisedBlocks
 from mmlu_fast.engine.memory.reader import Reader
 from mmlu_fast.engine.storage.quantised import DEQUANTISE_BYTES
 from mmlu_fast.errors import BudgetError, ModelError
@@ -219,7 +221,7 @@ def test_the_weights_are_the_makers(written):
     expected = load_file(wide) if wide.exists() else model.state_dict()
     reader = Reader(torch.device("cpu"), 1000, 3000 * DEQUANTISE_BYTES)  # a few rows at a time
     for key, weight in ModelHandle(folder).checkpoint.weights.items():
-        # compressed-tensors widens NVFP4 in bfloat16, rounding the scale and then the product.
+        # compressed-tensors dequantises NVFP4 in bfloat16, rounding the scale and then the value.
         rounding = 2**-7 if name.endswith("float4") else 1e-6
         torch.testing.assert_close(reader.read(weight, torch.float32), expected[key], rtol=rounding, atol=1e-7)
 
@@ -239,7 +241,23 @@ def test_streamed_scores_are_the_resident_ones(written, tokenizer, request, tmp_
     assert_scores(streamed, torch.tensor([question.logprobs for question in resident.questions]), 5e-4)
 
 
-def test_they_are_widened_on_a_gpu_too(written, gpu):
+def test_weights_that_stay_quantised_give_the_same_bits(written):
+    assert_same_when_it_stays_quantised(written[2])
+
+
+def assert_same_when_it_stays_quantised(folder):
+    """Returns the parameters and buffers."""
+    engine = Engine(ModelHandle(folder), EngineOptions(device="cpu"))
+    blocks = QuantisedBlocks(*engine.source.skeleton(), dequantise_bytes=2**20)
+    expected = load_whole(engine.handle.checkpoint, engine.device, torch.float32, asked=True, quiet=True).state_dict()
+    with blocks.dequantised(expected):
+        torch.testing.assert_close(blocks.model.base.state_dict(), expected, rtol=0, atol=0)
+    assert any(parameter.isnan().all() for parameter in blocks.model.blocks[1].parameters())
+    assert blocks.nbytes == pytest.approx(engine.source.sizes[1].resident, rel=0.01)
+    return expected
+
+
+def test_they_are_dequantised_on_a_gpu_too(written, gpu):
     weights = ModelHandle(written[2]).checkpoint.weights
     for weight in [weight for key, weight in weights.items() if ".0.mlp" in key]:
         on_cpu, on_gpu = (
@@ -248,7 +266,7 @@ def test_they_are_widened_on_a_gpu_too(written, gpu):
         torch.testing.assert_close(on_gpu.cpu(), on_cpu)
 
 
-def test_packed_weights_that_fit_stay_on_the_device(tokenizer, tmp_path, gpu, never_resident, reads):  # noqa: F811
+def test_streamed_weights_that_fit_stay_on_the_device(tokenizer, tmp_path, gpu, never_resident, reads):  # noqa: F811
     model = integers("awq")(make_model("llama", **SIZES), tokenizer, tmp_path)
     engine = Engine(ModelHandle(tmp_path / "packed"), EngineOptions(max_memory="400MiB"))
     first, second = (score_pairs(engine, [("The heart is", " a pump")], 100, False) for _ in range(2))

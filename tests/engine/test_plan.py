@@ -10,6 +10,7 @@ from mmlu_fast.benchmark.rates import keep_matmul_rate
 from mmlu_fast.cli import main
 from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
 from mmlu_fast.engine.plan import plan_memory
+from mmlu_fast.engine.runtime.sizes import parse_size
 from tests.engine.test_streaming import BY_NAME, CPU
 from tests.published_shapes import SHAPES, config_of
 from tests.tiny import saved
@@ -92,8 +93,9 @@ def test_so_they_do_on_a_cpu(folder_of, monkeypatch):
     assert found.wave_tokens > WHOLE_TEST and found.keeps_experts
 
 
-def test_packed_sizes_are_counted(folder_of, monkeypatch):
+def test_quantised_sizes_are_counted(folder_of, monkeypatch):
     nf4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
     folder = folder_of(config_of("Llama-70B, AWQ", quantization_config=nf4))
-    for size, kept in (("48GiB", True), ("24GiB", False)):
-        assert placed(folder, monkeypatch, device="cuda", max_memory=size).keeps_weights == kept
+    for device, size, fits in (("cuda", "48GiB", True), ("cuda", "24GiB", False), ("cpu", "56GiB", True)):
+        found = placed(folder, monkeypatch, device=device, max_memory=size)
+        assert (found.stays_quantised, found.streamed) == (fits, not fits) and found.peak <= parse_size(size, "")

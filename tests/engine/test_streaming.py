@@ -187,7 +187,7 @@ def test_block_scaled_fp8(name, tokenizer, tmp_path):
 
 def test_generation_is_not_streamed(tokenizer, tmp_path, never_resident):
     folder = saved(BY_NAME["Flan-T5"].model(), tokenizer, tmp_path)
-    with pytest.raises(ModelError, match="cannot be streamed: this protocol generates text"):
+    with pytest.raises(BudgetError, match="cannot be streamed: this protocol generates text"):
         evaluate(folder, max_memory="64MiB", **CPU | {"protocol": "unifiedqa", "shots": 0})
 
 

@@ -19,6 +19,11 @@ from mmlu_fast.kernels.gated_delta_rule import slots_for
 TOKENS_A_ROW = 64  # of its pack, at least, for each row of a streamed batch: each row has a recurrent state of its own
 
 
+def stays_as_stored(parameter: Tensor, stored_bytes: float) -> bool:
+    """Whether a block's parameter does, in a model that is resident in its stored size."""
+    return parameter.ndim > 1 and stored_bytes < parameter.nbytes
+
+
 @dataclass(frozen=True)
 class StoredSize:
     """As the weights lie in their files."""
@@ -28,6 +33,8 @@ class StoredSize:
     experts: int  # of one layer
     all_experts: int
     largest: int  # of one quantised weight or expert; 0 if none is quantised
+    resident: int  # with only the blocks' matrices as they are stored
+    dequantised_block: int  # those matrices, of the largest block
 
     @classmethod
     def of(cls, parts: StreamedParts, sizes: Mapping[str, float], quantised: bool) -> Self:
@@ -39,7 +46,15 @@ class StoredSize:
         experts = [total(name for names in layer.values() for name in names) for layer in parts.experts]
         pieces = [sizes[name] for layer in parts.layers for name in layer]
         pieces += [total(names) / module.num_experts for layer in parts.experts for module, names in layer.items()]
+        by_block = [
+            {name: p for name in parts.all_names_of(block) if stays_as_stored(p := parts.parameters[name], sizes[name])}
+            for block in range(len(parts.layers))
+        ]
+        dequantised = [sum(p.nbytes for p in block.values()) for block in by_block]
+        all_dequantised = sum(p.nbytes for p in set(parts.parameters.values()))
         return cls(
+            resident=all_dequantised - sum(dequantised) + sum(map(total, by_block)),
+            dequantised_block=max(dequantised, default=0),
             whole=total(parts.parameters),
             layer=max(map(total, parts.layers), default=0),
             experts=max(experts, default=0),

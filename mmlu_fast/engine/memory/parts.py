@@ -67,6 +67,9 @@ class StreamedParts:
         prefixes = tuple(f"{self._block_names[step.block]}.{child}." for child in children)
         return [name for name in self.layers[step.block] if name.startswith(prefixes)]
 
+    def all_names_of(self, block: int) -> list[str]:
+        return [*self.layers[block], *(name for names in self.experts[block].values() for name in names)]
+
     def experts_of(self, step: Step) -> dict[Any, list[str]]:
         return {} if step.part == "mixer" else self.experts[step.block]
 

@@ -29,6 +29,8 @@ class MemoryPlan:
     headroom: int | None = None  # what the run may allocate, where there is a `max_memory` to keep to
     audit_length: int = 0  # of the longest prompt that the model's own forward has room for
     dequantise_bytes: int = 0  # work space
+    stays_quantised: bool = False  # resident in its stored size
+    packs_a_wave: int = 1  # of a resident model; they share one dequantising of each step
 
     # For streaming:
     wave_tokens: int = 0

@@ -17,6 +17,8 @@ LARGEST_CHUNK = 2**17
 LARGEST_WAVE = 2**24  # the host's arrays take some 50 bytes for each token
 _SHARE_OF_FREE_MEMORY = 0.9  # the rest is for other programs, and for what the estimates miss
 _BRIEF_WAVE_MINUTES = 8
+_MOST_PACKS_A_WAVE = 16  # in a resident wave: dequantising is then a small part even of a mixture's work
+_RESIDENT_WAVE_SHARE = 0.25  # at most, of what is spare; the pack gets the rest
 
 
 class TooSmall(Exception):
@@ -111,6 +113,25 @@ class Planner:
             audit_length=size.longest_alone(room_for_audit),
             dequantise_bytes=self.dequantise_bytes,
         )
+
+    def resident_quantised(self, allowed: int, stored: StoredSize, *, loading: int = 0) -> MemoryPlan:
+        """The blocks stay as they are stored, with room to dequantise one of them."""
+        size = self.size
+        weights = stored.resident + stored.dequantised_block + stored.largest + self.dequantise_bytes
+        planner = type(self)(replace(size, weights=weights), self.budget, longest=self.longest, path=self.path)
+        plan = planner.resident(allowed, loading=loading)
+        if self.on_tree:  # a batch goes through the model's forward, which dequantises for that batch alone
+            spare = allowed - plan.peak + (plan.pack_tokens - LEAST_PACK) * size.work
+            brief_wave = int(_BRIEF_WAVE_MINUTES * self.FLOP_A_MINUTE / max(size.flop_a_token, 1))
+            fitting = int(spare * _RESIDENT_WAVE_SHARE) // size.between_blocks
+            wave = min(fitting, brief_wave, _MOST_PACKS_A_WAVE * self.BEST_PACK)
+            for_wave = wave * size.between_blocks
+            plan = planner.resident(allowed - for_wave)
+            plan = replace(
+                plan, peak=max(plan.peak + for_wave, weights + loading), packs_a_wave=1 + wave // plan.pack_tokens
+            )
+        headroom = self.budget.max_memory and self.budget.max_memory - stored.resident
+        return replace(plan, stays_quantised=True, headroom=headroom)
 
     def streamed(self, allowed: int, stored: StoredSize, *, remote: bool) -> MemoryPlan:
         """Quantised weights stay on the device as they are stored, if they leave room for packs of a useful size.

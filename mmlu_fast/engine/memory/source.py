@@ -13,6 +13,7 @@ from mmlu_fast.engine.layers.linear import is_plain
 from mmlu_fast.engine.memory.adapters import adapted_skeleton
 from mmlu_fast.engine.memory.footprint import Footprint, StoredSize
 from mmlu_fast.engine.memory.parts import StreamedParts
+from mmlu_fast.engine.memory.quantised_blocks import conversion_bytes
 from mmlu_fast.engine.memory.specs import WeightSpec, checkpoint_specs, direct_specs
 from mmlu_fast.engine.memory.streaming import refusal, streamed_parts
 from mmlu_fast.engine.model.checkpoint import Checkpoint
@@ -60,6 +61,8 @@ class WeightSource:
         # Rows that cannot be dequantised apart may need more than the plan's work space.
         values_at_once = max((weight.step * math.prod(weight.shape[1:]) for weight in quantised), default=0)
         stored = replace(stored, largest=stored.largest + values_at_once * DEQUANTISE_BYTES * 2 // 3)
+        if quantised:
+            stored = replace(stored, dequantised_block=stored.dequantised_block + conversion_bytes(model, specs))
 
         footprint = Footprint.of(model, parts)
         if adapter and self._device.type == "cpu":  # it waits in host memory, which is then the device's
@@ -74,15 +77,17 @@ class WeightSource:
             return self.sizes
         parts, stated = StreamedParts(model), checkpoint.format
         quantised = {name for layer in parts.experts for names in layer.values() for name in names}
+        experts = set(quantised)
         if not (stated and stated.name == "mxfp4"):
             quantised |= {name for layer in parts.layers for name in layer}
         plain_bits = 8 * (checkpoint.stated_dtype or model.dtype).itemsize
         quantised_bits = stated.bits if stated and stated.bits else plain_bits
+        expert_bits = stated.expert_bits if stated and stated.expert_bits else quantised_bits
 
         stored_bytes, counted = {}, set()
         for name, parameter in parts.parameters.items():
             is_quantised = name in quantised and parameter.ndim > 1 and not name.endswith("bias")
-            bits = quantised_bits if is_quantised else plain_bits
+            bits = (expert_bits if name in experts else quantised_bits) if is_quantised else plain_bits
             stored_bytes[name] = 0 if id(parameter) in counted else parameter.numel() * bits / 8
             counted.add(id(parameter))
         return Footprint.of(model, parts), StoredSize.of(parts, stored_bytes, bool(stated))

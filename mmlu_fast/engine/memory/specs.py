@@ -23,7 +23,7 @@ from mmlu_fast.errors import ModelError
 # Tables that older checkpoints stored and models now compute, and the scales that a server quantises activations by.
 _NO_WEIGHT = re.compile(
     r"(inv_freq|position_ids|(cos|sin)_cached|masked_bias|causal_mask|(attn|attention)\.bias|_extra_state"
-    r"|\.(input|output|activation|kv|k|v|q|prob)_(scale|global_scale|scale_ub|zero_point))$"
+    r"|(\.|_proj_)(input|output|activation|kv|k|v|q|prob)_(scale|global_scale|scale_ub|zero_point)|\.[kv]_proj\.[kv]_bias)$"
 )
 
 
@@ -47,6 +47,11 @@ class WeightSpec:
     def by_rows(self) -> bool:
         """Whether any one row of the parameter can be read by itself."""
         return self.converter is None and self.arrange is None and stored_by_rows(self.sources[0].weight)
+
+    @property
+    def nbytes(self) -> int:
+        """As they are stored."""
+        return sum(source.weight.nbytes for source in self.sources)
 
     def make(self, model: Any, read: Callable[[Weight, torch.dtype], Tensor]) -> dict[str, Tensor]:
         """The parameters by name. `read` gives a stored weight in a dtype."""

@@ -53,9 +53,7 @@ class StreamedWeights(Weights):
         self._loader = loader = SkeletonLoader(model, specs, new_reader(kept))
         self._loads = ReadAhead(model.device, plan.reads_ahead)
         loader.install(loader.make(parts.rest, reader=new_reader()))
-        for name, module in model.module.named_children() if model.module is not model.base else ():
-            if name == "prompt_encoder":  # the tokens that an adapter adds
-                module.to(model.device)
+        model.place_prompt_encoder()
 
         self._tables = [
             StreamedTable(module, name, loader, on_demand=module in self._decoder_modules())

@@ -38,6 +38,10 @@ class Weights:
         """Each step, while its weights are in place. With `several_chunks`, its experts will be needed repeatedly."""
         yield from self.splits.steps[first:]
 
+    def in_place(self, step: Step) -> AbstractContextManager[None]:
+        """While this lasts, a resident model can run the step out of its turn."""
+        return nullcontext()
+
     def experts_of(self, step: Step) -> Sequence[StreamedExperts]:
         """The step's mixtures whose experts are streamed, so that microbatches have to wait for them together."""
         return ()

@@ -127,6 +127,11 @@ class LanguageModel:
     def forward(self, **inputs: Any) -> Any:
         return self._called(**{"use_cache": False, "return_dict": True, **inputs})
 
+    def place_prompt_encoder(self) -> None:
+        """For a skeleton: put the tokens that an adapter adds on the device. They are no part of the base model."""
+        if self.module is not self.base and (encoder := self.module._modules.get("prompt_encoder")):
+            encoder.to(self.device)
+
     def wake(self, probe: np.ndarray) -> None:
         """Some models finish loading in a hook on their first call, which must find the model whole."""
         if not self.encoder_decoder and any(module._forward_pre_hooks for module in self.module.modules()):

@@ -156,8 +156,9 @@ class TreePath(ExecutionPath):
                 kind = (step.part, findings.fused_cores.get(step, "unfused"), *map(type, block.modules()))
                 if kind not in kinds and sublayer:
                     called = _called_modules(sublayer, sublayer.core)
-                    check.check_step(step, core=self._core_module(step), called=called)
-                    check.confirm(sublayer)
+                    with self.weights.in_place(step):
+                        check.check_step(step, core=self._core_module(step), called=called)
+                        check.confirm(sublayer)
                 elif kind not in kinds:
                     check.check_step(step)
                 kinds.add(kind)
