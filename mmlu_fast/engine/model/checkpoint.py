@@ -19,6 +19,7 @@ from mmlu_fast.engine.model.adapter_files import Adapter
 from mmlu_fast.engine.model.rope_settings import merge_rope_spellings
 from mmlu_fast.engine.model.weight_files import WeightFiles
 from mmlu_fast.engine.runtime.failures import is_out_of_memory
+from mmlu_fast.engine.storage import modelopt
 from mmlu_fast.engine.storage.formats import FP8, Format, find_weights, format_of, method_of, quantisation_of
 from mmlu_fast.engine.storage.quantised import Quantised, Weight
 from mmlu_fast.engine.storage.rearranged import Rearranged
@@ -30,6 +31,9 @@ BUILDING = threading.RLock()
 
 # What DDP, torch.compile, activation checkpointing and FSDP add to the names in a state dict.
 _WRAPPER_NAMES = re.compile(r"^(_orig_mod\.|module\.)+|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+# Kimi K2 is DeepSeek-V3 under another name. These need remote code for their tokenizer, but the remote model beside it
+# was written for an earlier transformers, so the built-in class runs whatever trust_remote_code says.
+_BUILT_IN_TYPES = {"kimi_k2": "deepseek_v3", "kimi_k25": "kimi_k25"}
 _MODEL_FILES = ("config.json", "adapter_*", "*model*.safetensors*", "pytorch_model*")
 
 
@@ -56,6 +60,7 @@ class Checkpoint:
 
     adapter: Adapter | None = None
     by_ranges = False  # its weights are read from the hub as they are needed
+    _modelopt_config: Mapping[str, Any] = {}  # where that is not in config.json
 
     def __init__(self, name: str, revision: str | None, trust_remote_code: bool, download: bool = True) -> None:
         self.name, self.revision, self.trust_remote_code = _expanded(name), revision, trust_remote_code
@@ -63,20 +68,31 @@ class Checkpoint:
         with explained(f"read the config of {name}"):
             self.adapter = Adapter.find(self.name, revision)
             config_path = self._move_to_base(self.adapter) if self.adapter else self._config_path()
-            self.config = transformers.AutoConfig.from_pretrained(self.name, **self.options)
             self._stated_config = json.loads(config_path.read_text(encoding="utf-8"))
+            self.config = self._read_config()
             merge_rope_spellings(self.config, self._stated_config, config_path)
         is_in_hub_cache = config_path.parent.parent.name == "snapshots"
         self.commit = config_path.parent.name if is_in_hub_cache else self.revision
         if self.on_hub:
             self.revision = self.commit  # a branch may move before the weights are fetched
             self.by_ranges = not download
+        if not self.quantisation and (path := self.file(modelopt.CONFIG_FILE)):
+            with explained(f"read {path}"):
+                self._modelopt_config = {"quant_method": "modelopt"} | json.loads(path.read_text(encoding="utf-8"))
         if self.format and self.format.refusal:
             raise ModelError(f"{self.name} {self.format.refusal}; load it with that, and pass the model")
         if self.format and self.needs_its_library and not internals.has_quantiser(method_of(self.quantisation)):
             raise ModelError(
                 f"{self.name} is in a format that neither mmlu_fast nor transformers knows, {self.format.name}"
             )
+
+    def _read_config(self) -> Any:
+        if model_type := _BUILT_IN_TYPES.get(self._stated_config.get("model_type")):
+            settings = {
+                key: value for key, value in self._stated_config.items() if key not in ("auto_map", "model_type")
+            }
+            return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings), name_or_path=self.name)
+        return transformers.AutoConfig.from_pretrained(self.name, **self.options)
 
     def _config_path(self) -> Path:
         if (path := self.file("config.json")) is None:
@@ -113,7 +129,7 @@ class Checkpoint:
 
     @property
     def quantisation(self) -> dict[str, Any]:
-        return quantisation_of(self.config)
+        return quantisation_of(self.config) or dict(self._modelopt_config)
 
     @cached_property
     def format(self) -> Format | None:

@@ -132,6 +132,8 @@ def conversions(model: Any, keys: list[str]) -> dict[str, Conversion]:
         mapping = get_model_conversion_mapping(model)
         renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
         converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
+        if any(map(is_llama4_mixture, model.modules())):
+            converters += _llama4_stacking(loading)
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         for key in sorted(keys, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
@@ -144,6 +146,22 @@ def conversions(model: Any, keys: list[str]) -> dict[str, Conversion]:
             f"this version of transformers converts weights in a way that mmlu_fast does not know ({error})"
         ) from error
     return found
+
+
+def _llama4_stacking(loading: Any) -> list[Any]:
+    """compressed-tensors and bitsandbytes store Llama 4's experts one by one. transformers has no converter for it."""
+    stack, transpose = loading.MergeModulelist(dim=0), loading.Transpose(1, 2)
+    return [
+        loading.WeightConverter(
+            source_patterns=[f"feed_forward.experts.*.{source}.weight" for source in sources],
+            target_patterns=f"feed_forward.experts.{target}",
+            operations=operations,
+        )
+        for target, sources, operations in [
+            ("gate_up_proj", ["gate_proj", "up_proj"], [stack, loading.Concatenate(dim=1), transpose]),
+            ("down_proj", ["down_proj"], [stack, transpose]),
+        ]
+    ]
 
 
 def convert(
