@@ -55,10 +55,12 @@ def fp8(weight):
 
 def deepseek_v4(tokenizer, folder):
     """As its inference/convert.py reads it: experts in int8 pairs, and every scale an exponent named `scale`."""
+    in_fp4 = []
 
     def quantise(key, weight):
         rows, columns = weight.shape
         if ".experts." in key:
+            in_fp4.append(key)
             codes = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8)
             scales = (2.0 ** torch.randint(-5, -3, (rows, columns // 32))).to(E8M0)
         else:
@@ -68,7 +70,9 @@ def deepseek_v4(tokenizer, folder):
 
     model, names = family("DeepSeek-V4", moe_intermediate_size=64), r"\.(w[123]|wq_[ab]|wkv|wo_[ab])\.weight$"
     config = {"expert_dtype": "fp4", "quantization_config": BLOCK_FP8 | {"scale_fmt": "ue8m0"}}
-    return published(model, tokenizer, folder, quantise, names=names, **config)
+    model = published(model, tokenizer, folder, quantise, names=names, **config)
+    assert "layers.1.ffn.experts.0.w1.weight" in {key.removeprefix("model.") for key in in_fp4}
+    return model
 
 
 def mistral_small_4(tokenizer, folder):
@@ -193,7 +197,8 @@ def test_it_streams_as_planned(checkpoint, tokenizer, plan, never_resident):  # 
     result = evaluate(folder, max_memory="64MiB", **CPU | ONE_QUESTION)
     assert_scores(result, own_logprobs(model, tokenizer, **ONE_QUESTION), 5e-4)
     found = plan(folder, "--device=cpu", "--max-memory=64MiB")
-    assert (found["format"], found["expected_path"], found["weights"]) == (format_name, result.stats.path, "streamed")
+    assert (found["format"], found["expected_path"]) == (format_name, result.stats.path)
+    assert result.stats.streamed and found["weights"].startswith("streamed")
 
 
 @pytest.mark.parametrize(
