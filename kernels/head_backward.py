@@ -23,6 +23,7 @@ _MIB = 2**20
 _TILE_BYTES = {"cuda": 32 * _MIB, "cpu": 8 * _MIB}  # of logit gradients
 _SUM_BYTES = 16 * _MIB  # the most for the float32 sums of the hidden states' gradients, or of a tile's weights'
 _MOST_BLOCK_ROWS = {"cuda": 16384, "cpu": 2048}
+_MOST_CPU_TOKENS = 1920  # in a tile, so that its weight and that weight's transposed copy stay in the cache
 _ROW_STEP, _GPU_TOKEN_STEP = 128, 256  # whole blocks of the Triton kernel
 
 
@@ -220,8 +221,9 @@ def _tiling(heads: Sequence[Head], grads: Sequence[Gradients], rows: int) -> _Ti
     block_rows = ceil_div(even_rows, _ROW_STEP) * _ROW_STEP
 
     tokens = _TILE_BYTES[device] // (min(block_rows, rows) * len(heads) * (2 if in_16_bits else 4))
-    upcasts_weight = not in_16_bits and any(head.weight.dtype != torch.float32 for head in heads)
-    if upcasts_weight or device == "cpu":  # the native matmul takes a transposed copy of the tile's weight
+    if device == "cpu":
+        tokens = min(tokens, upcast_vectors, _MOST_CPU_TOKENS)
+    elif not in_16_bits and any(head.weight.dtype != torch.float32 for head in heads):
         tokens = min(tokens, upcast_vectors)
     elif is_one_group and rows > block_rows:
         tokens = min(tokens, sum_vectors)
