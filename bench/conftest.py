@@ -120,7 +120,6 @@ def beside_peers(benchmark, once, peak_rate):
     def run(kernel, *, rows, backward=False, compile=False):
         setting = Setting(Sizes.of_shape(SHAPE), DEVICE, DTYPE, compile=compile and not SIMULATED)
         times = once(lambda: time_case(make_case(kernel, setting, rows=rows, backward=backward), setting, peak_rate))
-        benchmark.group = times.title
         if not SIMULATED:
             benchmark.extra_info.update(times.facts())
         print(times)

@@ -144,19 +144,21 @@ def timed_ways(*names):
 
 def scans():
     rows = []
-    for device, case, facts in cases("head", "tree_attention"):
+    for device, _, facts in cases("head", "tree_attention"):
         (ours, *peers), bare = facts["timings"], facts["bare_matmul_seconds"]
         others = (f"{t['name']} {t['seconds'] / ours['seconds']:,.2f}, {mib(t['memory'])}" for t in peers)
         rows.append(
             [
-                f"{device}, {case['group']}",
+                f"{device}, `{facts['kernel']}`{' with backward' if facts['backward'] else ''}",
+                f"{facts['rows']:,}",
                 f"{ours['seconds'] * 1e3:,.2f} ms, {mib(ours['memory'])}",
                 f"{ours['seconds'] / bare:.2f}" if bare else "",
                 f"{facts['share_of_limit']:.0%}",
                 "; ".join(others),
             ]
         )
-    return table(["Kernel", "Ours", "Times its bare matmuls", "Share of the limit", "Peers: times ours, memory"], rows)
+    header = ["Kernel", "Rows", "Ours", "Times its bare matmuls", "Share of the limit", "Peers: times ours, memory"]
+    return table(header, rows)
 
 
 def kernels():
