@@ -98,6 +98,6 @@ benchmark experts 80 "bench/test_evaluate.py::test_whole_test[experts]"
 benchmark hybrid 95 "bench/test_evaluate.py::test_whole_test[hybrid]"
 step doctor 40 "${run_module[@]}" mmlu_fast doctor ${MMLU_FAST_BENCH_TINY:+--shape tiny}
 PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}.carry/kernel-peers benchmark kernels 60 --benchmark-max-time 0.1 \
-  bench/test_{grouped_experts,head,tree_attention,gated_delta_rule}.py -k "not 64 and not 16384"
+  bench/test_{grouped_experts,head,tree_attention,gated_delta_rule,dequantise}.py -k "not 64 and not 16384"
 step tests 60 python -m pytest -v -n "$workers" tests/gpu/test_cuda_paths.py tests/kernels
 exit $failed

@@ -74,8 +74,12 @@ def test_the_compiled_kernels(capability, dtype, shared_kib):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "dtype", "formats"),
-    [(75, "float16", list(PUBLISHED)), (90, "bfloat16", ["FP8", "NVFP4", "GPTQ", "AWQ", "GGUF Q4_K", "GPTQ, 3 bits"])],
-    ids=["with no FP8 type", "H100"],
+    [
+        (75, "float16", list(PUBLISHED)),
+        (90, "bfloat16", ["FP8", "NVFP4", "GPTQ", "AWQ", "GGUF Q4_K", "GPTQ, 3 bits"]),
+        (120, "bfloat16", ["FP8", "MXFP4", "NF4"]),
+    ],
+    ids=["with no FP8 type", "H100", "Blackwell"],
 )
 def test_the_compiled_dequantise_kernels(capability, dtype, formats):
     lines = python(HERE / "compile_for.py", str(capability), dtype, *formats).splitlines()

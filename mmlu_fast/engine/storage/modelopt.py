@@ -9,7 +9,7 @@ class Algorithm(NamedTuple):
     quantises_activations: bool
 
 
-# Its others scale a projection's inputs or add a low-rank term, or hold integers.
+# Its other algorithms scale a projection's inputs or add a low-rank term, or hold integers.
 ALGORITHMS = {
     "FP8": Algorithm(bits=8.01, quantises_activations=True),
     "FP8_PER_CHANNEL_PER_TOKEN": Algorithm(bits=8.01, quantises_activations=True),
@@ -21,7 +21,7 @@ ALGORITHMS = {
     "W4A16_MXFP4": Algorithm(bits=4.25, quantises_activations=False),
     "W4A8_MXFP4_FP8": Algorithm(bits=4.25, quantises_activations=True),
 }
-CONFIG_FILE = "hf_quant_config.json"  # which is all that its earlier releases wrote
+CONFIG_FILE = "hf_quant_config.json"  # its earlier releases state the format only here
 
 
 def is_modelopt(config: Mapping[str, Any]) -> bool:

@@ -28,7 +28,7 @@ class Quantised:
     shape: tuple[int, ...]  # once dequantised
     parts: tuple[Stored, ...]
     cuts: tuple[Cut | None, ...]  # by part; None for one that every row needs whole
-    # Its layout, which has a kernel. Or else a function from the parts, cut to the same rows, to those rows in float32.
+    # A layout, which has a kernel, or a function that takes the parts of some rows and gives those rows in float32.
     dequantise: Layout | Callable[..., Tensor]
     rows_together: int = 1  # rows that cannot be dequantised apart, beyond what the cuts imply
     transposed: bool = False  # each matrix is the transpose of the layout's

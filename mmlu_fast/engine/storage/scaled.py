@@ -18,7 +18,7 @@ _MX_BLOCK = (1, 32)
 
 
 def fp8_weights(tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> list[Quantised]:
-    """Each weight's own dtype and scales say what it is, since DeepSeek and ModelOpt mix formats in one checkpoint."""
+    """Each weight's dtype and scales say what it is, since DeepSeek and ModelOpt mix formats in one checkpoint."""
     weights = []
     for key, tensor in tensors.items():
         is_fp4 = bool(config) and tensor.dtype in (torch.int8, torch.uint8)
