@@ -119,7 +119,9 @@ class Run:
                     for scored in steps:
                         if scored:
                             self._inbox.expect(stage, scored)
-                        yield self._inbox.receive(wait=False)
+                        # The audit dequantises a block, so it must not begin while the next wave holds a step's.
+                        audits_now = bool(scored) and self.plan.stays_quantised and self._inbox.is_auditing
+                        yield self._inbox.receive(wait=audits_now)
                 # A failed audit or an overflow has to show while this stage can still be scored again.
                 yield self._inbox.receive(wait=self._inbox.is_auditing or self._engine.may_upcast)
                 return

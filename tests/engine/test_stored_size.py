@@ -12,11 +12,12 @@ from mmlu_fast.engine import Engine, EngineOptions, ModelHandle
 from mmlu_fast.engine.memory.plan_gpu import GpuPlanner
 from mmlu_fast.engine.memory.quantised_blocks import QuantisedBlocks
 from mmlu_fast.engine.paths.audit import Audit
+from mmlu_fast.engine.plan import _quantised_size
 from mmlu_fast.engine.runtime.sizes import parse_size
 from mmlu_fast.errors import BudgetError
 from mmlu_fast.evaluation.score import score_pairs
 from tests.engine.families import EXPERTS
-from tests.engine.test_formats import SIZES, integers, repack
+from tests.engine.test_formats import SIZES, assert_same_when_it_stays_quantised, integers, repack
 from tests.engine.test_generation import COT, own_texts, texts_of
 from tests.engine.test_streaming import CPU, reads  # noqa: F401
 from tests.tiny import QUICK, assert_scores, make_model, own_logprobs
@@ -90,6 +91,17 @@ def test_a_wave_dequantises_a_stack_of_experts_in_one_launch_for_each_role(mixtu
     blocks._stack_of = lambda name: in_turn.append(name) or stack_of(name)
     assert score_pairs(engine, pairs, 100, False) == first
     assert len(in_turn) == 2 * 2  # both stacks, for the check of remembered findings and for all the packs
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_a_gguf_file_stays_quantised_too(kind, tokenizer, tmp_path):
+    pytest.importorskip("gguf")
+    from tests.engine.test_gguf import model_of
+    from tests.gguf_files import write_gguf
+
+    path = write_gguf(model_of(kind), tokenizer, tmp_path / "model.gguf", "Q8_0")
+    assert_same_when_it_stays_quantised(path)
+    assert _quantised_size(Engine(ModelHandle(path), EngineOptions(device="cpu")), from_config=True)
 
 
 def test_the_weights_go_with_the_engine(mixture):
