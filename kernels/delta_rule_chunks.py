@@ -9,6 +9,7 @@ before it. The tokens' corrections U, their outputs O and the next state are
 
 Three kernels compute that. The convolution runs over all tokens in parallel, and the two chunk-sized matrices that do
 not involve S over all chunks. The recurrence keeps S in registers, in parallel over heads, blocks of values and lanes.
+Only that last kernel writes the states, so another back end can still take over if a launch fails.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from mmlu_fast.kernels import tuning
 from mmlu_fast.kernels.backends import ceil_div, jit, launch, power_of_two, tl
-from mmlu_fast.kernels.delta_rule_plan import ChunkPlan, StateSlots
+from mmlu_fast.kernels.delta_rule_plan import StateSlots
 from mmlu_fast.kernels.gated_activation import activate
 from mmlu_fast.kernels.primitives import dot, downcast
 
@@ -55,39 +56,38 @@ def run_chunks(
     plan = slots.plan(chunk_tokens=tile.rows, lanes=lanes, taps=sizes.taps, device=inputs.device)
     lanes = len(plan.lane_starts) - 1
     states = states[: slots.needed]
-    history = _history_in(states, sizes)
-    remembered = _by_channel(history, sizes).to(inputs.dtype)
     shape = {
         "KEY_HEADS": sizes.key_heads,
         "HEADS": sizes.heads,
         "KEY_SIZE": sizes.key_size,
         "VALUE_SIZE": sizes.value_size,
-        "BLOCK_KEYS": power_of_two(sizes.key_size, 16),
     }
+    block_keys = power_of_two(sizes.key_size, 16)
 
     qkv = torch.empty_like(inputs)
-    block_tokens = max(1, _CONVOLUTION_VALUES // power_of_two(max(sizes.key_size, sizes.value_size)))
+    block_size = power_of_two(max(sizes.key_size, sizes.value_size))
+    block_tokens = max(1, _CONVOLUTION_VALUES // block_size)
     launch(
         _delta_convolution_kernel,
         (ceil_div(tokens, block_tokens), 2 * sizes.key_heads + sizes.heads),
         inputs,
-        remembered=remembered,
+        states=states,
         filters=filters,
         windows=plan.windows,
         qkv=qkv,
         tokens=tokens,
-        remembered_rows=len(remembered),
+        slots=slots.needed,
         **shape,
         TAPS=sizes.taps,
         BLOCK_TOKENS=block_tokens,
-        BLOCK_VALUES=power_of_two(sizes.value_size),
+        BLOCK_SIZE=block_size,
     )
 
     inverses, scores = (inputs.new_empty((tokens, sizes.heads, tile.rows)) for _ in range(2))
     summed_decay = torch.empty_like(log_decay)
     launch(
         _delta_chunk_kernel,
-        (len(plan.chunks), sizes.heads),
+        (len(plan.chunks), sizes.key_heads),
         qkv,
         log_decay=log_decay,
         beta=beta,
@@ -96,6 +96,7 @@ def run_chunks(
         scores=scores,
         summed_decay=summed_decay,
         **shape,
+        BLOCK_KEYS=block_keys,
         CHUNK=tile.rows,
         num_warps=tile.warps,
         num_stages=1,
@@ -114,9 +115,14 @@ def run_chunks(
         lane_starts=plan.lane_starts,
         lane_states=lane_states,
         output=output,
+        inputs=inputs,
+        remembered=plan.remembered,
         slots=slots.needed,
         **shape,
+        BLOCK_KEYS=block_keys,
         STATE_SIZE=states.shape[2],
+        TAPS=sizes.taps,
+        BLOCK_HISTORY=power_of_two(2 * sizes.key_size + sizes.value_size),
         CHUNK=tile.rows,
         BLOCK_VALUES=block_values,
         num_warps=tile.warps,
@@ -124,131 +130,108 @@ def run_chunks(
     )
     if lanes > 1:
         states.copy_(lane_states[-slots.needed :])
-    _remember(history, remembered, inputs, plan, sizes)
     return output
 
 
-def _history_in(states: Tensor, sizes: DeltaSizes) -> Tensor:
-    """A view of the convolution's last inputs: [slots, taps - 1, heads, a query, a key and a value]."""
-    history = states[:, :, sizes.key_size * sizes.value_size :]
-    return history.unflatten(2, (sizes.taps - 1, 2 * sizes.key_size + sizes.value_size)).transpose(1, 2)
-
-
-def _by_channel(history: Tensor, sizes: DeltaSizes) -> Tensor:
-    """What the slots remember of the convolution's inputs, as rows like the pack's: [slots * (taps - 1), channels]."""
-    queries, keys, values = history.tensor_split([sizes.key_size, 2 * sizes.key_size], dim=3)
-    group = sizes.heads // sizes.key_heads
-    parts = queries[:, :, ::group], keys[:, :, ::group], values
-    return torch.cat([part.flatten(2) for part in parts], dim=2).flatten(0, 1)
-
-
-def _remember(history: Tensor, remembered: Tensor, inputs: Tensor, plan: ChunkPlan, sizes: DeltaSizes) -> None:
-    """Write into `history` the convolution's last inputs before each slot's next token."""
-    if sizes.taps == 1:
-        return
-    token = plan.remembered - len(remembered)
-    older = remembered.index_select(0, plan.remembered.clamp(max=len(remembered) - 1))
-    rows = torch.where(token[:, None] >= 0, inputs.index_select(0, token.clamp(min=0)), older)
-    key_channels = sizes.key_heads * sizes.key_size
-    targets = history.tensor_split([sizes.key_size, 2 * sizes.key_size], dim=3)
-    for target, part in zip(targets, rows.tensor_split([key_channels, 2 * key_channels], dim=1), strict=True):
-        heads = part.view(*target.shape[:2], -1, 1, target.shape[3])
-        target.unflatten(2, (heads.shape[2], -1)).copy_(heads)  # a key head goes to each value head of its group
-
-
 @jit()
-def _convolve_head(
-    inputs: tl.tensor,
-    remembered: tl.tensor,
-    filters: tl.tensor,
-    windows: tl.tensor,
-    qkv: tl.tensor,
-    token: tl.tensor,
-    live: tl.tensor,
-    remembered_rows: tl.tensor,
-    first_channel: tl.tensor,
-    CHANNELS: tl.constexpr,
+def _history_offset(
+    row: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     TAPS: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    NORMALISE: tl.constexpr,
-) -> None:
-    column = tl.arange(0, BLOCK)[None, :]
-    channel = first_channel + column
-    mask = live[:, None] & (column < SIZE)
-    total = tl.zeros((token.shape[0], BLOCK), tl.float32)
-    for TAP in tl.static_range(TAPS):
-        source = tl.load(windows + token * TAPS + TAP, live, other=0).to(tl.int64)[:, None]
-        in_pack = source - remembered_rows
-        newer = tl.load(inputs + in_pack * CHANNELS + channel, mask & (in_pack >= 0), other=0.0)
-        older = tl.load(remembered + source * CHANNELS + channel, mask & (in_pack < 0), other=0.0)
-        weight = tl.load(filters + TAP * CHANNELS + channel, column < SIZE, other=0.0)
-        total += tl.where(in_pack >= 0, newer, older).to(tl.float32) * weight
-    total = activate(total, False)
-    if NORMALISE:
-        total *= tl.rsqrt(tl.sum(total * total, 1) + 1e-6)[:, None]
-    tl.store(qkv + token[:, None] * CHANNELS + channel, downcast(total, qkv.dtype.element_ty), mask)
+) -> tl.tensor:
+    """Where in the states a value head keeps its query, key and value of a remembered input, as the plan numbers it."""
+    ROW_SIZE: tl.constexpr = 2 * KEY_SIZE + VALUE_SIZE
+    STATE_SIZE: tl.constexpr = KEY_SIZE * VALUE_SIZE + (TAPS - 1) * ROW_SIZE
+    slot, tap = row // (TAPS - 1), row % (TAPS - 1)
+    return (slot * HEADS + head) * STATE_SIZE + KEY_SIZE * VALUE_SIZE + tap * ROW_SIZE
 
 
-@jit("tokens", "remembered_rows")
+@jit("tokens", "slots")
 def _delta_convolution_kernel(
     inputs: tl.tensor,
-    remembered: tl.tensor,
+    states: tl.tensor,
     filters: tl.tensor,
     windows: tl.tensor,
     qkv: tl.tensor,
     tokens: tl.tensor,
-    remembered_rows: tl.tensor,
+    slots: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     TAPS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-    BLOCK_VALUES: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
     """For one head: the convolution over each token's ancestors, SiLU, and unit length for a query or a key."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
-    token = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    token = (tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
     live = token < tokens
-    head = tl.program_id(1)
-    if head < 2 * KEY_HEADS:
-        first_channel = head * KEY_SIZE
-        _convolve_head(
-            inputs,
-            remembered,
-            filters,
-            windows,
-            qkv,
-            token,
-            live,
-            remembered_rows,
-            first_channel,
-            CHANNELS,
-            TAPS,
-            SIZE=KEY_SIZE,
-            BLOCK=BLOCK_KEYS,
-            NORMALISE=True,
-        )
-    else:
-        first_channel = 2 * KEY_HEADS * KEY_SIZE + (head - 2 * KEY_HEADS) * VALUE_SIZE
-        _convolve_head(
-            inputs,
-            remembered,
-            filters,
-            windows,
-            qkv,
-            token,
-            live,
-            remembered_rows,
-            first_channel,
-            CHANNELS,
-            TAPS,
-            SIZE=VALUE_SIZE,
-            BLOCK=BLOCK_VALUES,
-            NORMALISE=False,
-        )
+    head = tl.program_id(1)  # the queries' heads, then the keys', then the values'
+    is_value = head >= 2 * KEY_HEADS
+    key_heads_before = tl.minimum(head, 2 * KEY_HEADS)
+    column = tl.arange(0, BLOCK_SIZE)[None, :]
+    channel = key_heads_before * KEY_SIZE + (head - key_heads_before) * VALUE_SIZE + column
+    in_head = column < (KEY_SIZE if KEY_SIZE == VALUE_SIZE else tl.where(is_value, VALUE_SIZE, KEY_SIZE))
+    value_head = tl.where(is_value, head - 2 * KEY_HEADS, head % KEY_HEADS * (HEADS // KEY_HEADS))
+    history_column = key_heads_before // KEY_HEADS * KEY_SIZE + column
+
+    total = tl.zeros((BLOCK_TOKENS, BLOCK_SIZE), tl.float32)
+    for TAP in tl.static_range(TAPS):
+        source = tl.load(windows + token * TAPS + TAP, live, other=0).to(tl.int64)
+        in_pack = source - slots * (TAPS - 1)
+        x = tl.load(inputs + in_pack * CHANNELS + channel, live & in_head & (in_pack >= 0), other=0.0).to(tl.float32)
+        if TAP < TAPS - 1:  # the last is the token itself
+            history = states + _history_offset(source, value_head, HEADS, KEY_SIZE, VALUE_SIZE, TAPS)
+            x += tl.load(history + history_column, live & in_head & (in_pack < 0), other=0.0)
+        total += x * tl.load(filters + TAP * CHANNELS + channel, in_head, other=0.0)
+    total = activate(total, False)
+    if not is_value:
+        total *= tl.rsqrt(tl.sum(total * total, 1) + 1e-6)[:, None]
+    tl.store(qkv + token * CHANNELS + channel, downcast(total, qkv.dtype.element_ty), live & in_head)
+
+
+@jit()
+def _save_history(
+    inputs: tl.tensor,
+    states: tl.tensor,
+    remembered: tl.tensor,
+    slots: tl.tensor,
+    head: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    TAPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """For one value head: write the convolution's last inputs into each slot that the pack has stored.
+
+    After a short branch some come from another slot. A token has passed since, so each of those moves to an earlier
+    tap. Going through the taps in order therefore reads everything before it is overwritten.
+    """
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
+    column = tl.arange(0, BLOCK)
+    in_row = column < 2 * KEY_SIZE + VALUE_SIZE
+    key_channel = (column // KEY_SIZE * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_SIZE + column % KEY_SIZE
+    value_channel = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + column - 2 * KEY_SIZE
+    channel = tl.where(column < 2 * KEY_SIZE, key_channel, value_channel)
+    for TAP in tl.static_range(TAPS - 1):
+        for slot in range(slots):
+            row = tl.cast(slot, tl.int64) * (TAPS - 1) + TAP
+            source = tl.load(remembered + row).to(tl.int64)
+            if source != row:
+                in_pack = source - slots * (TAPS - 1)
+                if in_pack >= 0:
+                    x = tl.load(inputs + in_pack * CHANNELS + channel, in_row).to(tl.float32)
+                else:
+                    older = states + _history_offset(source, head, HEADS, KEY_SIZE, VALUE_SIZE, TAPS)
+                    x = tl.load(older + column, in_row)
+                tl.store(states + _history_offset(row, head, HEADS, KEY_SIZE, VALUE_SIZE, TAPS) + column, x, in_row)
+        tl.debug_barrier()
 
 
 @jit()
@@ -277,41 +260,54 @@ def _delta_chunk_kernel(
     BLOCK_KEYS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """For one chunk and head: G, the scores D * Q K^T, and the inverse in U with beta multiplied in."""
+    """For one chunk, and the value heads of one key head: G, the scores D * Q K^T, and the inverse in U times beta."""
     dtype: tl.constexpr = qkv.dtype.element_ty
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * VALUE_SIZE
-    start = tl.load(chunks + 2 * tl.program_id(0))
+    GROUP: tl.constexpr = HEADS // KEY_HEADS
+    start = tl.load(chunks + 2 * tl.program_id(0)).to(tl.int64)
     length = tl.load(chunks + 2 * tl.program_id(0) + 1) - start
-    head = tl.program_id(1)
+    key_head = tl.program_id(1)
     step = tl.arange(0, CHUNK)
-    token = start.to(tl.int64) + step
     live = step < length
-    cell = token * HEADS + head
     i, j = step[:, None], step[None, :]
 
-    own_decay = tl.load(log_decay + cell, live, other=0.0)
-    summed = tl.cumsum(tl.where(own_decay < -60.0, -60.0, own_decay), 0)  # lower is no less, and would swamp the sum
-    tl.store(summed_decay + cell, summed, live)
-    decay = tl.exp(tl.where(j <= i, summed[:, None] - summed[None, :], float("-inf")))
-    queries = qkv + start.to(tl.int64) * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_SIZE
+    queries = qkv + start * CHANNELS + key_head * KEY_SIZE
     q = _load_rows(queries, live, CHANNELS, KEY_SIZE, BLOCK_KEYS)
     k = _load_rows(queries + KEY_HEADS * KEY_SIZE, live, CHANNELS, KEY_SIZE, BLOCK_KEYS)
     zeros = tl.zeros((CHUNK, CHUNK), tl.float32)
-    tl.store(scores + cell[:, None] * CHUNK + j, downcast(dot(q, tl.trans(k), zeros) * decay, dtype), live[:, None])
+    queries_by_keys, keys_by_keys = dot(q, tl.trans(k), zeros), dot(k, tl.trans(k), zeros)
 
-    # The inverse of a block [[A, 0], [C, B]] is [[A', 0], [-B' C A', B']], so the inverted blocks double in size.
-    # Every entry is at most about 1, for which float16 has three more bits than bfloat16.
-    operand: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
-    own_beta = tl.load(beta + cell, live, other=0.0)
-    lower = tl.where(j < i, dot(k, tl.trans(k), zeros) * decay * own_beta[:, None], 0.0).to(operand)
+    for member in range(GROUP):
+        cell = (start + step) * HEADS + key_head * GROUP + member
+        in_matrix = cell[:, None] * CHUNK + j
+        token_decay = tl.load(log_decay + cell, live, other=0.0)
+        summed = tl.cumsum(tl.where(token_decay < -60.0, -60.0, token_decay), 0)  # lower would only swamp the sum
+        tl.store(summed_decay + cell, summed, live)
+        decay = tl.exp(tl.where(j <= i, summed[:, None] - summed[None, :], float("-inf")))
+        tl.store(scores + in_matrix, downcast(queries_by_keys * decay, dtype), live[:, None])
+
+        token_beta = tl.load(beta + cell, live, other=0.0)
+        lower = tl.where(j < i, keys_by_keys * decay * token_beta[:, None], 0.0)
+        # Every entry is at most about 1, for which float16 has three more bits than bfloat16.
+        inverse = _inverse_with_unit_diagonal(lower.to(tl.float32 if dtype == tl.float32 else tl.float16), length)
+        tl.store(inverses + in_matrix, downcast(inverse * token_beta[None, :], dtype), live[:, None])
+
+
+@jit()
+def _inverse_with_unit_diagonal(lower: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Of I + `lower`, in float32, where `lower` is strictly lower triangular and 0 from row `length` on.
+
+    The inverse of a block [[A, 0], [C, B]] is [[A', 0], [-B' C A', B']], so the inverted blocks double in size.
+    """
+    i, j = tl.arange(0, lower.shape[0])[:, None], tl.arange(0, lower.shape[0])[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower.to(tl.float32), 0.0))
     size = 2
     while size < length:
-        joining = tl.where(((i ^ j) >= size) & ((i ^ j) < 2 * size), -lower, 0.0).to(operand)
-        blocks = inverse.to(operand)
-        inverse = dot(dot(blocks, joining, zeros).to(operand), blocks, inverse)
+        joining = tl.where(((i ^ j) >= size) & ((i ^ j) < 2 * size), -lower, 0.0).to(lower.dtype)
+        blocks = inverse.to(lower.dtype)
+        inverse = dot(dot(blocks, joining, tl.zeros_like(inverse)).to(lower.dtype), blocks, inverse)
         size *= 2
-    tl.store(inverses + cell[:, None] * CHUNK + j, downcast(inverse * own_beta[None, :], dtype), live[:, None])
+    return inverse
 
 
 @jit("slots")
@@ -324,6 +320,8 @@ def _delta_recurrence_kernel(
     lane_starts: tl.tensor,
     lane_states: tl.tensor,
     output: tl.tensor,
+    inputs: tl.tensor,
+    remembered: tl.tensor,
     slots: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -331,6 +329,8 @@ def _delta_recurrence_kernel(
     VALUE_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     STATE_SIZE: tl.constexpr,
+    TAPS: tl.constexpr,
+    BLOCK_HISTORY: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK_VALUES: tl.constexpr,
 ) -> None:
@@ -352,7 +352,12 @@ def _delta_recurrence_kernel(
     queries = qkv + head // (HEADS // KEY_HEADS) * KEY_SIZE
     keys = queries + KEY_HEADS * KEY_SIZE
     values = qkv + 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + first_value
-    lane_states += lane.to(tl.int64) * slots * SLOT_STRIDE + head * STATE_SIZE + first_value
+    lane_states += lane.to(tl.int64) * slots * SLOT_STRIDE
+    if (first_value == 0) & (lane == tl.num_programs(2) - 1):  # the last lane's slots are the ones that are kept
+        _save_history(
+            inputs, lane_states, remembered, slots, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, BLOCK_HISTORY
+        )
+    lane_states += head * STATE_SIZE + first_value
     in_slot = key_column * VALUE_SIZE + value_column
     in_state = (key_column < KEY_SIZE) & (value_column < values_left)
     zeros = tl.zeros((BLOCK_VALUES, CHUNK), tl.float32)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mmlu_fast.kernels.backends import upload
 
+ROOT_SLOT = 1
 _FIRST_FORK_SLOT = 2
 
 

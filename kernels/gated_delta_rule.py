@@ -21,11 +21,11 @@ from mmlu_fast.kernels.backends import (
     native_dtype,
 )
 from mmlu_fast.kernels.delta_rule_chunks import DeltaSizes, run_chunks
-from mmlu_fast.kernels.delta_rule_plan import StateSlots, slots_for
+from mmlu_fast.kernels.delta_rule_plan import ROOT_SLOT, StateSlots, slots_for
 from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
 from mmlu_fast.kernels.operators import Operator, is_traced
 
-__all__ = ["StateSlots", "gated_delta_rule", "slots_for", "state_size"]
+__all__ = ["ROOT_SLOT", "StateSlots", "gated_delta_rule", "slots_for", "state_size"]
 
 
 def state_size(key_size: int, value_size: int, taps: int) -> int:
@@ -53,7 +53,8 @@ def gated_delta_rule(
         log_decay: [tokens, heads], at most 0.
         beta: [tokens, heads]: the learning rate.
         slots: Where each token's state comes from and goes. Reuse it across layers, since it keeps the GPU's plan.
-        states: Contiguous float32 [slots, heads, `state_size(...)`], updated in place. Zeros before the first pack.
+        states: Contiguous float32 [slots, heads, `state_size(...)`], updated in place. Before the first pack,
+            slot 1 and any other slot that is loaded before it is stored must be zeros.
         key_heads, key_size: Of the queries and keys. Each of their heads serves a group of the value heads.
 
     Returns:
@@ -112,8 +113,8 @@ def _gated_delta_rule(
 
     # The reference takes a token at a time, so Triton is the faster even on a card whose tensor cores it cannot use.
     order = backend_order(backend, inputs)
-    filters, log_decay, beta = (tensor.float().contiguous() for tensor in (filters.T, log_decay, beta))
-    output, _ = _KERNEL(order, sizes, inputs.contiguous(), filters, log_decay, beta, slots, states, sizes)
+    filters, log_decay, beta = (tensor.contiguous().float() for tensor in (filters.T, log_decay, beta))
+    output, *_ = _KERNEL(order, sizes, inputs.contiguous(), filters, log_decay, beta, slots, states, sizes)
     return output
 
 
@@ -126,13 +127,14 @@ def _run(
     slots: StateSlots,
     states: Tensor,
     sizes: DeltaSizes,
-) -> tuple[Tensor, Tensor]:
-    """The output and, for the first-use check, one head's final state, to the precision of the inputs."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output. For the first-use check, also one head's final state, and the convolution's part of every slot."""
     if backend == "torch" or len(inputs) == 0:
         run = gated_delta_rule_reference
     else:
         run = _run_native if backend == "native" else run_chunks
-    return run(inputs, filters, log_decay, beta, slots, states, sizes), states[0, -1].to(inputs.dtype)
+    output = run(inputs, filters, log_decay, beta, slots, states, sizes)
+    return output, states[0, -1].to(inputs.dtype), states[:, :, sizes.key_size * sizes.value_size :]
 
 
 def _run_native(

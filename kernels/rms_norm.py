@@ -1,4 +1,4 @@
-"""Root-mean-square normalisation, with an optional residual added to its result."""
+"""Root-mean-square normalisation, whose result may be gated, or added to a residual, in the same pass."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from mmlu_fast.kernels.backends import (
     tl,
 )
 from mmlu_fast.kernels.dispatch import Kernel, Noise, backend_order
+from mmlu_fast.kernels.gated_activation import activate, gated_activation_reference
 from mmlu_fast.kernels.operators import Operator
 from mmlu_fast.kernels.primitives import downcast
 
@@ -39,11 +40,12 @@ def rms_norm(
     *,
     offset: float = 0.0,
     round_once: bool = False,
+    gate: Tensor | None = None,
     residual: Tensor | None = None,
     out: Tensor | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
-    """Compute `residual + states / rms(states) * (offset + weight)`.
+    """Compute `residual + states / rms(states) * (offset + weight) * silu(gate)`.
 
     Args:
         states: [..., hidden size].
@@ -52,15 +54,16 @@ def rms_norm(
         offset: Added to the weight. Gemma 1 to 3 and Qwen3.5 have 1.
         round_once: Apply the weight in float32, as OLMo 2, gpt-oss and Gemma 4 do. Llama rounds to the dtype of
             `states` first. A norm with an offset always rounds once.
+        gate: Like `states`, as in a gated delta-rule block. The native back end does not take it.
         residual: Like `states`.
-        out: A contiguous tensor like `states` that takes the result. It may be `states` or `residual`.
+        out: A contiguous tensor like `states` that takes the result. It may be `states`, `gate` or `residual`.
 
     Returns:
         [..., hidden size], in the dtype of `states`.
     """
     if out is None:
-        return _OPERATOR(states, weight, eps, offset, round_once, residual, backend)
-    _OPERATOR_INTO(states, weight, eps, offset, round_once, residual, out, backend)
+        return _OPERATOR(states, weight, eps, offset, round_once, gate, residual, backend)
+    _OPERATOR_INTO(states, weight, eps, offset, round_once, gate, residual, out, backend)
     return out
 
 
@@ -70,12 +73,13 @@ def _rms_norm(
     eps: float,
     offset: float,
     round_once: bool,
+    gate: Tensor | None,
     residual: Tensor | None,
     backend: str,
 ) -> Tensor:
     check_tensor("states", states, ("...", "hidden size"))
     out = states.new_empty(states.shape)
-    _rms_norm_into(states, weight, eps, offset, round_once, residual, out, backend)
+    _rms_norm_into(states, weight, eps, offset, round_once, gate, residual, out, backend)
     return out
 
 
@@ -85,6 +89,7 @@ def _rms_norm_into(
     eps: float,
     offset: float,
     round_once: bool,
+    gate: Tensor | None,
     residual: Tensor | None,
     out: Tensor,
     backend: str,
@@ -97,6 +102,9 @@ def _rms_norm_into(
         weight = weight.contiguous()
     elif offset:
         raise ValueError(f"an offset of {offset} needs a weight to be added to")
+    if gate is not None:
+        check_tensor("gate", gate, shape, like=states)
+        gate = as_rows(gate.contiguous())
     if residual is not None:
         check_tensor("residual", residual, shape, like=states)
         residual = as_rows(residual.contiguous())
@@ -106,10 +114,10 @@ def _rms_norm_into(
 
     rows = as_rows(states if states.stride(-1) == 1 else states.contiguous())
     weight_dtype = None if weight is None else weight.dtype
-    native_fits = states.dtype in NATIVE_DTYPES and weight_dtype in (None, states.dtype)
+    native_fits = states.dtype in NATIVE_DTYPES and weight_dtype in (None, states.dtype) and gate is None
     order = backend_order(backend, states, native_fits=native_fits)
-    specialisation = (shape[-1], weight_dtype, offset, round_once, residual is not None)
-    _KERNEL(order, specialisation, rows, weight, eps, offset, round_once, residual, as_rows(out))
+    specialisation = (shape[-1], weight_dtype, offset, round_once, gate is not None, residual is not None)
+    _KERNEL(order, specialisation, rows, weight, eps, offset, round_once, gate, residual, as_rows(out))
 
 
 def _run(
@@ -119,12 +127,13 @@ def _run(
     eps: float,
     offset: float,
     round_once: bool,
+    gate: Tensor | None,
     residual: Tensor | None,
     out: Tensor,
 ) -> Tensor:
     rows, hidden_size = states.shape
     if backend == "torch" or states.numel() == 0:
-        out.copy_(rms_norm_reference(states, weight, eps, offset, residual, round_once=round_once))
+        out.copy_(rms_norm_reference(states, weight, eps, offset, residual, round_once=round_once, gate=gate))
     elif backend == "native":
         states = states.contiguous()
         weight = states.new_ones(hidden_size) if weight is None else weight
@@ -141,6 +150,7 @@ def _run(
             (ceil_div(rows, block_rows),),
             states,
             weight=weight,
+            gate=gate,
             residual=residual,
             out=out,
             rows=rows,
@@ -157,15 +167,22 @@ def _run(
 
 
 def _examples(
-    noise: Noise, hidden_size: int, weight_dtype: torch.dtype | None, offset: float, round_once: bool, adds: bool
+    noise: Noise,
+    hidden_size: int,
+    weight_dtype: torch.dtype | None,
+    offset: float,
+    round_once: bool,
+    gated: bool,
+    adds: bool,
 ) -> Iterator[tuple[Any, ...]]:
     shape = (3 + 8192 // max(hidden_size, 1), hidden_size)  # more than one block of rows, and a ragged last one
     weight = None if weight_dtype is None else noise(hidden_size).to(weight_dtype)
+    gate = noise(*shape) if gated else None
     residual = noise(*shape) if adds else None
-    yield noise(*shape), weight, 0.5, offset, round_once, residual, noise(*shape)
+    yield noise(*shape), weight, 0.5, offset, round_once, gate, residual, noise(*shape)
 
 
-_KERNEL = Kernel("rms_norm", _run, _examples, overwrites=6, elementwise=True)
+_KERNEL = Kernel("rms_norm", _run, _examples, overwrites=7, elementwise=True)
 _OPERATOR = Operator("rms_norm", _rms_norm, lambda states, *_: states.new_empty(states.shape))
 _OPERATOR_INTO = Operator("rms_norm_into", _rms_norm_into, overwrites="out")
 
@@ -179,6 +196,7 @@ def rms_norm_reference(
     residual: Tensor | None = None,
     *,
     round_once: bool = False,
+    gate: Tensor | None = None,
 ) -> Tensor:
     """`rms_norm` in plain PyTorch."""
     upcast = states.float()
@@ -188,6 +206,8 @@ def rms_norm_reference(
     elif weight is not None:
         normed = normed.to(states.dtype) * weight
     normed = normed.to(states.dtype)
+    if gate is not None:
+        normed = gated_activation_reference(gate.float(), normed, "silu").to(states.dtype)
     return normed if residual is None else residual + normed
 
 
@@ -213,6 +233,7 @@ def apply_weight(
 def _rms_norm_kernel(
     states: tl.tensor,
     weight: tl.tensor,
+    gate: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
@@ -232,6 +253,8 @@ def _rms_norm_kernel(
     x *= tl.rsqrt(tl.sum(x * x, 1) / HIDDEN_SIZE + eps)[:, None]
     y = apply_weight(x, weight, column, column < HIDDEN_SIZE, dtype, OFFSET, ROUND_ONCE)
     cell = row * HIDDEN_SIZE + column
+    if gate is not None:
+        y = downcast(y.to(tl.float32) * activate(tl.load(gate + cell, mask).to(tl.float32), False), dtype)
     if residual is not None:
         y = downcast(y.to(tl.float32) + tl.load(residual + cell, mask).to(tl.float32), dtype)
     tl.store(out + cell, y, mask)

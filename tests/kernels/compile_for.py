@@ -88,6 +88,7 @@ def other_families(tokens, experts, dtype):
     slots, states = StateSlots(*np.zeros((2, tokens), np.int32)), torch.zeros(2, 32, state_size(128, 128, 4))
     given = empty(tokens, 8192), empty(8192, 4), empty(tokens, 32), empty(tokens, 32), slots, states
     gated_delta_rule(*given, key_heads=16, key_size=128, backend="triton")
+    rms_norm(empty(tokens, 128), empty(128), 1e-6, gate=empty(tokens, 128), backend="triton")
 
     gemma = Head(empty(tokens, 5376), empty(1024, 5376), None, 1.0, 30.0)
     backward([gemma], choices=1, factor=True)

@@ -6,7 +6,7 @@ from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated
 
 from mmlu_fast.kernels import delta_rule_chunks
 from mmlu_fast.kernels.backends import DTYPES, NATIVE_DTYPES
-from mmlu_fast.kernels.gated_delta_rule import StateSlots, gated_delta_rule, state_size
+from mmlu_fast.kernels.gated_delta_rule import ROOT_SLOT, StateSlots, gated_delta_rule, state_size
 from tests.kernels.cases import device_for, needs_triton, noise
 
 # Rows 0-2 are shared. 3-4 follow them and fork again, into 5-6 and 7; 8-9 follow row 2; 10-11 are another root.
@@ -98,6 +98,25 @@ def test_chunks_in_lanes_are_the_recurrence(monkeypatch, dtype, sizes, taps):
     for found, expected in zip(over_two_packs("triton", slots, dtype, sizes, taps), exact, strict=True):
         assert (found - expected).norm() <= unit * expected.norm()
         assert (found - expected).abs().max() <= 3 * unit * expected.abs().max()
+
+
+@needs_triton
+def test_packs_shorter_than_the_convolution_need_only_the_roots_slot_cleared():
+    """A slot's last inputs then come from other slots, which the same pack overwrites."""
+    inputs, filters, gates = noise(12, 40), noise(40, 4), noise(12, 4).sigmoid()
+
+    def in_packs(backend, size):
+        device, outputs = device_for(backend), []
+        states = torch.full((SLOTS.needed, 4, state_size(4, 6, 4)), torch.nan, device=device)
+        states[ROOT_SLOT] = 0
+        for rows in (slice(first, first + size) for first in range(0, 12, size)):
+            given = (x.to(device) for x in (inputs[rows], filters, -gates[rows], gates[rows]))
+            how = {"key_heads": 2, "key_size": 4, "backend": backend}
+            outputs.append(gated_delta_rule(*given, part_of(SLOTS, rows), states, **how))
+        return torch.cat(outputs).cpu(), states.cpu()
+
+    for backend in ("triton", "native"):
+        torch.testing.assert_close(in_packs(backend, 2), in_packs("torch", 12))
 
 
 @pytest.mark.parametrize("seed", range(20))

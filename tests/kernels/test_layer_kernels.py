@@ -7,6 +7,7 @@ from transformers.models.gpt_oss import modeling_gpt_oss
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.olmo2 import modeling_olmo2
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
+from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
 
 from mmlu_fast.kernels.backends import DTYPES, NATIVE_DTYPES
 from mmlu_fast.kernels.gated_activation import gated_activation_
@@ -37,6 +38,16 @@ def test_rms_norm_is_the_models(backend, dtype, module, offset, shape):
     expected = residual + normed
     rms_norm(states, norm.weight, 0.1, offset=offset, residual=residual, out=residual, backend=backend)
     torch.testing.assert_close(residual, expected)
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_triton)])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_rms_norm_with_a_gate_is_the_models(backend, dtype):
+    states, gate = (noise(37, 2, 75, dtype=dtype, backend=backend, seed=seed) for seed in (0, 1))
+    norm = Qwen3NextRMSNormGated(75, eps=0.1).to(states).requires_grad_(False)
+    norm.weight.copy_(noise(75))
+    expected = norm(states, gate)
+    torch.testing.assert_close(rms_norm(states, norm.weight, 0.1, gate=gate, out=states, backend=backend), expected)
 
 
 @cases

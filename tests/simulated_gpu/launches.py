@@ -69,7 +69,7 @@ def _stand_in(name, a):
         return _dequantise_stand_in(name, a)
     if name == "_rms_norm_kernel":
         given = a["states"], a["weight"], a["eps"], a["OFFSET"], a["residual"]
-        return [rms_norm.rms_norm_reference(*given, round_once=a["ROUND_ONCE"])]
+        return [rms_norm.rms_norm_reference(*given, round_once=a["ROUND_ONCE"], gate=a["gate"])]
     if name == "_rotary_kernel":
         pairing = ("halves", "neighbours to halves", "neighbours")[a["READS_NEIGHBOURS"] + a["WRITES_NEIGHBOURS"]]
         norm = rotary.HeadNorm(a["norm_weight"], a["eps"], a["OFFSET"], a["ROUND_ONCE"])

@@ -30,7 +30,7 @@ def combine_routes(a):
 
 
 def delta_convolution(a):
-    inputs = torch.cat([a["remembered"], a["inputs"]]).float()
+    inputs = _convolution_inputs(a["states"], a)
     mixed = F.silu(sum(inputs[rows] * weights for rows, weights in zip(a["windows"].T, a["filters"], strict=True)))
     heads = mixed[:, : 2 * a["KEY_HEADS"] * a["KEY_SIZE"]].unflatten(1, (-1, a["KEY_SIZE"]))
     heads *= torch.rsqrt(heads.square().sum(2, keepdim=True) + 1e-6)
@@ -38,7 +38,7 @@ def delta_convolution(a):
 
 
 def delta_chunk(a):
-    query, key, _ = _by_head(a)
+    query, key, _ = _by_head(a["qkv"], a)
     inverses, scores = torch.zeros(2, *a["scores"].transpose(0, 1).shape)
     summed = a["log_decay"].T.clamp(min=-60)
     for start, end in a["chunks"].tolist():
@@ -53,7 +53,7 @@ def delta_chunk(a):
 
 
 def delta_recurrence(a):
-    query, key, value = _by_head(a)
+    query, key, value = _by_head(a["qkv"], a)
     inverses, scores = (a[name].float().transpose(0, 1) for name in ("inverses", "scores"))
     output, lane_states = torch.empty_like(value), a["lane_states"].clone()
     lanes = a["segments"].tensor_split(a["lane_starts"][1:-1].tolist())
@@ -69,13 +69,25 @@ def delta_recurrence(a):
                 output[:, rows] = summed.exp() * query[:, rows] @ state + scores[:, rows, :length] @ correction
                 state = state * summed[:, -1:].exp() + key[:, rows].mT @ (correction * (summed[:, -1:] - summed).exp())
             slots[0] = slots[store] = state
+    kept = lane_states[-a["slots"] :]
+    history = torch.cat(_by_head(_convolution_inputs(kept, a)[a["remembered"]], a), 2)
+    kept[:, :, a["KEY_SIZE"] * a["VALUE_SIZE"] :] = history.unflatten(1, (a["slots"], -1)).transpose(0, 1).flatten(2)
     return [output.transpose(0, 1) * a["KEY_SIZE"] ** -0.5, lane_states]
 
 
-def _by_head(a):
+def _convolution_inputs(states, a):
+    """The rows that the slots remember, and then the pack's."""
+    key_size, value_size, group = a["KEY_SIZE"], a["VALUE_SIZE"], a["HEADS"] // a["KEY_HEADS"]
+    history = states[:, :, key_size * value_size :].unflatten(2, (a["TAPS"] - 1, 2 * key_size + value_size))
+    query, key, value = history.transpose(1, 2).flatten(0, 1).tensor_split([key_size, 2 * key_size], 2)
+    remembered = torch.cat([part.flatten(1) for part in (query[:, ::group], key[:, ::group], value)], 1)
+    return torch.cat([remembered, a["inputs"]])
+
+
+def _by_head(qkv, a):
     """Queries, keys and values, each [heads, tokens, size]."""
     key_channels, group = a["KEY_HEADS"] * a["KEY_SIZE"], a["HEADS"] // a["KEY_HEADS"]
-    query, key, value = a["qkv"].float().tensor_split([key_channels, 2 * key_channels], 1)
+    query, key, value = qkv.float().tensor_split([key_channels, 2 * key_channels], 1)
     query, key = (x.unflatten(1, (a["KEY_HEADS"], -1)).repeat_interleave(group, 1) for x in (query, key))
     return [x.transpose(0, 1) for x in (query, key, value.unflatten(1, (a["HEADS"], -1)))]
 

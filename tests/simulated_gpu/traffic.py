@@ -15,13 +15,33 @@ def _combine_routes(a):
     return sum(map(size_of, (a["outputs"], a["weights"], a["route_rows"], *[a["result"][:tokens]] * (1 + a["ADDS"]))))
 
 
+def _delta_convolution(a):
+    """Of the states, it reads only the remembered inputs that some token's window holds."""
+    remembered = a["windows"][a["windows"] < a["slots"] * (a["TAPS"] - 1)].unique()
+    once = (a[name] for name in ("inputs", "filters", "windows", "qkv"))
+    return sum(map(size_of, once)) + len(remembered) * a["inputs"].shape[1] * 4
+
+
+def _delta_chunk(a):
+    """It reads the queries and keys, and not the values."""
+    once = (a[name] for name in ("log_decay", "beta", "chunks", "inverses", "scores", "summed_decay"))
+    return sum(map(size_of, once)) + size_of(a["qkv"][:, : 2 * a["KEY_HEADS"] * a["KEY_SIZE"]])
+
+
+def _delta_history(a):
+    """Each remembered input that changes is read, from the pack or the float32 states, and written."""
+    sources = a["remembered"][a["remembered"] != torch.arange(len(a["remembered"]))]
+    item_sizes = torch.where(sources < len(a["remembered"]), 4, a["inputs"].element_size()) + 4
+    return int(item_sizes.sum()) * a["HEADS"] * (2 * a["KEY_SIZE"] + a["VALUE_SIZE"])
+
+
 def _delta_recurrence(a):
-    """Its tensors once, and all the heads' matrices at each load or store of a slot."""
+    """Its tensors once, all the heads' matrices at each load or store of a slot, and the convolution's last inputs."""
     segments, lane_starts = a["segments"], a["lane_starts"]
     continued = (segments[lane_starts[:-1], 2] == 0).sum()
     moves = int(continued + segments[:, 2:].count_nonzero()) + len(lane_starts) - 1
     once = (a[name] for name in ("qkv", "inverses", "scores", "summed_decay", "output"))
-    return sum(map(size_of, once)) + moves * a["HEADS"] * a["KEY_SIZE"] * a["VALUE_SIZE"] * 4
+    return sum(map(size_of, once)) + moves * a["HEADS"] * a["KEY_SIZE"] * a["VALUE_SIZE"] * 4 + _delta_history(a)
 
 
 # For each Triton kernel, the arguments that it moves outside its matmuls, once for each read and once for each write.
@@ -34,6 +54,8 @@ KERNEL_TRAFFIC = {
     "_grouped_matmul_kernel": [],
     "_logit_gradients_kernel": [],
     "_combine_routes_kernel": _combine_routes,
+    "_delta_convolution_kernel": _delta_convolution,
+    "_delta_chunk_kernel": _delta_chunk,
     "_delta_recurrence_kernel": _delta_recurrence,
 }
 

@@ -41,6 +41,7 @@ class PackAttention:
     pack: Pack
     cache: KVCache
     isolate: bool = False  # keep a NaN within its own branch, at the price of a few more passes
+    state_slots: int = 0  # the most that any pack of its tree needs, so that a recurrence allocates its states once
     calls: int = field(default=0, init=False)
 
     def attend(

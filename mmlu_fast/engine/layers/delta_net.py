@@ -18,7 +18,7 @@ from mmlu_fast.engine.runtime.failures import Unsupported
 from mmlu_fast.errors import warn
 from mmlu_fast.kernels.backends import TRITON_INSTALLED
 from mmlu_fast.kernels.gated_activation import gated_activation_
-from mmlu_fast.kernels.gated_delta_rule import gated_delta_rule, slots_for, state_size
+from mmlu_fast.kernels.gated_delta_rule import ROOT_SLOT, gated_delta_rule, slots_for, state_size
 from mmlu_fast.kernels.rms_norm import rms_norm_reference
 from mmlu_fast.tolerances import same_norm
 
@@ -57,15 +57,19 @@ class DeltaNet(NamedTuple):
         # The next pack goes on from these states, in place.
         attention.cache[attention.calls] = (states,) if len(pack.cached_keys) else ()
         attention.calls += 1
-        return gated_activation_(gate, self.norm.of_heads(mixed).flatten(1), "silu")
+        if mixed.is_cpu:
+            return gated_activation_(gate, self.norm.of_heads(mixed).flatten(1), "silu")
+        return self.norm(mixed, gate=gate.unflatten(1, mixed.shape[1:]), out=mixed).flatten(1)
 
     def _states(self, attention: PackAttention, device: torch.device) -> Tensor:
         """float32 [slots, heads, state size]: what the pack before has left, with room for this pack's forks."""
-        needed = attention.pack.state_slots.needed
+        needed = max(attention.pack.state_slots.needed, attention.state_slots)
         if needed > slots_for(MOST_FORKS):
             raise Unsupported(f"its prompts fork more than {MOST_FORKS} times in a row, and each fork keeps a state")
         if not attention.pack.prefix:
-            return torch.zeros(needed, *state_shape(self.module), dtype=torch.float32, device=device)
+            states = torch.empty(needed, *state_shape(self.module), dtype=torch.float32, device=device)
+            states[ROOT_SLOT].zero_()  # every other slot is stored before it is loaded
+            return states
         (cached,) = attention.cache[attention.calls]
         return cached if len(cached) >= needed else F.pad(cached, (0, 0, 0, 0, 0, needed - len(cached)))
 

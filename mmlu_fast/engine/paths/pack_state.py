@@ -31,10 +31,12 @@ class PackState:
         head: Head,
         kv_caches: Sequence[KVCache],
         isolate: bool,
+        state_slots: int,
     ) -> None:
         """`kv_caches` is by block, and is shared with the packs before and after this one."""
         self._pack, self._stack, self._sublayers, self._weights = pack, stack, sublayers, weights
         self._head, self._kv_caches, self._isolate = head, kv_caches, isolate
+        self._state_slots = state_slots
         self._calls: list[BlockCall] = []
         self._paused: PausableCall | None = None  # a whole block that waits for its streamed experts
 
@@ -49,7 +51,7 @@ class PackState:
         self._calls = inputs.calls
 
     def run(self, step: Step) -> ExpertRequest | None:
-        self._attention = PackAttention(self._pack, self._kv_caches[step.block], self._isolate)
+        self._attention = PackAttention(self._pack, self._kv_caches[step.block], self._isolate, self._state_slots)
         call, experts = self._calls[step.block], self._weights.experts_of(step)
         if step.part is None and experts:
             return self._run_until_experts(step)

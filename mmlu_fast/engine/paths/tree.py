@@ -74,6 +74,8 @@ class TreePath(ExecutionPath):
         if job.audited and len(tree) > job.pack_tokens:  # cut the audited prompt in two, so that it uses the KV cache
             first_tokens = int(requests.lengths[job.audited[0]]) // 2
         kv_caches: list[KVCache] = [{} for _ in self._stack.blocks]
+        packs = list(tree.packs(job.pack_tokens, first_tokens))
+        state_slots = max(pack.state_slots.needed for pack in packs) if self._stack.delta_nets else 0
         return [
             PackState(
                 pack,
@@ -83,8 +85,9 @@ class TreePath(ExecutionPath):
                 head=self.head,
                 kv_caches=kv_caches,
                 isolate=job.isolate,
+                state_slots=state_slots,
             )
-            for pack in tree.packs(job.pack_tokens, first_tokens)
+            for pack in packs
         ]
 
     def steps(self, first: int = 0, *, several_chunks: bool = False) -> Generator[Step, None, None]:
