@@ -99,7 +99,7 @@ def test_a_wrong_kernel_is_caught_at_its_first_use(tokenizer, simulate, monkeypa
 def test_streamed_experts_take_no_more_matmuls_or_waits_when_there_are_more(tokenizer, simulate, never_resident):
     gpu, counts = simulate(), []
     for experts in (4, 4, 16):  # the first run also checks the kernels
-        model = BY_NAME["Qwen3-MoE"].model(num_experts=experts)
+        model = BY_NAME["Qwen3-MoE"].model(num_experts=experts, moe_intermediate_size=2)  # all fit in one group
         gpu.launches.clear()
         gpu.waits.clear()
         assert evaluate(model, tokenizer, device="cuda", max_memory="400MiB", **QUICK | FEW).stats.streamed
