@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.counts.record import read_record
+from bench.counts.record import TRAFFIC_AIMS, read_record
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "performance.md"
@@ -238,6 +238,7 @@ def counts():
             f"{own['launches']:g}",
             f"{own['host_waits']:g}",
             f"{own['traffic_bytes'] / 1e3:,.0f} KB",
+            f"{TRAFFIC_AIMS[name] / 1e3:,.0f} KB" if name in TRAFFIC_AIMS else "",
             f"{own['bus_bytes']:,} B",
         ]
         for name, own in recorded.items()
@@ -252,7 +253,7 @@ def counts():
         for name, own in recorded.items()
         if "streamed_weight_bytes" in own
     ]
-    per_layer = ["Launches a layer", "Host waits a layer", "Traffic outside matmuls, a token and layer"]
+    per_layer = ["Launches a layer", "Host waits a layer", "Traffic outside matmuls, a token and layer", "Its aim"]
     return (
         table(["Resident", "Path", *per_layer, "Over the bus, a token"], resident)
         + "\n"

@@ -7,7 +7,7 @@ import torch
 
 from bench.counts.cases import CASES
 from bench.counts.count import count
-from bench.counts.record import read_record, rises
+from bench.counts.record import TRAFFIC_AIMS, read_record, rises
 from bench.counts.sparse_weights import ROW_STEP, SkipZeroRows
 from mmlu_fast.kernels.rotary import rotary_
 
@@ -56,6 +56,12 @@ def test_skipping_zero_rows_changes_no_result(transposed):
     with SkipZeroRows():
         found = torch.addmm(states, states, weight)
     torch.testing.assert_close(found, states + states @ weight, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "aim"), TRAFFIC_AIMS.items())
+def test_the_record_meets_the_aims(name, aim):
+    recorded = read_record()["cases"][name]
+    assert (recorded["path"], recorded["host_waits"]) == ("fused", 0) and recorded["traffic_bytes"] <= aim
 
 
 def test_an_added_operation_is_a_rise(monkeypatch):
