@@ -183,17 +183,22 @@ def _kl_cells(result: PerplexityRecord) -> list[str]:
         return []
     return [
         _with_error(ratio.value, ratio.stderr, style=".4f"),
-        _with_error(divergence.mean, divergence.stderr, style=".3g", error_style=".2g"),
+        _with_error(divergence.mean, divergence.stderr, style=_three_figures(divergence.mean)),
         nats(divergence.median),
         nats(divergence.p99),
         percent(divergence.top_agreement),
     ]
 
 
-def _with_error(value: float, stderr: float, *, style: str = ".3f", error_style: str | None = None) -> str:
+def _three_figures(value: float) -> str:
+    """A format that shows three figures of this value, and its error to the same decimal place."""
+    return f".{2 - math.floor(math.log10(value))}f" if 1e-5 <= value < 1000 else ".3g"
+
+
+def _with_error(value: float, stderr: float, *, style: str = ".3f") -> str:
     if value >= 1e6:  # a broken model's
-        style = error_style = ".3g"
-    return format(value, style) + (f" ± {stderr:{error_style or style}}" if math.isfinite(stderr) else "")
+        style = ".3g"
+    return format(value, style) + (f" ± {stderr:{style}}" if math.isfinite(stderr) else "")
 
 
 def _chunks_text(result: PerplexityRecord) -> str:

@@ -238,7 +238,8 @@ class Run:
         engine, self._quiet = self._engine, progress is None
         engine.handle.announce()
         self.fallback.announce()
-        if progress and (hint := engine.speed_hint()):
+        measures_kl = self._queries.wanted.states  # to which a narrower dtype would add its own rounding
+        if progress and not measures_kl and (hint := engine.speed_hint()):
             progress.note(hint)
         self.usage = Usage(engine.device, weights_held=engine.resident_bytes, progress=progress)
         if share.output:

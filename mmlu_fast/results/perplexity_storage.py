@@ -9,6 +9,7 @@ from typing import Any
 from mmlu_fast.queries import floats_from_text
 from mmlu_fast.results.perplexity_record import ChunkResult, LogMean, PerplexityRecord
 from mmlu_fast.results.storage import (
+    PERPLEXITY_FILE,
     Flaw,
     ResultFormat,
     check_agreement,
@@ -90,4 +91,4 @@ def _problem_of(chunk: ChunkResult, *, tokens: int, has_reference: bool) -> str 
     return None
 
 
-PERPLEXITY = ResultFormat(file="perplexity.json", to_json=_to_json, from_json=_from_json)
+PERPLEXITY = ResultFormat(file=PERPLEXITY_FILE, to_json=_to_json, from_json=_from_json)

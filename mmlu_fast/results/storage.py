@@ -16,6 +16,7 @@ from mmlu_fast.errors import ResultError
 from mmlu_fast.results.record import Divergence, QuestionResult, Record, Score
 
 RESULT_FILE = "result.json"
+PERPLEXITY_FILE = "perplexity.json"
 JOURNAL_FILE = "journal.jsonl"
 FORMAT = "mmlu-fast result"
 FORMAT_VERSION = 2  # version 1 with room for nulls among the predictions and rotations; written only for those
@@ -97,6 +98,11 @@ def load_record(folder_or_file: str | os.PathLike[str]) -> Record:
     if not path.exists():
         if path.name == RESULT_FILE and path.with_name(JOURNAL_FILE).exists():
             raise ResultError(f"the run in {path.parent} is unfinished. Run the same command again to finish it")
+        if path.name == RESULT_FILE and any(any(path.parent.glob(f"{at}{PERPLEXITY_FILE}")) for at in ("", "*/")):
+            raise ResultError(
+                f"{path.parent} holds perplexities, not answers to questions. To see them, run the same "
+                "`mmlu-fast perplexity` command again, which reads them back"
+            )
         raise ResultError(f"no result at {path}. Give the folder that a run was saved in with --output")
     return EVALUATION.load(path)
 

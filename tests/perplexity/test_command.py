@@ -8,13 +8,16 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
 from mmlu_fast import perplexity
 from mmlu_fast.analysis.perplexity import Perplexities
 from mmlu_fast.cli import main
+from mmlu_fast.engine import Engine
 from mmlu_fast.errors import ResultError
+from mmlu_fast.queries import floats_to_text
 from tests.analysis.synthetic import HOSTILE
 from tests.evaluation.test_ranks import LOOPBACK, free_port
 from tests.perplexity.plain import SMALL, TEXT
@@ -56,6 +59,26 @@ def test_the_table_in_each_form(words, results, tmp_path, capsys):
     assert document["runs"][1]["divergence"] == pytest.approx(vars(far.divergence))
     assert document["noise_floor"]["divergence"]["mean"] == pytest.approx(far.noise_floor.divergence.mean)
     assert printed.err.startswith("mmlu-fast: far has a mean KL of") and printed.err.count("\n") == 1
+
+    for folder in (tmp_path / "runs", next(tmp_path.glob("runs/*far"))):
+        assert main(["show", str(folder)]) == 2 and "holds perplexities" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("kl", "cell"), [(0.000526, "0.000526 ± 0.000053"), (0.27, "0.270 ± 0.027"), (0, "0 ± 0")])
+def test_a_kl_and_its_error_have_the_same_decimal_places(results, kl, cell):
+    far = results[1]
+    chunks = [
+        replace(chunk, kl=floats_to_text(np.full(15, kl * factor)))
+        for chunk, factor in zip(far.chunks, (0.9, 1.1), strict=False)
+    ]
+    assert cell in replace(far, chunks=tuple(chunks)).table().rows[-1]
+
+
+def test_bfloat16_is_not_advised_where_kl_is_measured(family, monkeypatch, capsys):
+    monkeypatch.setattr(Engine, "speed_hint", lambda _: "Try bfloat16")
+    for reference, is_advised in ((None, True), (family.folders.base, False)):
+        perplexity(family.folders.near, TEXT, reference=reference, noise_floor=False, context=32, chunks=1)
+        assert ("Try bfloat16" in capsys.readouterr().err) == is_advised
 
 
 def test_each_limit_fails_just_below_the_figure(results):

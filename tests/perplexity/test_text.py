@@ -41,6 +41,7 @@ def test_a_pipe_is_read_once():
     assert "".join(text.pieces()) == "".join(text.pieces()) == TEXT[:2000]
 
 
+@pytest.mark.slow
 def test_a_long_text_costs_little_more_than_its_tokens(tokenizer, tmp_path):
     def peak_and_tokens(copies):
         (tmp_path / "text").write_text(TEXT * copies)
