@@ -296,11 +296,44 @@ def plot():
     figure.savefig(PAGE.with_suffix(".png"), dpi=110)
 
 
+def facts_of(function):
+    ((_, _, facts),) = cases(function)
+    return facts
+
+
 def study():
-    ((_, _, facts),) = cases("quantisation_study")
-    header, *rows = facts["table"]
-    checks = ["", *(f"{error:.2%}" for error in facts["errors"].values())]
-    return table([*header, "KL off by"], [[*row, check] for row, check in zip(rows, checks, strict=True)])
+    header, *rows = facts_of("study_beside_llama_cpp")["table"]
+    return table(header, rows)
+
+
+def study_figures():
+    facts, rounded = facts_of("study_beside_llama_cpp"), facts_of("study_in_bfloat16")["ours"]
+    ours, theirs = facts["ours"], facts["llama_cpp"]
+    rows = [
+        [
+            kind,
+            *(f"{way[kind]['perplexity']:.4f}" for way in (ours, theirs)),
+            *(f"{way[kind]['kl']:.4f}" if "kl" in way[kind] else "" for way in (ours, rounded, theirs)),
+        ]
+        for kind in ours
+    ]
+    return table(["", "Our perplexity", "llama.cpp's", "Our KL", "Ours in bfloat16", "llama.cpp's"], rows)
+
+
+def study_cost():
+    ours = facts_of("study_beside_llama_cpp")
+    runs = ours["llama_cpp"].values()
+    theirs = {"seconds": sum(run["seconds"] for run in runs), "disk_bytes": max(run["disk_bytes"] for run in runs)}
+    ways = {
+        "`llama-perplexity`, four runs": theirs,
+        "Ours as above: float32, with the noise floor": ours,
+        "Ours with `--dtype bfloat16 --no-noise-floor`": facts_of("study_in_bfloat16"),
+    }
+    rows = [
+        [name, f"{way['seconds']:.0f} s", f"{theirs['seconds'] / way['seconds']:.2f}", mib(way["disk_bytes"])]
+        for name, way in ways.items()
+    ]
+    return table(["The whole study", "Time", "Times llama.cpp's speed", "Disk, at its peak"], rows)
 
 
 def fill(path, *sections):
@@ -313,5 +346,5 @@ def fill(path, *sections):
 
 if __name__ == "__main__":
     fill(PAGE, evaluation, whole_test, limit, profile, kernels, scans, host, streaming, shapes, counts, backend, server)
-    fill(PAGE.with_name("quantisation.md"), study)
+    fill(PAGE.with_name("quantisation.md"), study, study_figures, study_cost)
     plot()
