@@ -72,7 +72,9 @@ def _run(
         return _run_natively(heads, terms, first_token, dtypes)
     rows, tokens = len(heads[0].hidden), len(heads[0].weight)
     pitch = ceil_div(tokens, _PITCH) * _PITCH
-    grads = [dtype and heads[0].hidden.new_empty((rows, pitch), dtype=dtype)[:, :tokens] for dtype in dtypes]
+    grads = [
+        None if dtype is None else heads[0].hidden.new_empty((rows, pitch), dtype=dtype)[:, :tokens] for dtype in dtypes
+    ]
     if backend != "triton":
         for part in blocks(tokens, tile_tokens("torch", heads)):
             found = logit_gradients_reference(backend, [h.tokens(part) for h in heads], terms, first_token + part.start)
@@ -133,7 +135,7 @@ def _run_natively(
         first_token=first_token,
         threads=torch.get_num_threads(),
     )
-    return [dtype and matmul.to(dtype) for matmul, dtype in zip(matmuls, dtypes, strict=True)]
+    return [None if dtype is None else matmul.to(dtype) for matmul, dtype in zip(matmuls, dtypes, strict=True)]
 
 
 def logit_gradients_reference(backend: str, heads: Sequence[Head], terms: RowTerms, first_token: int) -> list[Tensor]:
