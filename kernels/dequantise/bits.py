@@ -1,6 +1,7 @@
 """Pieces of the PyTorch references: unpacking codes, and spreading scales over them."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -20,6 +21,20 @@ def fields(words: Tensor, bits: int) -> Tensor:
 def looked_up(table: Tensor, codes: Tensor) -> Tensor:
     """`table[codes]`, with no int64 copy of the codes."""
     return table.index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def byte_values(codes: Tensor) -> Tensor:
+    """A new float32 tensor. On a CPU torch converts FP8 one value at a time, and looking up pairs is much faster."""
+    in_pairs = codes.is_contiguous() and codes.shape[-1] % 2 == codes.storage_offset() % 2 == 0
+    if codes.dtype != torch.float8_e4m3fn or not codes.is_cpu or not in_pairs:
+        return codes.to(torch.float32, copy=True)
+    return looked_up(_e4m3_pairs(), codes.view(torch.uint16)).view(torch.float32)
+
+
+@cache
+def _e4m3_pairs() -> Tensor:
+    every_pair = torch.arange(2**16, device="cpu").to(torch.uint16)
+    return every_pair.view(torch.float8_e4m3fn).float().view(torch.int64)
 
 
 def e2m1_values(codes: Tensor) -> Tensor:

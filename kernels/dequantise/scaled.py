@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmlu_fast.kernels.backends import ceil_div, jit, tl
-from mmlu_fast.kernels.dequantise.bits import spread
+from mmlu_fast.kernels.dequantise.bits import byte_values, spread
 from mmlu_fast.kernels.dequantise.layout import ROWS, Cut, Layout, Part
 from mmlu_fast.kernels.dequantise.tiles import group_of, groups_in, locate, store, upcast
 
@@ -82,8 +82,14 @@ class Scaled(Layout):
         return {"codes": Part((rows, columns), ROWS), "scales": by_block} | zeros
 
     def reference(self, rows: int, columns: int, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
-        values, block = codes.float(), (self.block_rows, self.block_columns)
+        # Where blocks fill the rows, a view of the values takes the place of repeating each scale for every row.
+        together = self.block_rows if self.block_rows and rows % self.block_rows == 0 else 1
+        values = byte_values(codes).view(rows // together, together, columns)
+
+        def by_value(by_block: Tensor) -> Tensor:
+            block = (self.block_rows // together, self.block_columns)
+            return spread(by_block.float(), (len(values), columns), block)[:, None]
+
         if zeros is not None:
-            values -= spread(zeros.float(), values.shape, block)
-        factors = spread(scales.float(), values.shape, block)
-        return values.div_(factors) if self.divides else values.mul_(factors)
+            values -= by_value(zeros)
+        return (values.div_ if self.divides else values.mul_)(by_value(scales)).view(rows, columns)
