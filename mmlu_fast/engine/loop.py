@@ -7,6 +7,7 @@ Neither knows the other's choice.
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from mmlu_fast.engine.waves import ExecutionPath, Job, Microbatch, Wave, waves
 from mmlu_fast.kernels.backends import upload
 
 _GATHER_SECONDS = 3  # the longest that a resident run's finished positions wait for others
-_POSITIONS_A_PACK_TOKEN = 8  # a finished position takes far less room than a token at work
+POSITIONS_A_PACK_TOKEN = 8  # a finished position takes far less room than a token at work
 
 
 class Progress(NamedTuple):
@@ -68,23 +69,15 @@ def run_wave(path: ExecutionPath, wave: Wave) -> Generator[Progress, None, None]
             if restored := wave.steps_restored(microbatch):
                 yield Progress(microbatch, restored)
 
-        chunks = sum(len(_chunks(segment, wave.chunk_tokens)) for segment in wave.segments if segment != [wave.trial])
-        steps = stack.enter_context(closing(path.steps(wave.first_step, several_chunks=chunks > 1)))
+        steps = stack.enter_context(closing(path.steps(wave.first_step, several_chunks=wave.has_several_chunks)))
         for number, step in enumerate(steps, start=wave.first_step):
-            experts = path.weights.experts_of(step)
             for segment_number, segment in wave.segments_left(number):
-                if experts and segment != [wave.trial]:
-                    for chunk in _chunks(segment, wave.chunk_tokens):
-                        if step.part:
-                            _run_expert_sublayer(step, chunk, store)
-                        else:
-                            _run_block_with_experts(step, chunk, store, experts)
-                        yield from (Progress(microbatch, number + 1) for microbatch in chunk)
+                if path.weights.experts_of(step) and segment != [wave.trial]:
+                    passing = _through_experts(path, step, wave.chunks(segment, partial(path.rows_at, step)), store)
                 else:
-                    for microbatch in store.visit(segment):
-                        microbatch.run(step)
-                        store.put(microbatch)
-                        yield Progress(microbatch, number + 1)
+                    passing = _through_step(step, segment, store)
+                with closing(passing):
+                    yield from (Progress(microbatch, number + 1) for microbatch in passing)
                 wave.save_if_due(step_number=number, segments_done=segment_number + 1, store=store)
 
         for microbatch in store.visit(microbatches):
@@ -93,19 +86,49 @@ def run_wave(path: ExecutionPath, wave: Wave) -> Generator[Progress, None, None]
             store.forget(microbatch)
 
 
-def _run_expert_sublayer(step: Step, microbatches: Sequence[Microbatch], store: ActivationStore) -> None:
-    """Route every microbatch, pass the experts over all their tokens, and add each one's sums to its residual.
+def _through_step(
+    step: Step, microbatches: Sequence[Microbatch], store: ActivationStore
+) -> Generator[Microbatch, None, None]:
+    for microbatch in store.visit(microbatches):
+        microbatch.run(step)
+        store.put(microbatch)
+        yield microbatch
 
-    While the experts pass, the device holds only their inputs and sums. The residuals wait in the store.
+
+def _through_experts(
+    path: ExecutionPath, step: Step, chunks: Sequence[Sequence[Microbatch]], store: ActivationStore
+) -> Generator[Microbatch, None, None]:
+    """A chunk takes most of the device in two pieces, so the allocator's cache is emptied before and after it."""
+    store.release_device_memory()
+    joined = ExpertChunk(tokens=max(sum(path.rows_at(step, each) for each in chunk) for chunk in chunks))
+    for chunk in chunks:
+        if step.part:
+            _run_expert_sublayer(step, chunk, store, joined)
+        else:
+            _run_block_with_experts(step, chunk, store, path.weights.experts_of(step))
+        yield from chunk
+    del joined
+    store.release_device_memory()
+
+
+def _run_expert_sublayer(
+    step: Step, microbatches: Sequence[Microbatch], store: ActivationStore, chunk: ExpertChunk
+) -> None:
+    """Route every microbatch, pass the experts over all their tokens, and give each one its sums.
+
+    While the experts pass, the device holds only their inputs and sums. A residual that cannot join its sums, since a
+    norm follows them, waits in the store and is fetched a second time.
     """
-    chunk, routed = ExpertChunk(tokens=sum(microbatch.tokens.size for microbatch in microbatches)), []
+    routed, needs_residuals = [], False
     for microbatch in store.visit(microbatches):
         if request := microbatch.run(step):
             chunk.add(request)
             routed.append(microbatch)
+            needs_residuals = request.residual is None
+        del request
         store.put(microbatch)
     if routed:
-        for sums, microbatch in zip(chunk.run(), store.visit(routed), strict=True):
+        for sums, microbatch in zip(chunk.run(), store.visit(routed) if needs_residuals else routed, strict=True):
             microbatch.resume(step, sums)
             store.put(microbatch)
 
@@ -136,25 +159,13 @@ def _run_block_with_experts(
                 wait_or_put(microbatch, microbatch.resume(step, sums))
 
 
-def _chunks(microbatches: Sequence[Microbatch], most_tokens: int) -> list[list[Microbatch]]:
-    chunks: list[list[Microbatch]] = []
-    room = 0
-    for microbatch in microbatches:
-        if microbatch.tokens.size > room:
-            chunks.append([])
-            room = most_tokens
-        chunks[-1].append(microbatch)
-        room -= microbatch.tokens.size
-    return chunks
-
-
 class _HeadQueue:
     """Finished positions wait here, since each call of the head reads all its weights."""
 
     def __init__(self, path: ExecutionPath, job: Job) -> None:
         self._head, self._requests, self._streamed = path.head, job.requests, path.weights.streamed
         returns_every_state = job.requests.wanted.states and job.requests.wanted.running_text
-        room = job.pack_tokens * (_POSITIONS_A_PACK_TOKEN if self._streamed and not returns_every_state else 1)
+        room = job.pack_tokens * (POSITIONS_A_PACK_TOKEN if self._streamed and not returns_every_state else 1)
         self.capacity = min(room, path.head.most_positions)
         self._waiting: list[HeadInput] = []
         self._last_scored = time.monotonic()

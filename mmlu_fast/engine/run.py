@@ -14,6 +14,7 @@ from mmlu_fast.engine.inbox import ScoreInbox
 from mmlu_fast.engine.layers.head import FusedHead
 from mmlu_fast.engine.loop import run_job
 from mmlu_fast.engine.memory.allocator_cap import allocator_capped
+from mmlu_fast.engine.memory.pinning import pin_while_tokenising
 from mmlu_fast.engine.memory.plan import TREE_PATHS, MemoryPlan
 from mmlu_fast.engine.memory.saved_wave import SavedWave, WaveFile
 from mmlu_fast.engine.memory.weights import Weights
@@ -58,6 +59,7 @@ class Run:
         longest = self._longest_of(next(iter(queries)))
         self._plan_for(min(longest, self._length_limit or longest))
         self._pack_tokens = self.plan.pack_tokens
+        pin_while_tokenising(self.plan, queries)
 
     def score(self, share: Share, progress: ProgressSink | None) -> Generator[list[Answer], None, None]:
         """Yields answers as they reach the host. Many lists are empty: they give the caller a turn to save or stop."""

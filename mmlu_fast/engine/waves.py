@@ -7,7 +7,7 @@ within a segment, so between two segments the microbatches' own tensors are all 
 
 import hashlib
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
@@ -92,6 +92,10 @@ class ExecutionPath:
         """A microbatch that checks the path as it goes through a wave, on the beginning of these tokens."""
         return None
 
+    def rows_at(self, step: Step, microbatch: Microbatch) -> int:
+        """How many of the microbatch's tokens go through that step."""
+        return microbatch.tokens.size
+
     def steps(self, first: int = 0, *, several_chunks: bool = False) -> Generator[Step, None, None]:
         """Each step from the `first` on, while it is ready to be run."""
         return self.weights.steps(first, several_chunks=several_chunks)
@@ -107,7 +111,7 @@ class Wave:
     def __init__(self, segments: list[list[Microbatch]], *, trial: Microbatch | None = None, chunk_tokens: int = 0):
         self.tokens = sum(microbatch.tokens.size for microbatch in chain(*segments))
         self.segments, self.trial = [[trial], *segments] if trial else segments, trial
-        self.chunk_tokens = chunk_tokens  # that wait for a block's streamed experts together
+        self._chunk_tokens = chunk_tokens
         self.first_step = 0
         self._first_segment = 0  # of the first step
         self._file: WaveFile | None = None
@@ -164,6 +168,23 @@ class Wave:
     def segments_left(self, step_number: int) -> list[tuple[int, list[Microbatch]]]:
         first = self._first_segment if step_number == self.first_step else 0
         return list(enumerate(self.segments))[first:]
+
+    def chunks(self, segment: Sequence[Microbatch], rows_of: Callable[[Microbatch], int]) -> list[list[Microbatch]]:
+        """A segment in runs that can wait for a step's experts together. Each run loads the experts again."""
+        chunks: list[list[Microbatch]] = []
+        room = 0
+        for microbatch in segment:
+            if not chunks or rows_of(microbatch) > room:
+                chunks.append([])
+                room = self._chunk_tokens
+            chunks[-1].append(microbatch)
+            room -= rows_of(microbatch)
+        return chunks
+
+    @property
+    def has_several_chunks(self) -> bool:
+        segments = (segment for segment in self.segments if segment != [self.trial])
+        return sum(len(self.chunks(segment, lambda each: each.tokens.size)) for segment in segments) > 1
 
     def save_if_due(self, *, step_number: int, segments_done: int, store: ActivationStore) -> None:
         def snapshot() -> SavedWave:

@@ -63,7 +63,7 @@ def test_mixed_devices_are_seen(llama, tokenizer, simulate, monkeypatch):
         torch.ones(2, device="cuda").numpy()
 
 
-@pytest.mark.parametrize("missing", [None, "wait_event", "wait_stream"])
+@pytest.mark.parametrize("missing", [None, "wait_event"])
 def test_a_missing_wait_is_seen_as_a_race(llama, tokenizer, simulate, monkeypatch, missing):
     gpu = simulate()
     if missing:

@@ -97,3 +97,15 @@ class Sublayer:
         else:
             residual = residual.add_(core_output)
         return (residual if self.scale is None else residual.mul_(self.scale))[None]
+
+    @property
+    def residual_joins_sums(self) -> bool:
+        """Whether streamed experts can add straight into the residual, which then need not be fetched again."""
+        return not self.post_norm and not self.core.output
+
+    def after_experts(self, hidden_states: Tensor, sums: Tensor) -> Tensor:
+        """The sublayer's result, from streamed experts' float32 sums [tokens, hidden size]."""
+        if self.residual_joins_sums:
+            residual = sums.to(hidden_states.dtype, copy=True)
+            return (residual if self.scale is None else residual.mul_(self.scale))[None]
+        return self.add(hidden_states, sums.to(hidden_states.dtype))

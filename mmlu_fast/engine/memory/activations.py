@@ -39,6 +39,9 @@ class ActivationStore:
     def on_host(self, holder: HasTensors) -> dict[str, Tensor]:
         return {key: tensor.detach().cpu() for key, tensor in holder.tensors().items()}
 
+    def release_device_memory(self) -> None:
+        """Between visits: hand back all the device memory that is not in use, so that it can be cut up anew."""
+
     def close(self) -> None:
         pass
 
@@ -47,6 +50,11 @@ class _Parked(NamedTuple):
     tensor: Tensor
     buffer: Tensor
     version: int | None  # of the tensor, when the buffer was written
+
+    @property
+    def is_current(self) -> bool:
+        is_away = not self.tensor.numel()
+        return is_away or (self.version is not None and self.version == _version(self.tensor))
 
 
 class HostOffload(ActivationStore):
@@ -61,16 +69,15 @@ class HostOffload(ActivationStore):
         self._coming: deque[tuple[list[Tensor], Any]] = deque()
 
     def put(self, holder: HasTensors) -> None:
-        """What has not changed since its last visit is not copied again."""
+        """What has not changed since it was last put is not copied again. It need not have been visited since."""
         least = _LEAST_VALUES * holder.tokens.size
-        tensors = {id(t): t for t in holder.tensors().values() if t.numel() >= least and self._moves(t)}
+        held = {id(tensor): tensor for tensor in holder.tensors().values()}
+        tensors = {key: tensor for key, tensor in held.items() if tensor.numel() >= least and self._moves(tensor)}
         before, _ = self._stored.get(id(holder), ((), None))
-        same = [
-            p for p in before if id(p.tensor) in tensors and p.version is not None and p.version == _version(p.tensor)
-        ]
+        same = [parked for parked in before if id(parked.tensor) in held and parked.is_current]
         spare = [p.buffer for p in before if not any(p is other for other in same)]
         parked, leaving = list(same), [tensor.detach() for tensor in tensors.values()]
-        self._down.wait_stream(self._streams.current_stream(self._device))
+        self._down.wait_event(mark(self._device))
         for tensor in tensors.values():
             if not any(p.tensor is tensor for p in same):
                 buffer = _buffer_for(tensor, spare)
@@ -81,8 +88,7 @@ class HostOffload(ActivationStore):
         self._stored[id(holder)] = parked, written
         self._leaving.append((leaving, written))
         if len(self._leaving) > 2:  # also keeps the host from running more than two packs ahead
-            self._leaving[0][1].synchronize()
-            self._leaving.popleft()
+            self._finish_oldest_copy()
 
     def visit(self, holders: Sequence[Holder]) -> Iterator[Holder]:
         self._fetch(holders[0])
@@ -101,12 +107,22 @@ class HostOffload(ActivationStore):
         buffers = {id(p.tensor): p.buffer for p in parked}
         return {key: buffers[id(t)] if id(t) in buffers else t.detach().cpu() for key, t in holder.tensors().items()}
 
+    def release_device_memory(self) -> None:
+        while self._leaving:
+            self._finish_oldest_copy()
+        torch.cuda.empty_cache()
+
     def close(self) -> None:
         """A wave that ends early has copies under way, whose memory must not be handed out again before they end."""
         for stream in (self._up, self._down):
             mark(self._device, stream).synchronize()
         self._coming.clear()
         self._leaving.clear()
+
+    def _finish_oldest_copy(self) -> None:
+        _, written = self._leaving[0]
+        written.synchronize()
+        self._leaving.popleft()
 
     def _moves(self, tensor: Tensor) -> bool:
         spread = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -115,7 +131,7 @@ class HostOffload(ActivationStore):
     def _fetch(self, holder: HasTensors) -> None:
         parked, written = self._stored[id(holder)]
         coming = [torch.empty(p.buffer.shape, dtype=p.buffer.dtype, device=self._device) for p in parked]
-        self._up.wait_stream(self._streams.current_stream(self._device))  # the memory's last user may be queued there
+        self._up.wait_event(mark(self._device))  # the memory's last user may still be queued on the main stream
         self._up.wait_event(written)
         with self._streams.stream(self._up):
             for tensor, p in zip(coming, parked, strict=True):

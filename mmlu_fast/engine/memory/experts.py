@@ -1,7 +1,8 @@
 """Streaming a mixture's experts: they pass through the device a group at a time, over a chunk of tokens that stays."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
 from mmlu_fast.engine.layers.experts import fused_experts
+from mmlu_fast.engine.layers.sublayer import MixerInputs, Sublayer
 from mmlu_fast.engine.memory.plan import MemoryPlan
-from mmlu_fast.engine.memory.read_ahead import ReadAhead
+from mmlu_fast.engine.memory.read_ahead import ReadAhead, read_into_host_memory
 from mmlu_fast.engine.memory.reader import Reader
 from mmlu_fast.engine.memory.skeleton import SkeletonLoader, Tensors
 from mmlu_fast.engine.model import internals
@@ -23,6 +25,8 @@ from mmlu_fast.engine.storage.quantised import Weight
 from mmlu_fast.kernels.backends import upload
 from mmlu_fast.kernels.grouped_experts import Routes, add_experts_, sort_routes
 
+_HOST_BATCHES = 16  # in which a block's experts come into host memory; each can be used as soon as it has come
+
 
 class ExpertRequest(NamedTuple):
     """What a microbatch asks of a mixture: for each token, the weighted sum of its experts' outputs."""
@@ -32,13 +36,18 @@ class ExpertRequest(NamedTuple):
     expert_ids: Tensor  # [tokens, experts for each]
     expert_weights: Tensor  # the same shape
     shared_output: Tensor | None = None  # the rest of the feed-forward part, from which the sum starts
+    residual: Tensor | None = None  # if it joins the sum, which is then the sublayer's result
 
     def start_sums(self, sums: Tensor) -> Tensor:
-        return sums.zero_() if self.shared_output is None else sums.copy_(self.shared_output)
+        sums = sums.zero_() if self.shared_output is None else sums.copy_(self.shared_output)
+        return sums if self.residual is None else sums.add_(self.residual)
 
 
 class ExpertChunk:
-    """Several microbatches' requests to one mixture, joined so that each expert is loaded once for them all."""
+    """Several microbatches' requests to one mixture, joined so that each expert is loaded once for them all.
+
+    Once it has run it can be filled again, which overwrites the sums that it gave.
+    """
 
     def __init__(self, *, tokens: int) -> None:
         self._capacity = tokens
@@ -73,8 +82,9 @@ class ExpertChunk:
             expert_ids=torch.cat(self._expert_ids),
             expert_weights=torch.cat(self._expert_weights),
         )
-        del self._hidden_states
-        return sums.split([len(ids) for ids in self._expert_ids])
+        sizes = [len(ids) for ids in self._expert_ids]
+        self._expert_ids, self._expert_weights, self._filled = [], [], 0
+        return sums.split(sizes)
 
 
 class ExpertSupply(NamedTuple):
@@ -107,17 +117,24 @@ class StreamedExperts:
         self._answer: Callable[[ExpertRequest], Tensor] = self.first_expert_for_all
         self._in_turn = False
         self._first_expert: Tensors = {}
+        self._on_host: dict[int, Future[None]] = {}  # by expert, while they are kept there
 
-    def begin_turn(self, turn: ExitStack, *, keep_on_host: bool) -> None:
+    def read_ahead(self, block_turn: ExitStack, *, keep_on_host: bool) -> None:
+        """Start to read the experts into the file cache, or else into host memory until `block_turn` ends."""
+        if not keep_on_host:
+            for part in (part for weight in self._stored(range(self._count)) for part in weight.parts):
+                part.announce()
+            return
+        size = -(-self._count // _HOST_BATCHES)
+        batches = [self._stored(range(self._count)[first : first + size]) for first in range(0, self._count, size)]
+        arrivals = block_turn.enter_context(read_into_host_memory(self._supply.reader, batches))
+        self._on_host = {expert: arrivals[expert // size] for expert in range(self._count)}
+        block_turn.callback(self._on_host.clear)
+
+    def begin_turn(self, turn: ExitStack) -> None:
         """Its step is in place for as long as `turn` lasts."""
         self._in_turn = True
         turn.callback(vars(self).update, _in_turn=False, _first_expert={})
-        stored = self._stored(range(self._count))
-        if keep_on_host:
-            turn.enter_context(self._supply.reader.holding(stored))
-        else:
-            for part in (part for weight in stored for part in weight.parts):
-                part.announce()
 
     @contextmanager
     def answered_by(self, answer: Callable[[ExpertRequest], Tensor]) -> Iterator[None]:
@@ -128,7 +145,7 @@ class StreamedExperts:
         finally:
             self._answer = before
 
-    def route(self, feed_forward: Callable[[], Tensor]) -> ExpertRequest:
+    def route(self, sublayer: Sublayer, hidden_states: Tensor, inputs: MixerInputs) -> ExpertRequest:
         """Run the feed-forward part with zeros for its routed experts, and return what it asked of them."""
         requests = []
 
@@ -137,10 +154,11 @@ class StreamedExperts:
             return torch.zeros_like(request.hidden_states)
 
         with self.answered_by(note):
-            shared_output = feed_forward()
+            shared_output = sublayer.run_core(hidden_states, inputs)
         if [request.hidden_states.shape for request in requests] != [shared_output.shape]:
             raise Unsupported("its experts are not given each token's hidden state once")
-        return requests[0]._replace(shared_output=shared_output)
+        residual = hidden_states[0] if sublayer.residual_joins_sums else None
+        return requests[0]._replace(shared_output=shared_output, residual=residual)
 
     def first_expert_for_all(self, request: ExpertRequest) -> Tensor:
         """The answer for a check. Checks ask how tokens meet, so one expert can stand in for all."""
@@ -231,18 +249,24 @@ class StreamedExperts:
 
     def _load(self, experts: Sequence[int]) -> list[Tensors]:
         loader, reader = self._supply.loader, self._supply.reader
-        with reader.holding(self._stored(experts), only_remote=True):
+        with self._at_hand(experts):
             return [loader.make(self._names, self._specs[expert], reader) for expert in experts]
 
     def _load_stacked(self, experts: Sequence[int]) -> Tensors:
         """By the module's own names for its parameters. One expert's matrix at a time is held beside the stacks."""
         loader, reader, stacks = self._supply.loader, self._supply.reader, Tensors()
-        with reader.holding(self._stored(experts), only_remote=True):
+        with self._at_hand(experts):
             for name, blank in self._blanks.items():
                 stacks[name.rpartition(".")[2]] = stack = blank.new_empty((len(experts), *blank.shape[1:]))
                 for place, expert in zip(stack.split(1), experts, strict=True):
                     place.copy_(loader.make([name], self._specs[expert], reader)[name])
         return stacks
+
+    def _at_hand(self, experts: Sequence[int]) -> AbstractContextManager[None]:
+        """Wait for those that are on their way into host memory, or else fetch the remote ones together."""
+        for expert in experts if self._on_host else ():
+            self._on_host[expert].result()
+        return self._supply.reader.holding(self._stored(experts), only_remote=True)
 
     def _stored(self, experts: Sequence[int]) -> list[Weight]:
         specs = (spec for expert in experts for spec in self._specs[expert].values())

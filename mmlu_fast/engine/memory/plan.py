@@ -46,6 +46,7 @@ class MemoryPlan:
     copy_bytes: int = 0  # of one copy to the device
     host_expert_bytes: int = 0
     host_token_bytes: int = 0  # for each token that waits in a wave
+    parked_pack_bytes: int = 0  # of a pack's hidden states in pinned memory, where all packs are of one size
 
     @property
     def streamed(self) -> bool:

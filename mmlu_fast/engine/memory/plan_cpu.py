@@ -44,21 +44,21 @@ class CpuPlanner(Planner):
         room, spare = allowed - self.longest * waiting_token, allowed - least
 
         # First, reading ahead from the hub.
-        next_group = expert_group_bytes + self.dequantise_space(stored)
-        experts_ahead = remote and experts is not None and spare > 2 * next_group
+        experts_ahead = remote and experts is not None and spare > 2 * expert_group_bytes
         if experts and experts_ahead:
-            experts, spare = experts.plus(next_group), spare - next_group
-        reads_ahead = remote and self.step_bytes <= spare * _READ_AHEAD_SHARE
+            experts, spare = experts.plus(expert_group_bytes), spare - expert_group_bytes
+        next_weights = max(phase.next_weights for phase in (dense, experts) if phase)
+        reads_ahead = remote and next_weights <= spare * _READ_AHEAD_SHARE
         if reads_ahead:
             dense, experts = dense.plus(dense.next_weights), experts and experts.plus(experts.next_weights)
-            spare -= self.step_bytes
+            spare -= next_weights
 
         # Then one block's experts, kept for its later chunks.
         host_bytes = self.budget.max_host_memory or allowed
         for_experts = min(host_bytes // 2, spare * (_KEPT_REMOTE_EXPERTS_SHARE if remote else _KEPT_EXPERTS_SHARE))
         keeps_experts = not keeps_weights and 0 < stored.experts <= for_experts
         host_expert_bytes = stored.experts if keeps_experts else 0
-        experts = experts and experts.plus(host_expert_bytes)
+        dense, experts = dense.plus(host_expert_bytes), experts and experts.plus(host_expert_bytes)
 
         # Then the pack and the chunk. The wave gets all that is left.
         fitting = dense.pack_in(room, share=_PACK_SHARE)

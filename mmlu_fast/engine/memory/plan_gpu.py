@@ -10,16 +10,16 @@ import torch
 
 from mmlu_fast.engine.memory.footprint import Footprint, StoredSize
 from mmlu_fast.engine.memory.plan import INDEX_BYTES, Budget, MemoryPlan
-from mmlu_fast.engine.memory.planner import USEFUL_PACK, Planner, TooSmall
+from mmlu_fast.engine.memory.planner import LARGEST_CHUNK, USEFUL_PACK, Planner, TooSmall
 from mmlu_fast.engine.runtime.sizes import MIB, free_memory
 from mmlu_fast.kernels import backends, tuning
 
 _WHOLE_TEST_TOKENS = 1_800_000  # MMLU's token tree, with padding
 _WAVE_SHARE = 2 / 3  # at most, of what is spare, for the ids of a wave that holds them all: one read of each weight
 _PACK_SHARE = 0.9  # of a dense phase; the rest absorbs fragmentation
-_PACK_SHARE_BESIDE_EXPERTS = 0.25  # the chunk gets the most, since its size sets the traffic on the bus
-_CHUNK_SHARE = 0.95  # of what the pack leaves
-_USEFUL_CHUNK = 8192  # reading ahead is not worth a smaller chunk than this
+# Beside experts the chunk gets the most, since its size sets the traffic on the bus. The pack gets the smaller share,
+# or as much of the larger as makes it a useful size.
+_PACK_SHARE_BESIDE_EXPERTS, _MOST_PACK_SHARE_BESIDE_EXPERTS = 0.1, 0.25
 _HOST_SHARE = 0.5  # of the free RAM, by default: pinned memory cannot be swapped out
 
 _PACKS_IN_TRANSIT = 4  # two packs' hidden states arrive and two leave while one is computed
@@ -62,13 +62,14 @@ class GpuPlanner(Planner):
         for_wave = min(_WHOLE_TEST_TOKENS * INDEX_BYTES, int((allowed - least) * _WAVE_SHARE))
         room = allowed - self.longest * INDEX_BYTES - for_wave
 
-        # Then reading ahead, which hides the copies behind the matmuls.
-        next_group = self.expert_group * self.size.expert + self.dequantise_space(stored)
+        # Then reading ahead, which hides the copies behind the matmuls. The next step is copied once a wave and the
+        # experts once a chunk, so that step is never given room that the chunk could use.
+        next_group = self.expert_group * self.size.expert
         experts_ahead = experts is not None and room - experts.least > 2 * next_group
         if experts and experts_ahead:
             experts = experts.plus(next_group)
         reads_ahead = all(
-            phase.bytes_for(pack=USEFUL_PACK, chunk=_USEFUL_CHUNK) + phase.next_weights <= room
+            phase.bytes_for(pack=USEFUL_PACK, chunk=LARGEST_CHUNK) + phase.next_weights <= room
             for phase in (dense, experts)
             if phase
         )
@@ -78,9 +79,12 @@ class GpuPlanner(Planner):
         # Then the pack and the chunk.
         fitting = dense.pack_in(room, share=_PACK_SHARE)
         if experts:
-            fitting = min(fitting, experts.pack_in(room, share=_PACK_SHARE_BESIDE_EXPERTS))
+            useful = min(USEFUL_PACK, experts.pack_in(room, share=_MOST_PACK_SHARE_BESIDE_EXPERTS))
+            beside_full_chunk = (room - experts.fixed - LARGEST_CHUNK * experts.chunk_token) // experts.pack_token
+            share = experts.pack_in(room, share=_PACK_SHARE_BESIDE_EXPERTS)
+            fitting = min(fitting, max(useful, share, beside_full_chunk))
         pack = self.pack_tokens(fitting=fitting)
-        chunk = experts.chunk_in(room, pack=pack, share=_CHUNK_SHARE) if experts else pack
+        chunk = experts.chunk_in(room, pack=pack, share=1) if experts else pack
         at_work = max(phase.bytes_for(pack=pack, chunk=chunk) for phase in (dense, experts) if phase)
 
         # Host memory holds one block's experts, if they take at most half of it, and the waiting tokens.
@@ -104,4 +108,5 @@ class GpuPlanner(Planner):
             keeps_experts=keeps_experts,
             host_expert_bytes=host_expert_bytes,
             host_token_bytes=host_token_bytes,
+            parked_pack_bytes=pack * self.size.hidden_state if self.on_tree else 0,
         )

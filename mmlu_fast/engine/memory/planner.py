@@ -179,7 +179,8 @@ class Planner:
         """
         size, waiting = self.size, self.waiting_token
         always = size.unstreamed + self.overhead() + 3 * self.copy_bytes
-        always += stored.largest + self.dequantise_space(stored) + (stored.whole if keeps_weights else 0)
+        always += stored.whole if keeps_weights else 0
+        dequantising = stored.largest + self.dequantise_space(stored)
         # A prefix, the same with the pack's keys after it, and the next prefix.
         kv_cache = 3 * size.kv * self.longest
         kv_cache += 3 * (size.recurrent_states_on_a_path if self.on_tree else size.recurrent_state)
@@ -188,7 +189,7 @@ class Planner:
             pack_token += 10 * size.kv + 3 * size.recurrent_state // TOKENS_A_ROW
         whole_prompt = size.whole_prompt(self.longest, work=work) + self.longest * (in_transit // 2) * waiting
         dense = Phase(
-            fixed=always + self.step_bytes + kv_cache + (self.attention_scores() if self.on_tree else 0),
+            fixed=always + dequantising + self.step_bytes + kv_cache + (self.attention_scores() if self.on_tree else 0),
             next_weights=self.step_bytes,
             pack_token=pack_token,
             whole_prompt=0 if self.on_tree else whole_prompt,
@@ -196,17 +197,19 @@ class Planner:
         if not size.experts:
             return dense, None
 
-        experts = (self.expert_group + 2) * size.expert  # stacking an expert's matrices makes two more copies
+        group = self.expert_group * size.expert
+        stacking = size.stacking // size.experts  # of one expert's matrices, which follows their dequantising
         if self.splits_blocks and size.experts_are_sublayers:  # attention's weights and KV cache are gone by then
             return dense, Phase(
-                fixed=always + size.largest_expert_sublayer + experts,
-                next_weights=size.largest_after_experts,
+                fixed=always + size.largest_expert_sublayer + group + max(dequantising, stacking),
+                next_weights=size.largest_after_experts + dequantising,
                 pack_token=size.expert_sublayer_work + in_transit * waiting,
                 chunk_token=size.in_expert_chunk,
             )
         chunk_token = size.paused_at_experts + parked * waiting
         return dense, replace(
-            dense.plus(experts),
+            dense.plus(group + stacking),
+            next_weights=self.step_bytes + dequantising,
             chunk_token=chunk_token,
             whole_prompt=0 if self.on_tree else whole_prompt + self.longest * chunk_token,
         )

@@ -62,17 +62,16 @@ class StreamedWeights(Weights):
         if parts.head:
             self.head, self._head = self, specs[parts.head]
             self._head_bias = model.base.get_output_embeddings().bias
-        self._experts: dict[Step, list[StreamedExperts]] = {}
+        self._experts_by_block: list[list[StreamedExperts]] = [[] for _ in parts.experts]
         if any(parts.experts):
             loads = ReadAhead(model.device, plan.experts_ahead)
             supply = ExpertSupply(model=model, loader=loader, reader=new_reader(kept), loads=loads, plan=plan)
-            self._experts = {
-                step: [StreamedExperts(module, names, supply) for module, names in parts.experts_of(step).items()]
-                for step in self.splits.steps
-            }
+            self._experts_by_block = [
+                [StreamedExperts(module, names, supply) for module, names in block.items()] for block in parts.experts
+            ]
 
     def experts_of(self, step: Step) -> Sequence[StreamedExperts]:
-        return self._experts.get(step, ())
+        return self._experts_by_block[step.block] if self._parts.experts_of(step) else ()
 
     @contextmanager
     def embedding_of(self, tokens: np.ndarray) -> Iterator[None]:
@@ -104,13 +103,19 @@ class StreamedWeights(Weights):
         steps = self.splits.steps
         with_next = list(zip(steps, [*steps[1:], steps[0]], strict=True))[first:]
         loads = [partial(self._load_step, step, next_step=next_step) for step, next_step in with_next]
-        with closing(self._loads.in_turn(loads)) as loaded:
+        keep_on_host, block = several_chunks and self.plan.keeps_experts, None
+        with closing(self._loads.in_turn(loads)) as loaded, ExitStack() as block_turn:
             for step, tensors in zip(steps[first:], loaded, strict=True):
+                if step.block != block:  # its experts are read while its token mixer runs
+                    block = step.block
+                    block_turn.close()
+                    for experts in self._experts_by_block[block]:
+                        experts.read_ahead(block_turn, keep_on_host=keep_on_host)
                 with ExitStack() as turn:
                     turn.callback(self._loader.install, {name: self._loader.blanks[name] for name in tensors})
                     self._loader.install(tensors)
                     for experts in self.experts_of(step):
-                        experts.begin_turn(turn, keep_on_host=several_chunks and self.plan.keeps_experts)
+                        experts.begin_turn(turn)
                     yield step
 
     def head_rows(self, ids: np.ndarray) -> tuple[Tensor, Tensor | None, np.ndarray]:

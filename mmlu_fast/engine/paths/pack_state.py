@@ -44,6 +44,11 @@ class PackState:
     def tokens(self) -> np.ndarray:
         return self._pack.tokens
 
+    def rows_at(self, step: Step) -> int:
+        """The last feed-forward part is given only the scored rows."""
+        is_last = step == Step(len(self._kv_caches) - 1, "feed_forward")
+        return min(len(self._pack.scored_rows), len(self.tokens)) if is_last else len(self.tokens)
+
     def begin(self, skipped_steps: int = 0, notes: Any = None) -> None:
         on_device = self._pack.on(self._stack.model.device)
         inputs = self._stack.begin(on_device.tokens, on_device.position_ids)
@@ -61,7 +66,7 @@ class PackState:
 
         sublayer, inputs = self._sublayers[step], MixerInputs(call=call, attention=self._attention)
         if experts and self.hidden_states.shape[1]:
-            return experts[0].route(partial(sublayer.run_core, self.hidden_states, inputs))
+            return experts[0].route(sublayer, self.hidden_states, inputs)
         is_last_mixer = step == Step(len(self._calls) - 1, "mixer")
         if is_last_mixer and len(self._pack.scored_rows) < len(self.tokens):
             inputs = inputs._replace(only_rows=self._pack.on(self.hidden_states.device).scored_rows)
@@ -71,7 +76,7 @@ class PackState:
     def resume(self, step: Step, expert_sums: Tensor) -> ExpertRequest | None:
         if step.part is None:
             return self._run_until_experts(step, expert_sums)
-        self._keep(self._sublayers[step].add(self.hidden_states, expert_sums.to(self.hidden_states.dtype)))
+        self._keep(self._sublayers[step].after_experts(self.hidden_states, expert_sums))
         return None
 
     def finish(self) -> Iterator[HeadInput]:

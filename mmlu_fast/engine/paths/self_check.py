@@ -159,9 +159,8 @@ class TreeCheck:
         """Streaming adds the routed experts' sum to the rest of the feed-forward part later, so that must be all."""
         inputs = self._mixer_inputs(self._watched_attention())
         with trial("running its experts apart from their layer"):
-            request = experts.route(partial(sublayer.run_core, self._second_pack.clone(), inputs))
-            sums = experts.first_expert_for_all(request).to(self._second_pack.dtype)
-            output = sublayer.add(self._second_pack.clone(), sums)
+            request = experts.route(sublayer, self._second_pack.clone(), inputs)
+            output = sublayer.after_experts(self._second_pack.clone(), experts.first_expert_for_all(request))
         if not self._agrees(output):
             raise Unsupported("it does more to its experts' sum than add it")
 

@@ -90,6 +90,10 @@ class TreePath(ExecutionPath):
             for pack in packs
         ]
 
+    def rows_at(self, step: Step, microbatch: Microbatch) -> int:
+        assert isinstance(microbatch, PackState)
+        return microbatch.rows_at(step)
+
     def steps(self, first: int = 0, *, several_chunks: bool = False) -> Generator[Step, None, None]:
         """The first time round, each step is checked and fused as soon as its weights are in place."""
         check = self._check
