@@ -143,22 +143,22 @@ class Placement(TorchFunctionMode):
                 made = function(*args, **kwargs | {"device": CPU})
         return _mark(self.gpu, made, on_device=False) if pinned else made
 
-    def _to(self, tensor, *args, copy=False, memory_format=None, **kwargs):
+    def _to(self, tensor, *args, copy=False, memory_format=torch.preserve_format, **kwargs):
         if args and isinstance(args[0], torch.Tensor):
             args = apparent_device(args[0]), args[0].dtype, *args[1:]
         args = [_device_named(arg) if type(arg) is int else arg for arg in args]
         kwargs = {name: _device_named(arg) if type(arg) is int else arg for name, arg in kwargs.items()}
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
         device = _device_named(device) if device else apparent_device(tensor)
-        return self._moved(tensor, device, dtype, non_blocking, copy)
+        return self._moved(tensor, device, dtype, non_blocking, copy, memory_format)
 
-    def _moved(self, tensor, device, dtype=None, non_blocking=False, copy=False):
+    def _moved(self, tensor, device, dtype=None, non_blocking=False, copy=False, memory_format=torch.preserve_format):
         if device == apparent_device(tensor):
-            return Base.to(tensor, dtype or tensor.dtype, copy=copy)
+            return Base.to(tensor, dtype or tensor.dtype, copy=copy, memory_format=memory_format)
         if device.type == "meta":
             return Base.to(tensor, device, dtype or tensor.dtype)
         with _setting("target", device):
-            moved = torch.empty_like(tensor, dtype=dtype, device=CPU)
+            moved = torch.empty_like(tensor, dtype=dtype, device=CPU, memory_format=memory_format)
         if device == CPU and non_blocking:  # torch pins the target of such a copy
             _mark(self.gpu, moved, on_device=False)
         return moved.copy_(tensor, non_blocking=non_blocking)
