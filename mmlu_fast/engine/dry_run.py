@@ -1,4 +1,4 @@
-"""Which path a checkpoint will take, found before any of its weights is read.
+"""Which path a model will take, found before any of its weights is read.
 
 A copy of its structure with smaller MLPs and random weights makes the self-check on the CPU, until each kind of layer
 has been through it.
@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmlu_fast.engine.engine import Engine
 from mmlu_fast.engine.loop import run_wave
 from mmlu_fast.engine.memory.plan import UNBATCHED, MemoryPlan
 from mmlu_fast.engine.memory.specs import direct_specs
 from mmlu_fast.engine.memory.streaming import StreamedWeights
-from mmlu_fast.engine.model.checkpoint import Checkpoint
+from mmlu_fast.engine.model.checkpoint import build_skeleton, explained
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.paths.fallback import FallbackOrder
 from mmlu_fast.engine.runtime.failures import Unsupported
@@ -48,24 +49,45 @@ class _Noise:
         pass
 
 
-def dry_run(fallback: FallbackOrder, checkpoint: Checkpoint, *, longest: int) -> None:
-    """Steps down as far as a run would. If the copy cannot be made, its structure alone has to do."""
+def dry_run(fallback: FallbackOrder, engine: Engine, *, longest: int) -> list[str]:
+    """Steps down as far as a run would, and returns each path that it tried.
+
+    If the copy cannot be made, the model's structure alone has to do.
+    """
+    tried = [fallback.current]
     with suppress(MMLUFastError), recorded_warnings(silent=True):
-        while fallback.current != UNBATCHED:
+        while engine.structure.blocks and fallback.current != UNBATCHED:
             try:
-                return _check(fallback, _with_small_mlps(checkpoint), longest)
+                _check(fallback, _with_small_mlps(engine), longest)
+                break
             except Unsupported as reason:
                 fallback.step_down(reason)
+                tried.append(fallback.current)
+    return tried
 
 
-def _with_small_mlps(checkpoint: Checkpoint) -> LanguageModel:
-    small = copy.copy(checkpoint)
-    small.config = copy.deepcopy(checkpoint.config)
-    settings = vars(small.config.get_text_config(decoder=True))
+def require_streams(fallback: FallbackOrder, engine: Engine, *, longest: int) -> None:
+    """On the last path a resident model needs no check. A streamed one does, and raises a ModelError if it fails."""
+    try:
+        with recorded_warnings(silent=True):
+            _check(fallback, _with_small_mlps(engine), longest)
+    except Unsupported as reason:
+        fallback.step_down(reason)
+
+
+def _with_small_mlps(engine: Engine) -> LanguageModel:
+    checkpoint, model = engine.handle.checkpoint, engine.structure.base
+    config = copy.deepcopy(checkpoint.config if checkpoint else model.config)
+    settings = vars(config.get_text_config(decoder=True))
     for name in ("intermediate_size", "intermediate_size_mlp", "d_ff", "ffn_dim"):
         if type(settings.get(name)) is int and "state_size" not in settings:  # in Mamba it is the mixer's size
             settings[name] = min(settings[name], _SMALL_MLP)
-    return LanguageModel(small.skeleton(torch.float32), torch.device("cpu"))
+    if checkpoint:
+        small = copy.copy(checkpoint)
+        small.config = config
+        return LanguageModel(small.skeleton(torch.float32), torch.device("cpu"))
+    with explained("build a copy of the model"):
+        return LanguageModel(build_skeleton(lambda: type(model)(config).float()), torch.device("cpu"))
 
 
 def _check(fallback: FallbackOrder, model: LanguageModel, longest: int) -> None:

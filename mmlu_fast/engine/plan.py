@@ -14,10 +14,9 @@ from mmlu_fast.engine.memory.parts import StreamedParts
 from mmlu_fast.engine.memory.plan import TREE_PATHS, MemoryPlan
 from mmlu_fast.engine.memory.plan_cpu import CpuPlanner
 from mmlu_fast.engine.memory.plan_gpu import GpuPlanner
-from mmlu_fast.engine.memory.planner import USEFUL_PACK, TooSmall, allowance
+from mmlu_fast.engine.memory.planner import USEFUL_PACK, OverBudget, TooSmall, allowance
 from mmlu_fast.engine.memory.streaming import refusal
 from mmlu_fast.engine.runtime.sizes import format_size
-from mmlu_fast.errors import BudgetError
 
 _GENERATES = "this protocol generates text, which would read every weight for each token"
 
@@ -28,7 +27,7 @@ def plan_memory(
     """The plan for prompts of up to `longest` tokens on a path. With `from_config`, no weight file is fetched.
 
     Weights are resident in the run's dtype if that fits, else resident as they are stored, else streamed. A run that
-    `generates` text cannot be streamed. Raises a BudgetError that names the least budget that works.
+    `generates` text cannot be streamed. Raises OverBudget, which names the least budget that works.
     """
     engine.handle.check_structure(engine.structure, longest)
     checkpoint, budget = engine.handle.checkpoint, engine.budget
@@ -70,16 +69,17 @@ def plan_memory(
 
     if reason := why_not_streamed() or (_GENERATES if generates else None):
         needs = f" It needs {format_size(min(too_small))} to be held whole" if too_small else ""
-        raise BudgetError(f"{refusal(reason)}.{needs}")
+        raise OverBudget(f"{refusal(reason)}.{needs}", min(too_small, default=0))
     size, stored = engine.source.estimated_sizes if from_config else engine.source.sizes
     with _noting_least(too_small):
         return planner_for(size).streamed(allowed, stored, remote=bool(checkpoint and checkpoint.by_ranges))
     if quantised:
         return quantised
     limit = "max_memory" if budget.max_memory else f"the free memory on {engine.device}"
-    raise BudgetError(
+    raise OverBudget(
         f"{limit} is too small for this model and a prompt of {longest} tokens; the least that works "
-        f"is {format_size(min(too_small))}"
+        f"is {format_size(min(too_small))}",
+        min(too_small),
     )
 
 

@@ -10,12 +10,14 @@ import torch
 
 from mmlu_fast.engine.divergence import Projection
 from mmlu_fast.engine.engine import Engine
+from mmlu_fast.engine.foresee import for_the_whole_run
 from mmlu_fast.engine.inbox import ScoreInbox
 from mmlu_fast.engine.layers.head import FusedHead
 from mmlu_fast.engine.loop import run_job
 from mmlu_fast.engine.memory.allocator_cap import allocator_capped
-from mmlu_fast.engine.memory.pinning import pin_while_tokenising
+from mmlu_fast.engine.memory.pinning import Pinner
 from mmlu_fast.engine.memory.plan import TREE_PATHS, MemoryPlan
+from mmlu_fast.engine.memory.planner import OverBudget
 from mmlu_fast.engine.memory.saved_wave import SavedWave, WaveFile
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.packing.requests import Requests
@@ -59,7 +61,7 @@ class Run:
         longest = self._longest_of(next(iter(queries)))
         self._plan_for(min(longest, self._length_limit or longest))
         self._pack_tokens = self.plan.pack_tokens
-        pin_while_tokenising(self.plan, queries)
+        self._pinner = Pinner(self.plan, queries)
 
     def score(self, share: Share, progress: ProgressSink | None) -> Generator[list[Answer], None, None]:
         """Yields answers as they reach the host. Many lists are empty: they give the caller a turn to save or stop."""
@@ -164,20 +166,19 @@ class Run:
     def _plan_for(self, longest: int) -> None:
         self._longest = max(longest, 4)  # the checks need a few tokens
         self.fallback.skip_unsupported(longest)
-        try:
-            self.plan = plan_memory(
-                self._engine, longest=longest, path=self.fallback.current, generates=self._generates
-            )
-        except BudgetError:  # the least budget that the error names has to do for every query
-            if (longest_of_all := max(map(self._longest_of, self._queries))) > longest:
-                self._plan_for(longest_of_all)
-            raise
+        self.plan = self._plan_or_refuse(longest=longest, path=self.fallback.current)
         self._needs_plan = False
+
+    def _plan_or_refuse(self, *, longest: int, path: str) -> MemoryPlan:
+        try:
+            return plan_memory(self._engine, longest=longest, path=path, generates=self._generates)
+        except OverBudget as refusal:
+            raise for_the_whole_run(refusal, self._engine, self.fallback, self._queries) from None
 
     def _require_room_for(self, longest: int) -> None:
         """Prompts that are put off take a slower path. A budget that is too small for it is refused before the rest."""
         if longest > self._longest:
-            plan_memory(self._engine, longest=longest, path=self.fallback.path_for(longest=longest))
+            self._plan_or_refuse(longest=longest, path=self.fallback.path_for(longest=longest))
 
     def _longest_of(self, queries: Sequence[Query]) -> int:
         longest = max(query.fed_tokens(self._engine.handle.encoder_decoder) for query in queries)
@@ -188,6 +189,7 @@ class Run:
 
     def _load_weights(self, requests: Requests) -> Weights:
         """Plan again if the path, the dtype or the longest prompt has changed, and have the weights where planned."""
+        self._pinner.hand_over()
         if self._needs_plan or self._outgrows_the_plan(requests):
             self._release_weights()
             self._plan_for(max(self._longest, requests.longest + self._new_tokens))

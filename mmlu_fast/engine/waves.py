@@ -9,8 +9,9 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -19,13 +20,16 @@ from mmlu_fast.engine.layers.head import Head, HeadInput
 from mmlu_fast.engine.layers.split import Step
 from mmlu_fast.engine.memory.activations import ActivationStore
 from mmlu_fast.engine.memory.experts import ExpertRequest
+from mmlu_fast.engine.memory.plan import MemoryPlan
 from mmlu_fast.engine.memory.saved_wave import SavedWave, WaveFile
-from mmlu_fast.engine.memory.weights import Weights
+from mmlu_fast.engine.memory.weights import Embeds, Weights
 from mmlu_fast.engine.packing.packs import split_tree
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.runtime.failures import Failure
 from mmlu_fast.engine.runtime.usage import Usage
 from mmlu_fast.errors import warn
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,15 +175,7 @@ class Wave:
 
     def chunks(self, segment: Sequence[Microbatch], rows_of: Callable[[Microbatch], int]) -> list[list[Microbatch]]:
         """A segment in runs that can wait for a step's experts together. Each run loads the experts again."""
-        chunks: list[list[Microbatch]] = []
-        room = 0
-        for microbatch in segment:
-            if not chunks or rows_of(microbatch) > room:
-                chunks.append([])
-                room = self._chunk_tokens
-            chunks[-1].append(microbatch)
-            room -= rows_of(microbatch)
-        return chunks
+        return in_chunks(segment, self._chunk_tokens, size=rows_of)
 
     @property
     def has_several_chunks(self) -> bool:
@@ -200,7 +196,7 @@ class Wave:
 def waves(path: ExecutionPath, job: Job) -> Iterator[Wave]:
     """With resident weights a wave is one microbatch, or a few if they stay quantised. Otherwise, as many as fit."""
     if path.weights.streamed:
-        planned = deque(_streamed_waves(path, job, job.sequences))
+        planned = deque(_streamed_waves(path, job))
     else:
         microbatches, count = path.microbatches(job, job.sequences), path.weights.plan.packs_a_wave
         planned = deque(Wave([microbatches[first : first + count]]) for first in range(0, len(microbatches), count))
@@ -210,32 +206,72 @@ def waves(path: ExecutionPath, job: Job) -> Iterator[Wave]:
         yield planned.popleft()
 
 
-def _streamed_waves(path: ExecutionPath, job: Job, sequences: np.ndarray) -> Iterator[Wave]:
-    """A wave follows from its own queries alone, so that a later attempt can make it again."""
-    requests, sequences, plan = job.requests, np.sort(sequences), path.weights.plan
-    lengths, queries = requests.input_lengths[sequences], requests.query_of[sequences]
-
-    def split(most_tokens: int) -> list[np.ndarray]:
-        return split_tree(requests, sequences, max(most_tokens, 1), shares=path.shares_tokens)
-
-    wave = Wave(
-        [path.microbatches(job, part) for part in split(plan.segment_tokens_for(int(lengths.max())))],
-        trial=path.trial(requests.source(int(sequences[lengths.argmax()]))),
-        chunk_tokens=plan.chunk_tokens * job.pack_tokens // plan.pack_tokens,  # it shrinks when the pack has had to
-    )
-    if wave.tokens <= job.wave_tokens or queries.min() == queries.max():
+def _streamed_waves(path: ExecutionPath, job: Job) -> Iterator[Wave]:
+    requests, plan = job.requests, path.weights.plan
+    for sequences, segments in divide_into_waves(
+        requests,
+        job.sequences,
+        plan=plan,
+        most=job.wave_tokens,
+        shares=path.shares_tokens,
+        cut=partial(path.microbatches, job),
+    ):
+        longest = int(sequences[requests.input_lengths[sequences].argmax()])
+        wave = Wave(
+            segments,
+            trial=path.trial(requests.source(longest)),
+            chunk_tokens=plan.chunk_tokens * job.pack_tokens // plan.pack_tokens,  # it shrinks when the pack has had to
+        )
         if job.file:
             wave.keep_in(job.file, job, path, sequences)
         yield wave
+
+
+def divide_into_waves(
+    requests: Requests,
+    sequences: np.ndarray,
+    *,
+    plan: MemoryPlan,
+    most: int,
+    shares: bool,
+    cut: Callable[[np.ndarray], list[Embeds]],
+) -> Iterator[tuple[np.ndarray, list[list[Embeds]]]]:
+    """Waves of at `most` so many tokens: each one's sequences, and its segments as `cut` makes them into microbatches.
+
+    A wave follows from its own queries alone, so that a later attempt can make it again.
+    """
+    sequences = np.sort(sequences)
+    lengths, queries = requests.input_lengths[sequences], requests.query_of[sequences]
+
+    def split(most_tokens: int) -> list[np.ndarray]:
+        return split_tree(requests, sequences, max(most_tokens, 1), shares=shares)
+
+    segments = [cut(part) for part in split(plan.segment_tokens_for(int(lengths.max())))]
+    tokens = sum(microbatch.tokens.size for microbatch in chain(*segments))
+    if tokens <= most or queries.min() == queries.max():
+        yield sequences, segments
         return
 
     # Too large: divide its queries, allowing for the padding and the repeated prefixes that this attempt had.
-    tree_tokens = lengths.sum() - (requests.sorted(sequences)[1].sum() if path.shares_tokens else 0)
+    tree_tokens = lengths.sum() - (requests.sorted(sequences)[1].sum() if shares else 0)
     part_of_query = np.zeros(len(requests.queries), int)
-    for number, part in enumerate(split(int(job.wave_tokens * tree_tokens / wave.tokens))):
+    for number, part in enumerate(split(int(most * tree_tokens / tokens))):
         part_of_query[requests.query_of[part]] = number
     parts = part_of_query[queries]
     if parts.min() == parts.max():
         parts = queries > np.median(np.unique(queries))
     for number in np.unique(parts):
-        yield from _streamed_waves(path, job, sequences[parts == number])
+        yield from divide_into_waves(requests, sequences[parts == number], plan=plan, most=most, shares=shares, cut=cut)
+
+
+def in_chunks(items: Sequence[Item], most: int, *, size: Callable[[Item], int]) -> list[list[Item]]:
+    """Runs of neighbours whose sizes add up to at `most` so much, or else of a single item."""
+    chunks: list[list[Item]] = []
+    room = 0
+    for item in items:
+        if not chunks or size(item) > room:
+            chunks.append([])
+            room = most
+        chunks[-1].append(item)
+        room -= size(item)
+    return chunks

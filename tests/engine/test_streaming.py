@@ -199,9 +199,7 @@ def test_the_self_check_runs_on_streamed_layers(llama, tokenizer, never_resident
         assert_scores(streamed(llama, tokenizer), own_logprobs(llama, tokenizer))
     shifts_tokens(llama)
     with pytest.warns(UserWarning, match="self-check"):
-        with pytest.raises(BudgetError, match="the least that works is"):  # whole prompts take more than packs
-            streamed(llama, tokenizer)
-        result = evaluate(llama, tokenizer, max_memory="8MiB", **CPU)
+        result = streamed(llama, tokenizer)  # the least budget has room for whole prompts, though packs take less
     assert (result.stats.path, result.stats.streamed) == ("plain", True)
     assert_scores(result, own_logprobs(llama, tokenizer))
 

@@ -29,9 +29,13 @@ class StoredSize:
     """As the weights lie in their files."""
 
     whole: int  # of those that a run reads
+    embedding: int  # of which only the rows in use are read
+    head: int  # which may be the embedding's bytes again
+    dense: int  # the rest, without the experts
     layer: int  # the largest, without the experts that pass through it
     experts: int  # of one layer
     all_experts: int
+    last_experts: int  # of the last layer
     largest: int  # of one quantised weight or expert; 0 if none is quantised
     resident: int  # with only the blocks' matrices as they are stored
     dequantised_block: int  # those matrices, of the largest block
@@ -56,9 +60,13 @@ class StoredSize:
             resident=all_dequantised - sum(dequantised) + sum(map(total, by_block)),
             dequantised_block=max(dequantised, default=0),
             whole=total(parts.parameters),
+            embedding=total(parts.tables),
+            head=(total([parts.head]) or total(list(parts.tables)[:1])) if parts.head else 0,
+            dense=total(parts.rest) + sum(map(total, parts.layers)),
             layer=max(map(total, parts.layers), default=0),
             experts=max(experts, default=0),
             all_experts=sum(experts),
+            last_experts=sum(experts[-1:]),
             largest=math.ceil(max(pieces, default=0)) if quantised else 0,
         )
 
@@ -69,6 +77,7 @@ class Footprint:
 
     itemsize: int  # of the model's dtype
     depth: int
+    vocabulary: int
     weights: int
     stacking: int  # held beside them while one block's experts are stacked
     layer_parameters: int  # in all the blocks together
@@ -81,10 +90,12 @@ class Footprint:
     largest_sublayer: int  # or block that does not split
     largest_expert_sublayer: int
     largest_after_experts: int  # the step that follows such a sublayer
-    sublayer_visits: int  # how often a token's hidden state is fetched: once a step, and again after its experts
+    sublayer_visits: int  # how often a token is fetched: once a step, and again where a norm follows its experts
+    last_block_splits: bool
     experts_are_sublayers: bool  # whether every block with streamed experts splits
     expert: int
     experts: int  # how many a mixture has
+    experts_a_token: int
 
     # For a token.
     work: int  # the work space while its pack is computed
@@ -93,6 +104,7 @@ class Footprint:
     chunked_delta_rule: int  # the part of the work space that transformers' delta rule takes, and our kernel does not
     hidden_state: int
     between_blocks: int  # its hidden state, and what the blocks are given beside that
+    fetched: int  # the same, as it crosses the bus: not an upper estimate
     in_expert_chunk: int  # its input to the experts, their float32 sum, and its routing
     paused_at_experts: int  # the same, with what a whole block that is paused there holds
     kv: int  # its keys and values in one block
@@ -142,8 +154,9 @@ class Footprint:
 
         mixtures = [(module.num_experts, total(names)) for block in parts.experts for module, names in block.items()]
         experts = max((count for count, _ in mixtures), default=0)
-        steps = parts.splits.steps
+        steps, split = parts.splits.steps, parts.splits.blocks
         expert_steps = [step for step in steps if parts.experts_of(step)]
+        norms_after_experts = [split[step.block].children[step.part].post_norm for step in expert_steps if step.part]
         expert_step_names = [name for step in expert_steps for name in parts.names_of(step)]
         expert_step_names += [name for block in parts.experts for names in block.values() for name in names]
         in_expert_chunk = hidden_size * (itemsize + 4) + 48 * top_k
@@ -153,10 +166,14 @@ class Footprint:
         hidden_copies = _largest(config, "altup_num_inputs") or 1
         per_block_inputs = len(blocks) * (_largest(config, "hidden_size_per_layer_input") or 0) * itemsize
         shared_kv = 2 * kv if "num_kv_shared_layers" in vars(config) else 0
+        carried = hidden_copies * hidden_size * itemsize + per_block_inputs + shared_kv
+        buffers = model.base.named_buffers()
+        rotary_pairs = sum(b.numel() for name, b in buffers if name.endswith("inv_freq") and "original" not in name)
         mask_has_heads = model.encoder_decoder or getattr(config, "alibi", False)
         return cls(
             itemsize=itemsize,
             depth=len(blocks),
+            vocabulary=len(model.embedding.weight),
             weights=sum(p.numel() * p.element_size() for p in model.base.parameters()),
             stacking=stacking(stacked),
             layer_parameters=sum(p.numel() for block in blocks for p in block),
@@ -167,17 +184,20 @@ class Footprint:
             largest_sublayer=largest(steps),
             largest_expert_sublayer=largest(expert_steps),
             largest_after_experts=largest(after for step, after in pairwise(steps) if parts.experts_of(step)),
-            sublayer_visits=len(steps) + sum(step.part is not None for step in expert_steps),
+            sublayer_visits=len(steps) + sum(map(bool, norms_after_experts)),
+            last_block_splits=any(step.part for step in steps[-1:]),
             experts_are_sublayers=all(step.part for step in expert_steps),
             expert=max((whole // count for count, whole in mixtures), default=0),
             experts=experts,
+            experts_a_token=top_k,
             work=work_space(matrices, experts_at_once=top_k) + chunked_delta_rule,
             streamed_work=work_space(matrices, experts_at_once=1 if mixtures else top_k) + chunked_delta_rule,
             expert_sublayer_work=16 * experts
             + work_space((p for name in expert_step_names if (p := parameters[name]).ndim > 1), experts_at_once=1),
             chunked_delta_rule=chunked_delta_rule,
             hidden_state=hidden_size * itemsize,
-            between_blocks=hidden_copies * hidden_size * itemsize + rotary_tables + per_block_inputs + shared_kv,
+            between_blocks=carried + rotary_tables,
+            fetched=carried + 4 * itemsize * rotary_pairs,
             in_expert_chunk=in_expert_chunk,
             paused_at_experts=in_expert_chunk + 2 * hidden_size * itemsize + 16 * experts,
             kv=kv,

@@ -55,7 +55,8 @@ class CpuPlanner(Planner):
 
         # Then one block's experts, kept for its later chunks.
         host_bytes = self.budget.max_host_memory or allowed
-        for_experts = min(host_bytes // 2, spare * (_KEPT_REMOTE_EXPERTS_SHARE if remote else _KEPT_EXPERTS_SHARE))
+        share = _KEPT_REMOTE_EXPERTS_SHARE if remote else _KEPT_EXPERTS_SHARE
+        for_experts = min(host_bytes // 2, host_bytes - self.longest * self.waiting_token, spare * share)
         keeps_experts = not keeps_weights and 0 < stored.experts <= for_experts
         host_expert_bytes = stored.experts if keeps_experts else 0
         dense, experts = dense.plus(host_expert_bytes), experts and experts.plus(host_expert_bytes)

@@ -89,10 +89,10 @@ class GpuPlanner(Planner):
 
         # Host memory holds one block's experts, if they take at most half of it, and the waiting tokens.
         host_bytes = self.budget.max_host_memory or int(free_memory(torch.device("cpu")) * _HOST_SHARE)
-        pinned_experts = stored.experts * _PINNED_ROUNDING
-        keeps_experts = not keeps_weights and 0 < pinned_experts <= host_bytes // 2
+        pinned_experts, host_token_bytes = stored.experts * _PINNED_ROUNDING, self.waiting_token * _PINNED_ROUNDING
+        for_experts = min(host_bytes // 2, host_bytes - self.longest * host_token_bytes)
+        keeps_experts = not keeps_weights and 0 < pinned_experts <= for_experts
         host_expert_bytes = pinned_experts if keeps_experts else 0
-        host_token_bytes = self.waiting_token * _PINNED_ROUNDING
         wave = self.wave_tokens(
             fitting=(allowed - at_work) // INDEX_BYTES,
             host_bytes=host_bytes - host_expert_bytes,

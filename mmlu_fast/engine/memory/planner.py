@@ -26,6 +26,19 @@ class TooSmall(Exception):
         self.least = least
 
 
+class OverBudget(BudgetError):
+    """No plan fits. Its message names the `least` bytes that would do, on the device or else `on_host`."""
+
+    def __init__(self, message: str, least: int = 0, *, on_host: bool = False) -> None:
+        super().__init__(message)
+        self.least, self.on_host = least, on_host
+
+    @property
+    def shortfall(self) -> tuple[bool, int]:
+        """Orders a run's refusals: the device's come first, and then the one that needs the most."""
+        return not self.on_host, self.least
+
+
 @dataclass(frozen=True, kw_only=True)
 class Phase:
     """What a streamed run holds during one kind of step. Phases take turns, so the largest sets the peak."""
@@ -217,9 +230,10 @@ class Planner:
     def wave_tokens(self, *, fitting: int, host_bytes: int, host_token_bytes: int) -> int:
         """`fitting` is how many the device has room for."""
         if self.budget.max_host_memory and host_bytes < (least := self.longest * host_token_bytes):
-            raise BudgetError(
+            message = (
                 f"max_host_memory is too small for the longest prompt; the least that works is {format_size(least)}"
             )
+            raise OverBudget(message, least, on_host=True)
         return max(self.longest, min(fitting, host_bytes // host_token_bytes, LARGEST_WAVE))
 
     def streaming_plan(self, stored: StoredSize, *, pack_tokens: int, keeps_weights: bool) -> MemoryPlan:

@@ -1,6 +1,6 @@
 """A model's structure with no weights, and putting weights into it by name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,7 @@ class SkeletonLoader:
     def __init__(self, model: LanguageModel, specs: Mapping[str, WeightSpec], reader: Reader) -> None:
         self._base, self.specs, self.reader = model.base, specs, reader
         self.needed = list(needed_parameters(model))
-        if missing := [name for name in self.needed if name not in specs]:
-            raise ModelError(f"the checkpoint has no tensor for {missing[0]} ({len(missing)} are missing in all)")
+        require_specs(self.needed, specs)
         parameters = model.base.named_parameters(remove_duplicate=False)
         self.blanks = {
             name: blank(p.shape, specs[name].dtype if name in specs else p.dtype, model.device)
@@ -52,6 +51,11 @@ class SkeletonLoader:
 
     def install(self, tensors: Tensors) -> None:
         install(self._base, tensors)
+
+
+def require_specs(names: Iterable[str], specs: Mapping[str, WeightSpec]) -> None:
+    if missing := [name for name in names if name not in specs]:
+        raise ModelError(f"the checkpoint has no tensor for {missing[0]} ({len(missing)} are missing in all)")
 
 
 def install(model: nn.Module, tensors: Tensors) -> None:

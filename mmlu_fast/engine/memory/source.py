@@ -14,6 +14,7 @@ from mmlu_fast.engine.memory.adapters import adapted_skeleton
 from mmlu_fast.engine.memory.footprint import Footprint, StoredSize
 from mmlu_fast.engine.memory.parts import StreamedParts
 from mmlu_fast.engine.memory.quantised_blocks import conversion_bytes
+from mmlu_fast.engine.memory.skeleton import require_specs
 from mmlu_fast.engine.memory.specs import WeightSpec, checkpoint_specs, direct_specs
 from mmlu_fast.engine.memory.streaming import refusal, streamed_parts
 from mmlu_fast.engine.model.checkpoint import Checkpoint
@@ -22,6 +23,8 @@ from mmlu_fast.engine.model.user_hooks import UserHook
 from mmlu_fast.engine.runtime.failures import Failure
 from mmlu_fast.engine.storage.quantised import DEQUANTISE_BYTES, Quantised
 from mmlu_fast.engine.storage.stored import HostTensor
+
+_MOST_ROWS_TOGETHER = 128  # in the published formats: FP8's blocks
 
 
 class WeightSource:
@@ -48,9 +51,10 @@ class WeightSource:
         adapter = self._checkpoint.adapter if self._checkpoint else None
         model, specs = self.skeleton() if adapter else (self._structure, self._specs)
         parts = streamed_parts(model, specs)
+        require_specs(parts.parameters, specs)
         stored_bytes, counted = {}, set()
         for name in parts.parameters:
-            sources = specs[name].sources if name in specs else ()
+            sources = specs[name].sources
             is_tied = id(sources) in counted
             stored_bytes[name] = 0 if is_tied else sum(source.weight.nbytes for source in sources)
             counted.add(id(sources))
@@ -58,9 +62,8 @@ class WeightSource:
         weights = (source.weight for spec in specs.values() for source in spec.sources)
         quantised = [weight for weight in weights if isinstance(weight, Quantised)]
         stored = StoredSize.of(parts, stored_bytes, bool(quantised))
-        # Rows that cannot be dequantised apart may need more than the plan's work space.
         values_at_once = max((weight.step * math.prod(weight.shape[1:]) for weight in quantised), default=0)
-        stored = replace(stored, largest=stored.largest + values_at_once * DEQUANTISE_BYTES * 2 // 3)
+        stored = _with_room_for(stored, values_at_once=values_at_once)
         if quantised:
             stored = replace(stored, dequantised_block=stored.dequantised_block + conversion_bytes(model, specs))
 
@@ -90,7 +93,17 @@ class WeightSource:
             bits = (expert_bits if name in experts else quantised_bits) if is_quantised else plain_bits
             stored_bytes[name] = 0 if id(parameter) in counted else parameter.numel() * bits / 8
             counted.add(id(parameter))
-        return Footprint.of(model, parts), StoredSize.of(parts, stored_bytes, bool(stated))
+        columns = max((parts.parameters[name].shape[-1] for name in quantised if stated), default=0)
+        stored = StoredSize.of(parts, stored_bytes, bool(stated))
+        return Footprint.of(model, parts), _with_room_for(stored, values_at_once=_MOST_ROWS_TOGETHER * columns)
+
+    def require_experts_apart(self) -> None:
+        """Raise if the weight files are at hand, and do not let one expert be read alone."""
+        if self._checkpoint and self._checkpoint.is_at_hand and not self._checkpoint.adapter:
+            for mixtures in streamed_parts(self._structure, self._specs).experts:
+                for module, names in mixtures.items():
+                    for name in names:
+                        self._specs[name].by_expert(module.num_experts)
 
     def why_not_streamed(self, user_hooks: Sequence[UserHook], *, from_config: bool) -> str | None:
         """The reason that this model cannot be streamed, if any. With `from_config`, no weight file is fetched."""
@@ -109,7 +122,7 @@ class WeightSource:
             return f"its format, {checkpoint.format.name}, is one that only its own library reads"
         elif checkpoint.adapter_vocabulary:
             return "its adapter has resized the embeddings; merge it and save the model"
-        elif not from_config and not checkpoint.tensors:
+        elif checkpoint.has_only_pickles or (not from_config and not checkpoint.tensors):
             return "its weights are not in safetensors files"
         return None
 
@@ -122,3 +135,8 @@ class WeightSource:
             return checkpoint_specs(self._structure, self._checkpoint.weights)
         except Failure as failure:
             raise refusal(str(failure)) from failure
+
+
+def _with_room_for(stored: StoredSize, *, values_at_once: int) -> StoredSize:
+    """Rows that cannot be dequantised apart may need more than the plan's work space."""
+    return replace(stored, largest=stored.largest + values_at_once * DEQUANTISE_BYTES * 2 // 3)

@@ -144,6 +144,9 @@ class StreamedWeights(Weights):
 
     def _load_step(self, step: Step, *, next_step: Step) -> Tensors:
         return_freed_memory()
+        if self.experts_of(step) and not self.plan.reads_ahead:
+            # Weights that took part of a large cached block would keep the rest of it from the expert chunk.
+            torch.cuda.empty_cache()
         tensors = self._loader.make(self._parts.names_of(step))
         for name in self._parts.names_of(next_step):  # the file cache can read these meanwhile
             for part in (part for source in self._loader.specs[name].sources for part in source.weight.parts):

@@ -4,10 +4,10 @@ import copy
 import json
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,20 @@ def explained(what: str) -> Iterator[None]:
         if is_out_of_memory(error):
             raise BudgetError(f"cannot {what}: out of memory. Pass max_memory to stream the weights") from error
         raise ModelError(f"cannot {what}: {error}") from error
+
+
+def build_skeleton(build: Callable[[], Any]) -> Any:
+    """The model that `build` makes, with its parameters on the meta device and its buffers computed on the CPU."""
+    with BUILDING, torch.random.fork_rng([]):
+        with torch.device("meta"):
+            model = build()
+        for module in model.modules():
+            internals.mark_uninitialised(module)
+            for name, buffer in module.named_buffers(recurse=False):
+                fill = torch.nan if buffer.is_floating_point() else 0
+                module._buffers[name] = torch.full_like(buffer, fill, device="cpu")
+        model.initialize_weights()
+    return model.eval()
 
 
 def without_wrappers(name: str) -> str:
@@ -156,6 +170,11 @@ class Checkpoint:
         place = Path(self.name)
         return place.is_file() or any(place.glob("model*.safetensors"))
 
+    @property
+    def has_only_pickles(self) -> bool:
+        """Whether it is a local folder whose weights are in PyTorch's older format."""
+        return not self.is_at_hand and any(Path(self.name).glob("pytorch_model*.bin"))
+
     def file(self, name: str) -> Path | None:
         """The path of one of its files, which is downloaded if need be."""
         return internals.optional_file(self.name, name, self.revision)
@@ -228,20 +247,11 @@ class Checkpoint:
         config = copy.deepcopy(self.config)
         for part in (config, config.get_text_config(decoder=True)):
             vars(part).pop("quantization_config", None)
-        with BUILDING, explained(f"build {self.name} from its config"), torch.random.fork_rng([]):
-            auto_class = self.auto_class()
-            with torch.device("meta"):
-                model = auto_class.from_config(
-                    config, dtype=dtype, trust_remote_code=self.trust_remote_code, **self.attention_options
-                )
-            for module in model.modules():
-                internals.mark_uninitialised(module)
-                for name, buffer in module.named_buffers(recurse=False):
-                    fill = torch.nan if buffer.is_floating_point() else 0
-                    module._buffers[name] = torch.full_like(buffer, fill, device="cpu")
-            model.initialize_weights()
+        options = {"dtype": dtype, "trust_remote_code": self.trust_remote_code, **self.attention_options}
+        with explained(f"build {self.name} from its config"):
+            model = build_skeleton(partial(self.auto_class().from_config, config, **options))
         model.generation_config = copy.deepcopy(self.generation_config)
-        return model.eval()
+        return model
 
     def auto_class(self) -> Any:
         """The `AutoModelFor...` that builds it."""

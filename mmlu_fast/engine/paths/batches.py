@@ -42,9 +42,9 @@ class BatchPath(ExecutionPath):
             yield from super().steps(first, several_chunks=several_chunks)
 
     def most_rows(self, job: Job) -> int:
-        most = job.pack_tokens // TOKENS_A_ROW if self.weights.streamed and self.shares_tokens else _MOST_ROWS
+        most = rows_a_batch(job.pack_tokens, forks_states=self.weights.streamed and self.shares_tokens)
         for_the_head = self.head.most_positions // job.requests.scored_counts.max()
-        return int(np.clip(min(for_the_head, most), 1, _MOST_ROWS))
+        return int(np.clip(for_the_head, 1, most))
 
     def check(self, batch: "Batch", probe: np.ndarray) -> None:
         """Learn the head from a batch. Unless the weights are streamed, also run the path's trial now."""
@@ -197,6 +197,11 @@ class Trial:
     def close(self) -> None:
         for batch in self._batches:
             batch.close()
+
+
+def rows_a_batch(pack_tokens: int, *, forks_states: bool) -> int:
+    """At most. A streamed batch that `forks_states` has room for only so many copies of its prefix's."""
+    return max(1, min(pack_tokens // TOKENS_A_ROW, _MOST_ROWS)) if forks_states else _MOST_ROWS
 
 
 def by_length(

@@ -1,8 +1,11 @@
 """The `cached` path: each shared prefix once, then copies of its KV cache for batches of what follows it."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from mmlu_fast.engine.memory.weights import Weights
+from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.paths.batches import BatchPath, by_length, unaudited
 from mmlu_fast.engine.paths.cache_trial import CacheTrial
 from mmlu_fast.engine.paths.forks import Endings, Prefix
@@ -26,13 +29,8 @@ class CachedPath(BatchPath):
 
     def microbatches(self, job: Job, sequences: np.ndarray) -> list[Microbatch]:
         requests, microbatches = job.requests, list[Microbatch]()
-        order, shared = requests.sorted(sequences)
-        lengths = requests.lengths[order]
-        unscored = lengths - requests.scored_counts[order]  # a prefix must end before any scored position
-        shared[1:] = np.minimum.reduce([shared[1:], unscored[1:], unscored[:-1]])
-        for length, members in sorted(prefix_groups(shared), key=lambda group: unaudited(job, order[group[1]])):
-            rows = min(self.most_rows(job), max(1, 4 * job.pack_tokens // max(length, 1)))  # each has the prefix
-            groups = [order[members[b]] for b in by_length(lengths[members] - length, job.pack_tokens, most_rows=rows)]
+        by_prefix = batches_by_prefix(requests, sequences, pack_tokens=job.pack_tokens, rows=self.most_rows(job))
+        for length, groups in sorted(by_prefix, key=lambda entry: unaudited(job, np.concatenate(entry[1]))):
             groups.sort(key=lambda group: unaudited(job, group))
             prefix = Prefix(self, [requests.sequence(groups[0][0])[:length]]) if length else None
             microbatches += [prefix] if prefix else []
@@ -40,6 +38,20 @@ class CachedPath(BatchPath):
                 endings = [requests.sequence(s)[length:] for s in chosen]
                 microbatches.append(Endings(self, prefix, endings, last=chosen is groups[-1]).scoring(requests, chosen))
         return microbatches
+
+
+def batches_by_prefix(
+    requests: Requests, sequences: np.ndarray, *, pack_tokens: int, rows: int
+) -> Iterator[tuple[int, list[np.ndarray]]]:
+    """Each prefix's length, and the sequences that go on from it in batches of at most so many `rows`."""
+    order, shared = requests.sorted(sequences)
+    lengths = requests.lengths[order]
+    unscored = lengths - requests.scored_counts[order]  # a prefix must end before any scored position
+    shared[1:] = np.minimum.reduce([shared[1:], unscored[1:], unscored[:-1]])
+    for length, members in prefix_groups(shared):
+        most_rows = min(rows, max(1, 4 * pack_tokens // max(length, 1)))  # each has a copy of the prefix's cache
+        batches = by_length(lengths[members] - length, pack_tokens, most_rows=most_rows)
+        yield length, [order[members[batch]] for batch in batches]
 
 
 def prefix_groups(shared: np.ndarray) -> list[tuple[int, np.ndarray]]:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -60,6 +61,17 @@ class FallbackOrder:
             reasons.append(f"{fused} of {depth} layers are fused, but not layer {first}: {why}" if fused else str(why))
         return "; ".join(reasons)
 
+    @property
+    def remaining(self) -> list[str]:
+        """The current path, and all that it may step down to."""
+        return list(_ORDER[_ORDER.index(self.current) :])
+
+    def __copy__(self) -> Self:
+        """One that can step down without changing this one."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _reasons=list(self._reasons))
+        return twin
+
     def skip_unsupported(self, longest: int) -> None:
         """Pass over the paths that the model's structure rules out, for prompts of up to `longest` tokens."""
         if self._structure.bare is not None:
@@ -93,7 +105,6 @@ class FallbackOrder:
     def path_for(self, *, longest: int) -> str:
         """Where `skip_unsupported` would go. Nothing changes."""
         ahead = copy.copy(self)
-        ahead._reasons = []
         with recorded_warnings(silent=True):
             ahead.skip_unsupported(longest)
         return ahead.current
