@@ -8,8 +8,10 @@ import json
 import re
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -19,6 +21,7 @@ from bench.setting import DEVICE, DTYPE, ON_GPU
 from mmlu_fast import evaluate
 from mmlu_fast.benchmark.measure import measure
 from mmlu_fast.benchmark.peers import tokenised_task, with_lm_eval
+from mmlu_fast.engine.paths.audit import Audit
 from mmlu_fast.engine.runtime.sizes import parse_size
 
 OFFLOADED_QUESTIONS = 32 if ON_GPU else 4
@@ -78,12 +81,24 @@ def evaluated(way, folder, cap):
         )
     if ON_GPU:  # compiles the kernels
         evaluate(model, data="sample", limit=1, shots=0, progress=False, **settings)
-    result = evaluate(model, progress=False, **settings, **awaited_data())
+    data, audit_seconds, passes = awaited_data(), [], Audit.passes
+
+    def timed_audit(*args):
+        start = time.process_time()
+        passed = passes(*args)
+        audit_seconds.append(time.process_time() - start)
+        return passed
+
+    start = time.process_time()  # the wall clock would count the other run's turns
+    with patch.object(Audit, "passes", timed_audit):
+        result = evaluate(model, progress=False, **settings, **data)
+    audit_share = 0 if ON_GPU else sum(audit_seconds) / (time.process_time() - start)
     stats = result.stats
     logprobs = [question.logprobs for question in result.questions]
     return {
         "seconds": stats.seconds,
         "tokens": stats.computed_tokens,
+        "audit_share": audit_share,
         "streamed": stats.streamed,
         "logprobs": logprobs,
     }

@@ -27,11 +27,10 @@ gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 cpu_only = pytest.mark.skipif(ON_GPU, reason="measures the CPU; hide the GPU with CUDA_VISIBLE_DEVICES=")
 
 
-def model_of(shape, layers=None, dtype=DTYPE, streamed=False):
-    """Random weights in that shape; for "SmolLM2", the real model. A toy has to be larger to be `streamed`."""
+def model_of(shape, layers=None, dtype=DTYPE):
+    """Random weights in that shape; for "SmolLM2", the real model."""
     if TINY:
-        toy = SHAPE._replace(intermediate_size=4096, layers=4) if streamed else SHAPE
-        return random_model(toy, DEVICE, dtype)
+        return random_model(SHAPE, DEVICE, dtype)
     if shape == "SmolLM2":
         return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype, use_kernels=False).to(DEVICE)
     return random_model(SHAPES[shape], DEVICE, dtype, layers)

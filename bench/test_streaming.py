@@ -10,13 +10,15 @@ import pytest
 import torch
 import transformers
 
-from bench.setting import DEVICE, DTYPE, ON_GPU, RUN_MODULE, TINY, cpu_only, gpu_only, model_of
+from bench.random_checkpoint import write_checkpoint
+from bench.setting import DEVICE, DTYPE, ON_GPU, RUN_MODULE, SHAPE, TINY, cpu_only, gpu_only
 from bench.turns import in_turns
 from mmlu_fast import evaluate
 from mmlu_fast.benchmark.comparison import require_agreement
-from mmlu_fast.benchmark.shapes import SHAPES
+from mmlu_fast.benchmark.shapes import SHAPES, random_model
 from mmlu_fast.errors import BudgetError
 
+RELIGIONS = ["world_religions"]
 HEADS = {"vocab_size": 49152, "tie_word_embeddings": True, "max_position_embeddings": 8192}
 # Qwen3.5's layers at the dense model's width, and the sizes of Granite 3.0 1B-A400M.
 OTHER_KINDS = {
@@ -30,17 +32,24 @@ OTHER_KINDS = {
 
 
 def write(shape, layers, tokenizer, folder):
+    """Returns the checkpoint's size."""
     if shape in OTHER_KINDS:
-        config = transformers.AutoConfig.for_model(OTHER_KINDS[shape][0], **OTHER_KINDS[shape][1])
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        config = transformers.AutoConfig.for_model(OTHER_KINDS[shape][0], dtype="bfloat16", **OTHER_KINDS[shape][1])
     else:
-        model = model_of(shape, layers, torch.bfloat16, streamed=shape != "tiny")
-    model.save_pretrained(folder, max_shard_size="2GB")
+        toy = SHAPE._replace(intermediate_size=4096, layers=4)  # large enough to be streamed
+        sizes = toy if TINY else SHAPES[shape]
+        config = random_model(sizes, "meta", torch.bfloat16, None if TINY else layers).config
     tokenizer.save_pretrained(folder)
-    del model
-    torch.cuda.empty_cache()
-    return folder
+    return write_checkpoint(config, folder)
+
+
+@pytest.fixture(scope="module")
+def base_memory(data, tokenizer, tmp_path_factory):
+    """What the interpreter and the libraries take on a CPU, whatever the model."""
+    if ON_GPU or TINY:
+        return 0
+    write("tiny", None, tokenizer, folder := tmp_path_factory.mktemp("tiny"))
+    return run("streamed", folder, "400MiB", data | {"subjects": RELIGIONS, "limit": 4})["peak"]
 
 
 def drop_from_file_cache(folder):
@@ -70,26 +79,28 @@ def resident_and_streamed(folder, cap, data):
 
 
 @pytest.mark.parametrize(
-    ("shape", "layers", "cap", "subjects"),
+    ("shape", "layers", "cap", "subjects", "limit"),
     [
-        pytest.param("1.5b", None, "400MiB", ["world_religions"], marks=cpu_only),
-        pytest.param("hybrid", None, "400MiB", ["world_religions"], marks=cpu_only),
-        pytest.param("experts", None, "400MiB", ["management", "marketing", "world_religions"], marks=cpu_only),
-        pytest.param("8b", None, "2GiB", None, marks=gpu_only),
-        pytest.param("70b", 8, "8GiB", None, marks=gpu_only),
-        pytest.param("405b", 3, "16GiB", None, marks=gpu_only),
+        pytest.param("1.5b", None, "400MiB", RELIGIONS, 100, marks=cpu_only, id="1.5b"),
+        pytest.param("hybrid", None, "400MiB", RELIGIONS, 100, marks=cpu_only, id="hybrid"),
+        pytest.param(
+            "experts", None, "400MiB", ["management", "marketing", *RELIGIONS], 80, marks=cpu_only, id="experts"
+        ),
+        pytest.param("8b", None, "2GiB", None, None, marks=gpu_only, id="8b"),
+        pytest.param("70b", 8, "8GiB", None, None, marks=gpu_only, id="70b"),
+        pytest.param("405b", 3, "16GiB", None, None, marks=gpu_only, id="405b"),
     ],
 )
-def test_streaming(benchmark, once, choose, tokenizer, tmp_path, shape, layers, cap, subjects):
+def test_streaming(benchmark, once, choose, tokenizer, tmp_path, base_memory, shape, layers, cap, subjects, limit):
     """The file cache is emptied before the streamed run; later waves may find it warm."""
     if TINY and shape in OTHER_KINDS:
         pytest.skip("at a toy size it is the dense case")
-    data, folder = choose(subjects), write(shape, layers, tokenizer, tmp_path / "model")
+    data, folder = {"limit": limit} | choose(subjects), tmp_path / "model"
+    size = write(shape, layers, tokenizer, folder)
     if TINY:
         with pytest.raises(BudgetError) as refusal:
             evaluate(folder, device=DEVICE, dtype=DTYPE, max_memory=1, **data)
         cap = str(refusal.value).split()[-1]  # the least that works
-    size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     try:
         ways = once(lambda: resident_and_streamed(folder, cap, data))
         resident, streamed = ways.values()
@@ -101,8 +112,6 @@ def test_streaming(benchmark, once, choose, tokenizer, tmp_path, shape, layers, 
                 benchmark.extra_info["failed"] = ["AirLLM"]
     finally:
         shutil.rmtree(folder)
-    # What the interpreter and the libraries take, whatever the model.
-    base = 0 if ON_GPU else run("streamed", write("tiny", None, tokenizer, tmp_path / "tiny"), cap, data)["peak"]
 
     assert streamed.pop("streamed") and not resident.pop("streamed")
     expected = torch.tensor(resident.pop("logprobs"))
@@ -110,6 +119,6 @@ def test_streaming(benchmark, once, choose, tokenizer, tmp_path, shape, layers, 
         if "logprobs" in facts:
             rows = expected[facts.pop("rows", slice(None))]
             facts["difference"] = require_agreement(name, rows, torch.tensor(facts.pop("logprobs")), DTYPE)
-        facts["peak"] -= base
+        facts["peak"] -= base_memory
     depth = {"layers": layers, "full_depth": SHAPES[shape].layers} if layers else {}
     benchmark.extra_info.update(checkpoint=size, shape=shape, cap=cap, ways=ways, **depth)

@@ -20,8 +20,9 @@ def in_turns(commands, data, when_ready):
         for name, command in commands.items():
             process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
             stack.callback(process.kill)
-            process.stdout.readline()
             running[name] = process
+        for process in running.values():
+            process.stdout.readline()
         when_ready()
         while running:
             for name, process in list(running.items()):

@@ -10,7 +10,7 @@ _HYBRID = {
     "vocab_size": 248320,
 }
 _LLAMA = {"num_key_value_heads": 8, "vocab_size": 128256}
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 # The budget in GiB, the model type, its layers, width and heads, and the rest.
 SHAPES = {
     "Qwen3.5-27B": (3, "qwen3_5_text", 64, 5120, 24, _HYBRID | {
@@ -29,7 +29,7 @@ SHAPES = {
         "moe_intermediate_size": 1536, "vocab_size": 151936}),
     "DeepSeek-V3, FP8": (4, "deepseek_v3", 61, 7168, 128, {
         "num_key_value_heads": 128, "intermediate_size": 18432, "n_routed_experts": 256, "num_experts_per_tok": 8,
-        "moe_intermediate_size": 2048, "first_k_dense_replace": 3, "vocab_size": 129280, "quantization_config": _FP8}),
+        "moe_intermediate_size": 2048, "first_k_dense_replace": 3, "vocab_size": 129280, "quantization_config": FP8}),
     "Llama-70B, AWQ": (4, "llama", 80, 8192, 64, _LLAMA | {
         "intermediate_size": 28672, "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}),
     "Llama-405B": (8, "llama", 126, 16384, 128, _LLAMA | {"intermediate_size": 53248}),

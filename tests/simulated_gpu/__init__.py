@@ -20,6 +20,7 @@ from tests.simulated_gpu.streams import Event, Stream, Timeline
 from tests.simulated_gpu.tensors import Operations, Placement, apparent_device
 
 NAME = "simulated GPU"
+RUNNING = []  # the simulations that are under way
 
 
 class SimulatedGPU:
@@ -90,6 +91,8 @@ def simulated_gpu(capability=(9, 0), memory=80 * 2**30, interpret=False, arithme
         stack.enter_context(arithmetic())
         stack.enter_context(Placement(gpu))
         stack.enter_context(Operations(gpu))
+        RUNNING.append(gpu)
+        stack.callback(RUNNING.remove, gpu)
         forget()
         yield gpu
 
