@@ -4,6 +4,7 @@ import json
 import re
 
 import gguf
+import torch
 
 from tests.gguf_layouts import ARCHITECTURES, gguf_settings, gguf_tensors
 
@@ -25,23 +26,32 @@ def write_gguf(model, tokenizer, path, kind="F32", *, rule="gpt-2", most_tensors
     for key, value in (settings | metadata).items():
         writer.kv_data[0].pop(key, None)
         if value is not None:
-            is_count = type(value) is int
-            writer.add_key_value(
-                key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
-            )
+            value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, value_type)
 
     tensors = dict(gguf_tensors(model, architecture))
     if edit:
         edit(tensors)
     for name, values in tensors.items():
-        is_matrix = values.ndim > 1 and name.endswith("weight") and "gate_inp" not in name
-        stored = gguf.GGMLQuantizationType[kind if is_matrix and values.shape[-1] % 32 == 0 else "F32"]
-        writer.add_tensor(name, gguf.quantize(values.detach().float().contiguous().numpy(), stored), raw_dtype=stored)
+        blocks, stored = _quantised(name, values, kind)
+        writer.add_tensor(name, blocks, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return min(path.parent.glob(f"{path.stem}-0*.gguf")) if most_tensors else path
+
+
+def round_as_stored(tensors, kind):
+    """An `edit` that gives the tensors the values that they would have in a file of that kind."""
+    for name, values in tensors.items():
+        tensors[name] = torch.from_numpy(gguf.dequantize(*_quantised(name, values, kind)))
+
+
+def _quantised(name, values, kind):
+    is_matrix = values.ndim > 1 and name.endswith("weight") and "gate_inp" not in name
+    stored = gguf.GGMLQuantizationType[kind if is_matrix and values.shape[-1] % 32 == 0 else "F32"]
+    return gguf.quantize(values.detach().float().contiguous().numpy(), stored), stored
 
 
 def _add_tokenizer(writer, tokenizer, size, rule):

@@ -100,6 +100,7 @@ MODELS = {
         "llama4_text",
         LLAMA4
         | {
+            "num_hidden_layers": 4,
             "num_local_experts": 128,
             "intermediate_size": 4,
             "interleave_moe_layer_step": 2,

@@ -1,6 +1,8 @@
-"""GGUF files, against the model that they were written from and against the gguf package and llama.cpp."""
+"""GGUF as a format: its header, keys, block types and splits, and what is refused."""
 
-import ctypes
+import shutil
+import struct
+import subprocess
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from mmlu_fast import evaluate, score
+from mmlu_fast import evaluate
 from mmlu_fast.cli import main
 from mmlu_fast.data import load_questions
 from mmlu_fast.engine import ModelHandle
@@ -17,73 +19,44 @@ from mmlu_fast.engine.storage.ggml import ggml_weight
 from mmlu_fast.engine.storage.stored import LocalFile, Stamp
 from mmlu_fast.errors import ModelError
 from mmlu_fast.kernels.dequantise.ggml import BLOCK_TYPES
-from tests.engine.families import EXPERTS, LOCAL_EXPERTS, rope
+from tests.engine.gguf_models import model_of
 from tests.engine.test_streaming import CPU
-from tests.tiny import assert_scores, make_model, own_logprobs
+from tests.tiny import assert_scores, own_logprobs
 
 gguf = pytest.importorskip("gguf")
 
 from tests.gguf_files import write_gguf  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:self-check", "error:.*please report", "ignore:these weights are")
-LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=8192)
-GEMMA = {"sliding_window": 40, "query_pre_attn_scalar": 32, "attn_implementation": "eager"}
-TWO_ROPES = {
-    "full_attention": rope("linear", factor=8.0)["rope_parameters"],
-    "sliding_attention": rope("default")["rope_parameters"],
-}
-MODELS = {
-    "llama": {"tie_word_embeddings": True, "attention_bias": True, "max_position_embeddings": 2**16, **LLAMA3},
-    "mixtral": LOCAL_EXPERTS,
-    "qwen2": {},
-    "qwen3": rope("yarn", factor=4.0, original_max_position_embeddings=512),
-    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True},
-    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "gemma3_text": GEMMA | {"num_hidden_layers": 6, "rope_parameters": TWO_ROPES},
-}
+YARN = {"type": "yarn", "factor": 4.0, "original_context_length": 512}
+AS_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+USUAL_SCALE = 1.1386294  # 1 + ln(4) / 10
 
 
-def model_of(kind):
-    return make_model(kind, hidden_size=128, intermediate_size=64, head_dim=32, **MODELS[kind])
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({"factor": 4.0}, {"rope_type": "linear", "factor": 4.0}),
+        ({"type": "none", "factor": 4.0}, {"rope_type": "default"}),
+        (YARN | {"finetuned": True, "yarn_ext_factor": 1.0}, AS_YARN),
+        (
+            YARN | {"yarn_beta_fast": 16.0, "yarn_beta_slow": 2.0, "yarn_truncate": False},
+            AS_YARN | {"beta_fast": 16.0, "beta_slow": 2.0, "truncate": False},
+        ),
+        (YARN | {"attn_factor": 0.5}, AS_YARN | {"attention_factor": USUAL_SCALE / 2}),
+        (YARN | {"yarn_attn_factor": 1 / USUAL_SCALE}, AS_YARN),
+    ],
+)
+def test_ropes_keys(llama, tokenizer, tmp_path, stated, expected):
+    metadata = {f"llama.rope.scaling.{key}": value for key, value in stated.items()}
+    path = write_gguf(llama, tokenizer, tmp_path / "model.gguf", **metadata)
+    assert ModelHandle(path).config.rope_parameters == pytest.approx(expected | {"rope_theta": 1e4})
 
 
-@pytest.mark.parametrize("kind", MODELS)
-def test_each_architecture_with_its_own_tokenizer(kind, tokenizer, tmp_path, request):
-    model = model_of(kind)
-    path, expected = write_gguf(model, tokenizer, tmp_path / "model.gguf"), own_logprobs(model, tokenizer)
-    assert_scores(evaluate(path, **CPU), expected, 5e-4)
-    request.getfixturevalue("never_resident")
-    result = evaluate(path, max_memory="64MiB", **CPU)
-    assert (result.stats.path, result.stats.streamed, result.model.quantisation) == ("fused", True, "gguf F32")
-    assert_scores(result, expected, 5e-4)
-
-
-def test_a_gemma_3_that_states_no_window_has_full_attention_in_every_layer(tokenizer, tmp_path):
-    settings = MODELS["gemma3_text"] | {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
-    model = make_model("gemma3_text", hidden_size=128, intermediate_size=64, head_dim=32, **settings)
-    expected = own_logprobs(model, tokenizer)
-    model.config.sliding_window = None
-    assert_scores(evaluate(write_gguf(model, tokenizer, tmp_path / "model.gguf"), **CPU), expected, 5e-4)
-
-
-def test_a_rope_factor_with_no_type_is_linear(tokenizer, tmp_path):
-    path = write_gguf(make_model("llama"), tokenizer, tmp_path / "model.gguf", **{"llama.rope.scaling.factor": 4.0})
-    expected = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
-    assert ModelHandle(path).config.rope_parameters == expected
-
-
-@pytest.mark.parametrize("kind", MODELS)
-def test_llama_cpp_sees_the_same_model(kind, tokenizer, tmp_path):
-    """Its cache is in float16."""
-    lc, text = pytest.importorskip("llama_cpp"), "Which bone of the leg is the longest in the body? " * 6 + "Answer:"
-    path = write_gguf(model_of(kind), tokenizer, tmp_path / "model.gguf")
-    peer, (letter,) = (
-        lc.Llama(str(path), logits_all=True, verbose=False),
-        tokenizer.encode(" A", add_special_tokens=False),
-    )
-    peer.eval(tokenizer.encode(text))
-    expected = torch.from_numpy(peer.scores[peer.n_tokens - 1]).log_softmax(0)[letter]
-    assert score(path, None, [(text, " A")])[0].logprob == pytest.approx(float(expected), abs=0.03)
+def test_gpt_oss_does_not_round_yarns_ramp_unless_the_file_says_so(tokenizer, tmp_path):
+    unstated = {"gpt-oss.rope.scaling.yarn_truncate": None}
+    path = write_gguf(model_of("gpt-oss"), tokenizer, tmp_path / "model.gguf", **unstated)
+    assert ModelHandle(path).config.rope_parameters["truncate"] is False
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
@@ -124,17 +97,54 @@ def test_block_types_are_dequantised_as_the_package_does(name, tmp_path, gpu):
     torch.testing.assert_close(found.cpu(), expected, equal_nan=True)
 
 
+def adding(name, *shape):
+    return {"edit": lambda tensors: tensors.update({name: torch.full(shape, 3.0)})}
+
+
+def without(name):
+    return {"edit": lambda tensors: tensors.pop(name)}
+
+
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("name", "options", "message"),
     [
-        ({"rule": "new-rule"}, r"(?s)a rule that mmlu_fast does not know, 'new-rule'.*Pass one as tokenizer"),
-        ({"llama.attention.scale": 0.5}, r"sets llama\.attention\.scale"),
-        ({"llama.rope.dimension_count": 16}, r"sets llama\.rope\.dimension_count"),
+        ("llama", {"rule": "new-rule"}, r"(?s)a rule that mmlu_fast does not know, 'new-rule'.*Pass one as tokenizer"),
+        ("llama", {"tokenizer.ggml.normalizer.lowercase": True}, r"sets tokenizer\.ggml\.normalizer\.lowercase"),
+        ("llama", {"llama.attention.scale": 0.5}, r"sets llama\.attention\.scale"),
+        ("llama", {"llama.rope.dimension_count": 16}, r"sets llama\.rope\.dimension_count"),
+        ("llama", {"llama.attention.head_count": [4, 2]}, r"sets llama\.attention\.head_count to \[4, 2\]"),
+        ("llama", {"llama.block_count": None}, r"does not set llama\.block_count"),
+        ("llama", {"llama.block_count": 1}, r"has blk\.1\..*only 1 layers"),
+        ("llama", {"maker.rotation_size": 64}, r"sets maker\.rotation_size"),
+        ("llama", adding("rope_freqs.weight", 16), "rope_freqs are not those of Llama 3"),
+        ("llama", adding("blk.0.ffn_up.scale", 1), r"has blk\.0\.ffn_up\.scale, which a llama model would not use"),
+        ("qwen3", adding("rope_freqs.weight", 16), "has rope_freqs, which a qwen3 model would not use"),
+        ("qwen3", {"qwen3.rope.scaling.yarn_attn_factor": 1.0}, r"sets qwen3\.rope\.scaling\.yarn_attn_factor"),
+        ("qwen3", {"qwen3.rope.scaling.type": "longrope"}, r"sets qwen3\.rope\.scaling\.type"),
+        ("qwen3_moe", without("blk.1.ffn_up_exps.weight"), r"blk\.1\.ffn_gate_exps\.weight, but not the tensor"),
+        ("qwen3_moe", adding("blk.1.ffn_up_exps.weight", 3, 32, 128), "do not fit together"),
+        ("gemma4_moe", without("rope_freqs.weight"), r"no rope_freqs\.weight"),
+        ("deepseek_v3", {"deepseek2.expert_gating_func": None}, r"sets deepseek2\.expert_weights_norm"),
+        ("deepseek_v3", {"deepseek2.rope.scaling.yarn_log_multiplier": None}, "does not set .*yarn_log_multiplier"),
     ],
 )
-def test_what_we_cannot_follow_is_refused(tokenizer, tmp_path, options, message):
+def test_what_we_cannot_follow_is_refused(tokenizer, tmp_path, name, options, message):
     with pytest.raises(ModelError, match=message):
-        evaluate(write_gguf(model_of("llama"), tokenizer, tmp_path / "model.gguf", **options), **CPU)
+        evaluate(write_gguf(model_of(name), tokenizer, tmp_path / "model.gguf", **options), **CPU)
+
+
+def test_a_damaged_header_is_named(llama, tokenizer, tmp_path):
+    path = write_gguf(llama, tokenizer, tmp_path / "model.gguf")
+    whole = path.read_bytes()
+    too_many_keys = whole[:16] + struct.pack("<Q", 2**60) + whole[24:]
+    for content in [too_many_keys, *(whole[:end] for end in range(0, whole.index(b"output.weight") + 500, 397))]:
+        path.write_bytes(content)
+        with pytest.raises(ModelError, match=r"model\.gguf is truncated or damaged"):
+            ModelHandle(path)
+    for version, message in [(struct.pack(">I", 3), "other byte order"), (struct.pack("<I", 1), "version 1 of GGUF")]:
+        path.write_bytes(whole[:4] + version + whole[8:])
+        with pytest.raises(ModelError, match=message):
+            ModelHandle(path)
 
 
 def test_other_files_are_refused(tmp_path):
@@ -163,10 +173,10 @@ def test_the_real_model_as_llama_cpp_quantises_it(pretrained, tmp_path):
     assert own(texts).input_ids == [published.encode(text).ids for text in texts]
     assert_scores(evaluate(path, **settings), torch.tensor([q.logprobs for q in evaluate(name, **settings).questions]))
 
-    lc, narrow = pytest.importorskip("llama_cpp"), tmp_path / "narrow.gguf"
-    how = lc.llama_model_quantize_default_params()
-    how.ftype = lc.LLAMA_FTYPE_MOSTLY_Q4_K_M
-    assert lc.llama_model_quantize(bytes(path), bytes(narrow), ctypes.byref(how)) == 0
+    if not shutil.which("llama-quantize"):
+        pytest.skip("needs llama.cpp's llama-quantize")
+    narrow = tmp_path / "narrow.gguf"
+    subprocess.run(["llama-quantize", path, narrow, "Q4_K_M", "1"], capture_output=True, check=True)
     checkpoint, reader = ModelHandle(narrow).checkpoint, Reader(torch.device("cpu"), 2**20, 2**24)
     assert checkpoint.format.name == "gguf Q4_K_M"
     for t in gguf.GGUFReader(narrow).tensors:

@@ -8,12 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 import transformers
-from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from mmlu_fast import evaluate, load_result
 from mmlu_fast.cli import main
 from mmlu_fast.data import load_questions
 from mmlu_fast.engine import ModelHandle
+from mmlu_fast.engine.model.gguf.tokenizer import end_of_turn_tokens
+from mmlu_fast.engine.model.gguf.word_rules import WORD_RULES
 from tests.engine.test_checkpoints import edit_json
 from tests.engine.test_streaming import CPU
 from tests.tiny import CHAT, VOCABULARY, assert_scores, logprobs_of, make_model, make_tokenizer, own_logprobs, saved
@@ -27,6 +29,14 @@ ODD = [
     "<s>one</s> two<end_of_turn>three <unk>",
 ]
 TEXT = "\n\n".join([*SAMPLE, *ODD])
+WORDS = "\n\n".join(
+    [
+        *ODD,
+        "We'VE 1234567 of McCoy's (x+y)/2.\n/z -abc $5",
+        "漢字とカナ，한글 abc漢 Привет हिन्दी",
+        "A. one\r\nB. two ?!\n\nAnswer: ",
+    ]
+)
 
 
 def with_another_rule(model, folder, tokenizer_class):
@@ -116,11 +126,11 @@ def gguf_file(tokenizer, folder, **options):
     return write_gguf(make_model("llama"), tokenizer, folder / "model.gguf", **options)
 
 
-def llama_cpp_tokens(path):
+def llama_cpp_tokens(path, text=TEXT):
     if not shutil.which("llama-tokenize"):
         pytest.skip("needs llama.cpp's llama-tokenize")
     command = ["llama-tokenize", "--model", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
-    return json.loads(subprocess.run(command, input=TEXT.encode(), capture_output=True, check=True).stdout)
+    return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
 
 
 def test_a_sentencepiece_file_picks_up_nothing_beside_it(pieces, llama, tokenizer, tmp_path):
@@ -139,10 +149,64 @@ def test_sentencepiece_tokens_are_llama_cpps(pieces, tmp_path, stated):
     assert ModelHandle(path).tokenizer.encode(TEXT) == llama_cpp_tokens(path)
 
 
-@pytest.mark.parametrize("rule", ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken"])
-def test_byte_level_tokens_are_llama_cpps(tokenizer, tmp_path, rule):
-    path = gguf_file(tokenizer, tmp_path, rule=rule)
-    assert ModelHandle(path).tokenizer.encode(TEXT) == llama_cpp_tokens(path)
+@pytest.fixture(scope="module")
+def across_words():
+    """Its merges were learnt with no rule for words, so a word that ends elsewhere changes the tokens."""
+    backend, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=alphabet,
+        max_token_length=4,
+        show_progress=False,
+    )
+    backend.train_from_iterator([WORDS], trainer)
+    names = {"bos_token": "<s>", "eos_token": "</s>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=CHAT, **names)
+
+
+@pytest.mark.parametrize("rule", WORD_RULES)
+def test_byte_level_tokens_are_llama_cpps(across_words, tmp_path, rule):
+    path = gguf_file(across_words, tmp_path, rule=rule)
+    text = WORDS  # but for the words of the next test
+    if rule in ("gpt-4o", "llama4", "tekken", "kimi-k2"):
+        text = text.replace("हिन्दी", "")
+    if rule == "kimi-k2":
+        text = text.replace("McCoy", "")
+    assert ModelHandle(path).tokenizer.encode(text) == llama_cpp_tokens(path, text)
+
+
+@pytest.mark.parametrize(
+    ("rule", "text", "words"),
+    [
+        ("gpt-4o", "हिन्दी", ["हिन्दी"]),
+        ("kimi-k2", "McCoy", ["Mc", "Coy"]),
+        ("deepseek-v3", "(~M", ["(~", "M"]),
+        ("qwen35", "e\u0301", ["é"]),
+    ],
+)
+def test_words_are_the_models_own_where_llama_cpp_departs_from_them(across_words, tmp_path, rule, text, words):
+    backend = ModelHandle(gguf_file(across_words, tmp_path, rule=rule)).tokenizer.backend_tokenizer
+    text = backend.normalizer.normalize_str(text) if backend.normalizer else text
+    assert [text[start:stop] for _, (start, stop) in backend.pre_tokenizer.pre_tokenize_str(text)] == words
+
+
+def test_gemma_4s_tokens_are_llama_cpps(pieces, tmp_path):
+    tokens = [pieces.id_to_piece(i) for i in range(VOCABULARY)]
+    known = set(tokens)
+    halves = ((token[:cut], token[cut:]) for token in tokens for cut in range(1, len(token)))
+    merges = [" ".join(pair) for pair in halves if known.issuperset(pair)]
+    stated = {"model": "gemma4", "merges": merges, "add_space_prefix": False, "add_bos_token": False}
+    path = gguf_file(pieces, tmp_path, **{f"tokenizer.ggml.{key}": value for key, value in stated.items()})
+    text = TEXT.removesuffix("<unk>")
+    assert ModelHandle(path).tokenizer.encode(text) == llama_cpp_tokens(path, text)
+
+
+def test_gpt_oss_goes_on_after_the_end_of_its_thinking():
+    tokens = ["a", "<|end|>", "<|return|>", "<|call|>"]
+    assert end_of_turn_tokens({"tokenizer.ggml.tokens": tokens}) == [2, 3]
+    assert end_of_turn_tokens({"tokenizer.ggml.tokens": tokens[:2]}) == [1]
 
 
 def test_a_gguf_files_turn_ends_at_tokens_that_it_states_or_only_names(pieces, tmp_path):
