@@ -181,6 +181,17 @@ def test_layouts_of_older_and_newer_converters(layout, written, tokenizer, tmp_p
     assert_holds(write_gguf(model, tokenizer, tmp_path / "model.gguf", edit=edit, **metadata), model, tokenizer)
 
 
+def test_fused_tensors_that_stay_in_their_stored_size(written, tokenizer, tmp_path, only_in_stored_size):
+    def fuse(tensors):
+        for layout in ("qkv", "qkv_gate", "beta_alpha"):
+            LAYOUTS[layout][1](tensors)
+
+    path = write_gguf(written("qwen3.5_moe").model, tokenizer, tmp_path / "model.gguf", "Q8_0", edit=fuse)
+    result = evaluate(path, **CPU | FEW)
+    assert not result.stats.streamed
+    assert_scores(result, own_logprobs(loaded(path), tokenizer, **FEW), 5e-4)
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "metadata"),
     [

@@ -79,8 +79,10 @@ def _form_of(weight: Weight) -> Any:
 
 
 def conversion_bytes(model: LanguageModel, specs: Mapping[str, WeightSpec]) -> int:
-    """The most that one of transformers' converters holds beside its result: its inputs, and one copy on the way."""
-    converted = (spec for spec in specs.values() if spec.converter and not Stacking.of(spec, model.base))
+    """The most that a converter or a rearrangement holds beside its result: its inputs, and one copy on the way."""
+    converted = (
+        spec for spec in specs.values() if spec.arrange or (spec.converter and not Stacking.of(spec, model.base))
+    )
     values = (sum(torch.Size(source.weight.shape).numel() for source in spec.sources) for spec in converted)
     return 2 * max(values, default=0) * model.dtype.itemsize
 

@@ -68,6 +68,10 @@ class WeightSource:
             stored = replace(stored, dequantised_block=stored.dequantised_block + conversion_bytes(model, specs))
 
         footprint = Footprint.of(model, parts)
+        # A matrix that is stored in another order is made beside its source and one copy on the way.
+        rearranged = (p for name, p in parts.parameters.items() if name in specs and specs[name].arrange)
+        rearranging = 2 * max((p.nbytes for p in rearranged if p.ndim == 2), default=0)
+        footprint = replace(footprint, unstreamed=footprint.unstreamed + rearranging)
         if adapter and self._device.type == "cpu":  # it waits in host memory, which is then the device's
             footprint = replace(footprint, unstreamed=footprint.unstreamed + adapter.nbytes(model.dtype))
         return footprint, stored

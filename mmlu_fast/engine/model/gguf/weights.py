@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -63,7 +64,8 @@ def _unfused(tensor: str, weight: Weight, layer: int | None, config: Any) -> Ite
     if min(sizes.values()) < 1:
         raise ModelError(f"{weight.name} has {rows} rows, too few for {', '.join(sizes)}")
     for part, (start, stop) in zip(sizes, pairwise(accumulate(sizes.values(), initial=0)), strict=True):
-        yield f"{part}.{leaf}", weight.rows(start, stop)
+        # Weights that are kept in their stored size are told apart by name.
+        yield f"{part}.{leaf}", replace(weight.rows(start, stop), name=f"{weight.name}[{start}:{stop}]")  # type: ignore[type-var]
 
 
 def _parameter(found: Mapping[str, Weight], architecture: str, config: Any) -> Weight | Rearranged:
