@@ -16,9 +16,9 @@ from torch import Tensor
 from mmlu_fast.errors import warn
 from mmlu_fast.kernels import backends
 
-# hopper: 227 KiB of shared memory a block (H100, H200, B200). ampere: 163 KiB (A100).
+# hopper (H100, H200) and blackwell (B200): 227 KiB of shared memory a block. ampere: 163 KiB (A100).
 # small: 99 KiB (RTX 30 to 50, A10, L4, L40). least: 64 KiB (T4, any card that is not NVIDIA's), and all float32.
-Generation = Literal["hopper", "ampere", "small", "least"]
+Generation = Literal["blackwell", "hopper", "ampere", "small", "least"]
 
 
 class Tile(NamedTuple):
@@ -97,6 +97,8 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
         "delta rule": Tile(32, 32, 4, 1),
     },
 }
+# Compiled for sm_100, Hopper's tile for the backward pass spills registers.
+DEFAULTS["blackwell"] = DEFAULTS["hopper"] | {"backward": Tile(128, 128, 8, 3, block_k=64)}
 FEW_ROWS = 64
 
 
@@ -108,7 +110,7 @@ def generation(device: torch.device) -> Generation:
     if torch.version.hip or major < 8:
         return "least"
     if major in (9, 10):
-        return "hopper"
+        return "hopper" if major == 9 else "blackwell"
     return "ampere" if (major, minor) == (8, 0) else "small"
 
 
