@@ -16,7 +16,7 @@ FORMATS = ["FP8", "MXFP4", "NVFP4", "GPTQ", "AWQ", "NF4", "GGUF Q8_0", "GGUF Q4_
 @pytest.mark.parametrize("way", ["ours", "PyTorch", *([] if SIMULATED else ["torch.compile"])])
 @pytest.mark.parametrize("name", FORMATS[:1] if TINY else FORMATS)
 def test_dequantise(time_kernel, name, way):
-    rows, columns = (128, 256) if TINY else (SHAPE.inner, SHAPE.width)
+    rows, columns = (128, 256) if TINY else (SHAPE.intermediate_size, SHAPE.hidden_size)
     layout, parts = random_parts(name, rows=rows, columns=columns, device=DEVICE)
     by_name = {part_name: part[0] for part_name, part in zip(layout.parts(rows, columns), parts, strict=True)}
     out = torch.empty(rows, columns, dtype=DTYPE, device=DEVICE)
