@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from mmlu_fast import evaluate
 from mmlu_fast.engine import ModelHandle
 from mmlu_fast.engine.model.checkpoint import Checkpoint
+from mmlu_fast.engine.model.tokenizer import load_tokenizer
 from mmlu_fast.errors import ModelError
 from tests.engine.families import EXPERTS, LATENT
 from tests.engine.test_formats import assert_same_when_it_stays_quantised, words_of
@@ -211,6 +213,22 @@ def test_it_streams_as_planned(checkpoint, tokenizer, plan, never_resident):  # 
 def test_kimis_remote_model_is_left_alone_when_its_tokenizer_is_trusted(config, built, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert type(Checkpoint(str(tmp_path), None, trust_remote_code=True).skeleton(torch.bfloat16)).__name__ == built
+
+
+def test_kimis_tokenizer_is_its_remote_code(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    tokenizer.save_pretrained(tmp_path)
+    yarn = {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+    (tmp_path / "config.json").write_text(json.dumps(KIMI_K2 | {"rope_theta": 5e4, "rope_scaling": yarn}))
+    (tmp_path / "kimi.py").write_text("import transformers\nclass Kimi(transformers.PreTrainedTokenizerFast): pass\n")
+    settings = tmp_path / "tokenizer_config.json"
+    remote = {"tokenizer_class": "Kimi", "auto_map": {"AutoTokenizer": ["kimi.Kimi", None]}}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | remote))
+    load = partial(load_tokenizer, str(tmp_path), revision=None, auto_tokenizer=False)
+    with pytest.raises(ModelError, match="trust_remote_code"):
+        load(trust_remote_code=False)
+    assert type(load(trust_remote_code=True)).__name__ == "Kimi"
 
 
 def test_a_modelopt_format_that_scales_its_inputs_is_refused(llama, tokenizer, tmp_path):

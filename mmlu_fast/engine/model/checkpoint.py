@@ -33,7 +33,7 @@ BUILDING = threading.RLock()
 _WRAPPER_NAMES = re.compile(r"^(_orig_mod\.|module\.)+|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 # Kimi K2 is DeepSeek-V3 under another name. These need remote code for their tokenizer, but the remote model beside it
 # was written for an earlier transformers, so the built-in class runs whatever trust_remote_code says.
-_BUILT_IN_TYPES = {"kimi_k2": "deepseek_v3", "kimi_k25": "kimi_k25"}
+BUILT_IN_TYPES = {"kimi_k2": "deepseek_v3", "kimi_k25": "kimi_k25"}
 _MODEL_FILES = ("config.json", "adapter_*", "*model*.safetensors*", "pytorch_model*")
 
 
@@ -101,7 +101,7 @@ class Checkpoint:
             )
 
     def _read_config(self) -> Any:
-        if model_type := _BUILT_IN_TYPES.get(self._stated_config.get("model_type")):
+        if model_type := BUILT_IN_TYPES.get(self._stated_config.get("model_type")):
             settings = {
                 key: value for key, value in self._stated_config.items() if key not in ("auto_map", "model_type")
             }

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 from mmlu_fast.engine.model import internals
-from mmlu_fast.engine.model.checkpoint import explained
+from mmlu_fast.engine.model.checkpoint import BUILT_IN_TYPES, explained
 from mmlu_fast.errors import ModelError
 
 _ADVICE = "Pass one as tokenizer (--tokenizer)"
@@ -30,7 +30,7 @@ def load_tokenizer(source: str, *, revision: str | None, trust_remote_code: bool
         raise ModelError(f"the model was not loaded by name, so its tokenizer is unknown. {_ADVICE}")
     with advising_a_tokenizer(), explained(f"load the tokenizer of {source}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source, revision=revision, trust_remote_code=trust_remote_code
+            source, revision=revision, trust_remote_code=trust_remote_code, config=_config_for(source, revision)
         )
         if not auto_tokenizer:
             tokenizer = _as_its_file_defines(tokenizer, source, revision)
@@ -53,6 +53,15 @@ def given_tokenizer(given: Any) -> Any:
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = given.chat_template
     return tokenizer
+
+
+def _config_for(source: str, revision: str | None) -> Any:
+    """None lets transformers read the model's config, which fails for Kimi's. A blank one leaves the choice of class to
+    the tokenizer's files.
+    """
+    path = internals.optional_file(source, "config.json", revision)
+    model_type = json.loads(path.read_text(encoding="utf-8")).get("model_type") if path else None
+    return transformers.PreTrainedConfig() if model_type in BUILT_IN_TYPES else None
 
 
 def _as_its_file_defines(tokenizer: Any, source: str, revision: str | None) -> Any:
