@@ -272,7 +272,7 @@ def _deepseek(file: _File) -> Settings:
     # Newer files give the plain keys for attention over the latent, as one wide KV head.
     keys.ignore("attention.head_count_kv")
     rotated_size = keys.require("rope.dimension_count")
-    settings = _deepseek_experts(file) | {
+    settings: Settings = _deepseek_experts(file) | {
         "num_key_value_heads": file.heads,
         "q_lora_rank": keys.take("attention.q_lora_rank") or None,
         "kv_lora_rank": keys.require("attention.kv_lora_rank"),
