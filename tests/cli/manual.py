@@ -1,7 +1,7 @@
 """Finds the examples on the manual's pages, and runs them in the current folder.
 
-No example is rewritten, apart from a server's address. A model or data set that one names is made as a tiny local
-folder of that very name, which the product prefers to the hub.
+Only a server's address and a benchmark's sizes are changed. A model or data set that an example names is made as a
+tiny local folder of that very name, which the product prefers to the hub.
 """
 
 import re
@@ -25,6 +25,7 @@ OTHER_PREFIXES = ("llama-", "bench/")
 # Our commands with these flags are only parsed.
 NEEDS_MORE_THAN_A_FOLDER = {"--tune": "a GPU", "--revisions": "the hub's branches"}
 
+_TINY_KERNELS = ["--rows", "8", "--width", "32", "--vocabulary", "64"]  # the last of a repeated flag counts
 _HUB_NAME = re.compile(r"(?!runs/)[A-Za-z][\w-]*/[\w.-]+")
 _LOCAL_SERVER = re.compile(r"http://localhost:\d+/v1")
 
@@ -93,6 +94,8 @@ class Reader:
             if not NEEDS_MORE_THAN_A_FOLDER.keys().isdisjoint(arguments):
                 return
             models = [flags.get("model"), flags.get("reference"), *flags.get("models", ())]
+            if flags.get("kernels"):
+                arguments = [*arguments, *_TINY_KERNELS]
             if flags.get("text"):
                 self._write_text(flags["text"])
         for model in filter(None, models):
