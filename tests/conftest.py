@@ -1,7 +1,10 @@
 import gc
 import os
+import re
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -119,3 +122,20 @@ def never_resident(monkeypatch):
         raise TooSmall(2**40)
 
     monkeypatch.setattr(Planner, "resident", refuse)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """How often each tensor of a layer is read from its start."""
+    from mmlu_fast.engine.storage.stored import LocalFile, read_header
+
+    counts, own = Counter(), LocalFile.read_into
+
+    def read_into(self, pieces):
+        layers = {t.offset: t.name for t in headers(self.path).values() if re.search(r"\.\d+\.", t.name)}
+        counts.update(layers[start] for start, _ in pieces if start in layers)
+        own(self, pieces)
+
+    headers = cache(read_header)
+    monkeypatch.setattr(LocalFile, "read_into", read_into)
+    return counts

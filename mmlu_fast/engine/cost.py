@@ -27,6 +27,7 @@ class _Outline(NamedTuple):
     size: int  # its tokens, padding included
     scored: int  # its scored positions
     pairs: int  # of a query and a key that it sees
+    copied: int = 0  # the tokens in its rows' copies of a prefix's KV cache
 
     @property
     def tokens(self) -> np.ndarray:
@@ -46,7 +47,9 @@ class Cost:
         sequences, cut = np.arange(len(requests.lengths)), partial(self._microbatches, requests, path=path, plan=plan)
         if plan.streamed:
             shares = path in (*TREE_PATHS, "cached")
-            divided = divide_into_waves(requests, sequences, plan=plan, most=plan.wave_tokens, shares=shares, cut=cut)
+            divided = divide_into_waves(
+                requests, sequences, plan=plan, most=plan.wave_tokens, shares=shares, cut=cut, held=self._held
+            )
             waves = [segments for _, segments in divided]
         else:
             waves = [[cut(sequences)]]
@@ -55,10 +58,10 @@ class Cost:
             self._has_weights = True
 
         for segments in waves:
-            tokens, scored, pairs = map(sum, zip(*chain(*segments), strict=True))
+            tokens, scored, pairs, _ = map(sum, zip(*chain(*segments), strict=True))
             self.tokens += tokens
             self.flop += tokens * self._size.flop_a_token + pairs * self._size.flop_a_pair
-            peak, host_memory = plan.needs(tokens)
+            peak, host_memory = plan.needs(sum(map(self._held, chain(*segments))))
             self.peak, self.host_memory = max(self.peak, peak), max(self.host_memory, host_memory)
             self.sent += tokens * _ID_BYTES
             if plan.streamed:
@@ -66,6 +69,9 @@ class Cost:
                 self.sent += self._hidden_state_bytes(tokens=tokens, scored=scored, path=path)
             if plan.streamed and not plan.keeps_weights:
                 self._add_weights(requests, segments, tokens=tokens, scored=scored, path=path, plan=plan)
+
+    def _held(self, outline: _Outline) -> int:
+        return outline.size + (outline.copied if self._size.shares_kv else 0)
 
     def _microbatches(
         self, requests: Requests, sequences: np.ndarray, *, path: str, plan: MemoryPlan
@@ -79,7 +85,12 @@ class Cost:
         def batch(rows: np.ndarray, *, prefix: int = 0) -> _Outline:
             length = int(requests.input_lengths[rows].max())
             pairs = (length * (length + 1) - prefix * (prefix + 1)) // 2
-            return _Outline(len(rows) * (length - prefix), int(requests.scored_counts[rows].sum()), len(rows) * pairs)
+            return _Outline(
+                size=len(rows) * (length - prefix),
+                scored=int(requests.scored_counts[rows].sum()),
+                pairs=len(rows) * pairs,
+                copied=len(rows) * prefix,
+            )
 
         most_rows = rows_a_batch(plan.pack_tokens, forks_states=plan.streamed and path == "cached")
         if path != "cached":

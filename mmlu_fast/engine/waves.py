@@ -88,6 +88,10 @@ class ExecutionPath:
     def microbatches(self, job: Job, sequences: np.ndarray) -> list[Microbatch]:
         raise NotImplementedError
 
+    def tokens_held(self, microbatch: Microbatch) -> int:
+        """The room that it takes in a streamed wave."""
+        return microbatch.tokens.size
+
     def findings(self) -> Any:
         """What its self-check has learnt, for `PassedChecks` to keep."""
         raise NotImplementedError
@@ -215,6 +219,7 @@ def _streamed_waves(path: ExecutionPath, job: Job) -> Iterator[Wave]:
         most=job.wave_tokens,
         shares=path.shares_tokens,
         cut=partial(path.microbatches, job),
+        held=path.tokens_held,
     ):
         longest = int(sequences[requests.input_lengths[sequences].argmax()])
         wave = Wave(
@@ -235,10 +240,12 @@ def divide_into_waves(
     most: int,
     shares: bool,
     cut: Callable[[np.ndarray], list[Embeds]],
+    held: Callable[[Embeds], int],
 ) -> Iterator[tuple[np.ndarray, list[list[Embeds]]]]:
     """Waves of at `most` so many tokens: each one's sequences, and its segments as `cut` makes them into microbatches.
 
-    A wave follows from its own queries alone, so that a later attempt can make it again.
+    `held` gives the tokens that a microbatch counts for. A wave follows from its own queries alone, so that a later
+    attempt can make it again.
     """
     sequences = np.sort(sequences)
     lengths, queries = requests.input_lengths[sequences], requests.query_of[sequences]
@@ -247,7 +254,7 @@ def divide_into_waves(
         return split_tree(requests, sequences, max(most_tokens, 1), shares=shares)
 
     segments = [cut(part) for part in split(plan.segment_tokens_for(int(lengths.max())))]
-    tokens = sum(microbatch.tokens.size for microbatch in chain(*segments))
+    tokens = sum(map(held, chain(*segments)))
     if tokens <= most or queries.min() == queries.max():
         yield sequences, segments
         return
@@ -261,7 +268,9 @@ def divide_into_waves(
     if parts.min() == parts.max():
         parts = queries > np.median(np.unique(queries))
     for number in np.unique(parts):
-        yield from divide_into_waves(requests, sequences[parts == number], plan=plan, most=most, shares=shares, cut=cut)
+        yield from divide_into_waves(
+            requests, sequences[parts == number], plan=plan, most=most, shares=shares, cut=cut, held=held
+        )
 
 
 def in_chunks(items: Sequence[Item], most: int, *, size: Callable[[Item], int]) -> list[list[Item]]:

@@ -4,6 +4,9 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
+import transformers
+
 from tests.tiny import SIZES, VOCABULARY, make_model
 
 WINDOW = 40  # the prompts have about 100 to 200 tokens
@@ -55,7 +58,7 @@ LATENT = {
 ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
 # With few heads an indexer's scores tie at 0, and transformers' own top-k then depends on padding.
 INDEXER = {"index_topk": 2048, "index_head_dim": 8, "index_n_heads": 32}
-TOP_K = 144  # some prompts are shorter, and some longer
+LENGTH_LIMIT = 150  # some prompts are shorter, and some longer
 QWEN4 = DELTA | {
     "layer_types": ["linear_attention", "indexed_attention"],
     "hc_count": 2,
@@ -93,6 +96,8 @@ class Family:
     without: dict | None = None
 
     def model(self, **changes):
+        if self.model_type not in transformers.CONFIG_MAPPING:
+            pytest.skip(f"transformers {transformers.__version__} has no {self.model_type}")
         return make_model(self.model_type, **self.settings | changes)
 
 
@@ -110,8 +115,8 @@ FAMILIES = [
         "Llama, dynamic RoPE",
         "llama",
         "plain",
-        "prompts past the RoPE threshold",
-        rope("dynamic", factor=4.0) | {"max_position_embeddings": 110},
+        "prompts either side of the RoPE threshold",
+        rope("dynamic", factor=4.0) | {"max_position_embeddings": LENGTH_LIMIT},
         rope("default"),
     ),
     Family("Mistral", "mistral", "fused", "window", {"sliding_window": WINDOW}, {"sliding_window": None}),
@@ -151,7 +156,12 @@ FAMILIES = [
     ),
     Family("Phi-3, longrope", "phi3", "fused", "prompts within the RoPE threshold", long_rope(1024)),
     Family(
-        "Phi-3, longrope, long prompts", "phi3", "plain", "prompts either side of it", long_rope(110), long_rope(1024)
+        "Phi-3, longrope, long prompts",
+        "phi3",
+        "plain",
+        "prompts either side of the RoPE threshold",
+        long_rope(LENGTH_LIMIT),
+        long_rope(1024),
     ),
     Family("Gemma", "gemma", "fused", "scaled embeddings, offset norms"),
     Family(
@@ -310,8 +320,8 @@ FAMILIES = [
         "DeepSeek-V3.2, long prompts",
         "deepseek_v32",
         "cached",
-        "prompts either side of it",
-        LATENT | INDEXER | {"index_topk": TOP_K},
+        "prompts either side of the indexer's top-k",
+        LATENT | INDEXER | {"index_topk": LENGTH_LIMIT},
         INDEXER,
     ),
     Family(
@@ -555,6 +565,7 @@ FAMILIES = [
     ),
 ]
 
+BY_NAME = {family.name: family for family in FAMILIES}
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 
 

@@ -13,7 +13,13 @@ _DELTA = _GEMMA | {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
 }
-_LATENT = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_LATENT = {
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+}
 
 
 def _stated(size, *model_types):
@@ -29,7 +35,7 @@ HEAD_SIZES = {
     **_stated(80, "phi"),
     **_stated(128, "mistral", "ministral3", "qwen2", "qwen3", "smollm3", "starcoder2", "olmo", "olmo2", "cohere"),
     **_stated(128, "hyperclovax", "glm", "diffllama", "mixtral", "qwen2_moe", "qwen3_moe", "phimoe"),
-    **_stated(128, "llama4_text", "llama4", "qwen3_vl"),
+    **_stated(128, "llama4_text", "llama4", "qwen3_vl", "olmo3", "apertus", "glm4_moe", "minimax_m2"),
     **_share_of_hidden_size(64, "opt", "gpt_neox", "gpt_bigcode", "stablelm"),
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), _SCALED_GEMMA),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), _DELTA),
@@ -39,14 +45,20 @@ HEAD_SIZES = {
     "qwen2_5_vl": {"head_dim": 128, "hidden_size": 256, **_FEWER_HEADS},
     "gemma": _GEMMA,
     "gemma3n_text": _GEMMA,
-    "gemma4_text": _GEMMA | {"global_head_dim": 512},
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), _GEMMA | {"global_head_dim": 512}),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3"), _LATENT),
+    "deepseek_v32": _LATENT | {"index_head_dim": 64},  # an indexer's heads hold the rotated part
+    "glm_moe_dsa": _LATENT | {"qk_nope_head_dim": 192, "v_head_dim": 256, "index_head_dim": 64},
+    "mistral4": _LATENT | {"qk_nope_head_dim": 64},
+    **dict.fromkeys(("qwen4_text", "qwen4_moe_text"), _DELTA | {"indexer_head_dim": 256}),
 }
 
 
 def with_real_heads(family):
-    """A family that is not listed keeps its sizes: our attention does not run it."""
-    heads = HEAD_SIZES.get(family.model_type, {})
+    """A family that our attention does not run keeps its sizes."""
+    if family.path not in ("fused", "tree"):
+        return family
+    heads = HEAD_SIZES[family.model_type]
 
     def resized(settings):
         if "text_config" in settings.get("sizes", ()):

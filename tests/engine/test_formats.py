@@ -18,7 +18,7 @@ from mmlu_fast.evaluation.score import score_pairs
 from mmlu_fast.kernels.dequantise.bits import fields
 from tests.engine.families import EXPERTS, LOCAL_EXPERTS
 from tests.engine.test_checkpoints import edit_tensors
-from tests.engine.test_streaming import CPU, reads  # noqa: F401
+from tests.engine.test_streaming import CPU
 from tests.tiny import QUICK, assert_scores, edit_config, make_model, own_logprobs, saved
 
 pytestmark = pytest.mark.filterwarnings("error:self-check", "error:.*please report", "ignore:these weights are")
@@ -266,7 +266,7 @@ def test_they_are_dequantised_on_a_gpu_too(written, gpu):
         torch.testing.assert_close(on_gpu.cpu(), on_cpu)
 
 
-def test_streamed_weights_that_fit_stay_on_the_device(tokenizer, tmp_path, gpu, never_resident, reads):  # noqa: F811
+def test_streamed_weights_that_fit_stay_on_the_device(tokenizer, tmp_path, gpu, never_resident, reads):
     model = integers("awq")(make_model("llama", **SIZES), tokenizer, tmp_path)
     engine = Engine(ModelHandle(tmp_path / "packed"), EngineOptions(max_memory="400MiB"))
     first, second = (score_pairs(engine, [("The heart is", " a pump")], 100, False) for _ in range(2))

@@ -65,6 +65,14 @@ def test_in_the_middle_of_a_layer(name, killed, tokenizer):
     assert_scores(result, own_logprobs(model, tokenizer, **QUESTIONS))
 
 
+@pytest.mark.parametrize("path", ["tree", "cached"])
+def test_keys_that_no_later_layer_reads_are_not_in_it(path, killed, tokenizer):
+    model, questions = BY_NAME["Gemma 4, dense"].model(), QUESTIONS | {"limit": 1}
+    result = evaluate(**killed(model, lambda wave: wave.step == 1, path=path, limit=1))
+    assert result.stats.path == path
+    assert_scores(result, own_logprobs(model, tokenizer, **questions))
+
+
 @pytest.mark.parametrize("layer", [1, 2, 3, 4])
 def test_after_each_layer_of_an_encoder_decoder(layer, killed, tokenizer):
     model = BY_NAME["Flan-T5"].model()

@@ -19,7 +19,7 @@ from mmlu_fast.evaluation.score import score_pairs
 from tests.engine.families import EXPERTS
 from tests.engine.test_formats import SIZES, assert_same_when_it_stays_quantised, integers, repack
 from tests.engine.test_generation import COT, own_texts, texts_of
-from tests.engine.test_streaming import CPU, reads  # noqa: F401
+from tests.engine.test_streaming import CPU
 from tests.tiny import QUICK, assert_scores, make_model, own_logprobs
 
 pytestmark = pytest.mark.filterwarnings(
@@ -51,7 +51,7 @@ def audits(monkeypatch):
 @pytest.mark.parametrize(
     "path", ["fused", *(pytest.param(path, marks=pytest.mark.slow) for path in ("tree", "cached"))]
 )
-def test_it_is_audited_and_read_once(mixture, path, only_in_stored_size, audits, reads):  # noqa: F811
+def test_it_is_audited_and_read_once(mixture, path, only_in_stored_size, audits, reads):
     folder, _, expected = mixture
     result = evaluate(folder, path=path, pack_tokens=128, **CPU)
     assert (result.stats.path, result.stats.streamed) == (path, False)

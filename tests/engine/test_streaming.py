@@ -1,7 +1,5 @@
 import json
 import re
-from collections import Counter
-from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -16,13 +14,10 @@ from mmlu_fast.engine.memory.experts import ExpertChunk
 from mmlu_fast.engine.memory.read_ahead import ReadAhead
 from mmlu_fast.engine.memory.streaming import StreamedWeights
 from mmlu_fast.engine.runtime.sizes import parse_size
-from mmlu_fast.engine.storage.stored import LocalFile, read_header
 from mmlu_fast.errors import BudgetError, ModelError, UsageError
-from tests.engine.families import FAMILIES
-from tests.engine.test_conformance import Fresh
+from tests.engine.families import BY_NAME
 from tests.tiny import QUICK, assert_scores, edit_config, logprobs_of, make_model, own_logprob, own_logprobs, saved
 
-BY_NAME = {family.name: family for family in FAMILIES}
 CPU = QUICK | {"device": "cpu"}
 
 
@@ -36,35 +31,6 @@ def streamed(model, tokenizer=None, **settings):
     result = evaluate(model, tokenizer, max_memory=least_budget(model, tokenizer, **settings), **CPU | settings)
     assert result.stats.streamed
     return result
-
-
-@pytest.fixture
-def reads(monkeypatch):
-    """How often each tensor of a layer is read from its start."""
-    counts, own = Counter(), LocalFile.read_into
-
-    def read_into(self, pieces):
-        layers = {t.offset: t.name for t in headers(self.path).values() if re.search(r"\.\d+\.", t.name)}
-        counts.update(layers[start] for start, _ in pieces if start in layers)
-        own(self, pieces)
-
-    headers = cache(read_header)
-    monkeypatch.setattr(LocalFile, "read_into", read_into)
-    return counts
-
-
-@pytest.mark.filterwarnings("error:self-check", "error:.*please report")
-@pytest.mark.parametrize("name", BY_NAME)
-def test_every_family_streams_and_reads_each_weight_once(name, tokenizer, tmp_path, never_resident, reads):
-    model = BY_NAME[name].model()
-    folder = saved(model, tokenizer, tmp_path, max_shard_size="40KB")
-    result = evaluate(folder, max_memory="256MiB", pack_tokens=64, max_length=2048, **CPU)
-    assert (result.stats.path, result.stats.streamed) == (BY_NAME[name].path, True), result.stats.path_reason
-    assert_scores(result, own_logprobs(Fresh(model) if "dynamic" in name else model, tokenizer))
-    # A path that is given up at a layer has read as far as that. The check takes a first expert for all.
-    once = {key: count for key, count in reads.items() if "expert" not in key}
-    assert set(once.values()) <= ({1, 2} if "cannot be continued" in BY_NAME[name].exercised else {1})
-    assert once and max(reads.values()) <= 2
 
 
 @pytest.mark.parametrize("name", ["Llama, SmolLM2", "GPT-2", "Qwen3-MoE", "gpt-oss", "Qwen3.5", "Llama 4", "Flan-T5"])

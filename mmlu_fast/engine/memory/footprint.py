@@ -14,6 +14,7 @@ from mmlu_fast.engine.layers.split import Step
 from mmlu_fast.engine.memory.parts import StreamedParts
 from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.model.traits import shares_kv
 from mmlu_fast.kernels.gated_delta_rule import slots_for
 
 TOKENS_A_ROW = 64  # of its pack, at least, for each row of a streamed batch: each row has a recurrent state of its own
@@ -165,7 +166,7 @@ class Footprint:
         rotary_tables = 8 * head_size * len(attention_kinds)  # cosines and sines, in float32 at most
         hidden_copies = _largest(config, "altup_num_inputs") or 1
         per_block_inputs = len(blocks) * (_largest(config, "hidden_size_per_layer_input") or 0) * itemsize
-        shared_kv = 2 * kv if "num_kv_shared_layers" in vars(config) else 0
+        shared_kv = 2 * kv if shares_kv(model) else 0
         carried = hidden_copies * hidden_size * itemsize + per_block_inputs + shared_kv
         buffers = model.base.named_buffers()
         rotary_pairs = sum(b.numel() for name, b in buffers if name.endswith("inv_freq") and "original" not in name)
@@ -206,7 +207,7 @@ class Footprint:
             mask=itemsize * (2 * heads if mask_has_heads else 2),
             holds_scores=internals.attention_name(config) != "sdpa",
             recurrent_state=4 * max((math.prod(state_shape(module)) for module in delta_rules), default=0),
-            shares_kv=bool(_largest(config, "num_kv_shared_layers")),
+            shares_kv=shares_kv(model),
         )
 
     @property

@@ -9,6 +9,7 @@ from mmlu_fast.engine.memory.parts import needed_parameters
 from mmlu_fast.engine.memory.reader import Reader
 from mmlu_fast.engine.memory.specs import WeightSpec
 from mmlu_fast.engine.model.language_model import LanguageModel
+from mmlu_fast.engine.model.traits import shares_kv
 from mmlu_fast.errors import ModelError
 
 Tensors = dict[str, Tensor]
@@ -56,6 +57,13 @@ class SkeletonLoader:
 def require_specs(names: Iterable[str], specs: Mapping[str, WeightSpec]) -> None:
     if missing := [name for name in names if name not in specs]:
         raise ModelError(f"the checkpoint has no tensor for {missing[0]} ({len(missing)} are missing in all)")
+
+
+def keep_no_unread_kv(model: LanguageModel) -> None:
+    """Gemma 4 hands on two blocks' keys and values even if no later block reads them. They would crowd a wave."""
+    for module in () if shares_kv(model) else model.base.modules():
+        if vars(module).get("store_full_length_kv"):
+            vars(module)["store_full_length_kv"] = False
 
 
 def install(model: nn.Module, tensors: Tensors) -> None:

@@ -15,7 +15,7 @@ from mmlu_fast.engine.memory.parts import StreamedParts
 from mmlu_fast.engine.memory.plan import MemoryPlan
 from mmlu_fast.engine.memory.read_ahead import ReadAhead
 from mmlu_fast.engine.memory.reader import Kept, Reader
-from mmlu_fast.engine.memory.skeleton import SkeletonLoader, Tensors
+from mmlu_fast.engine.memory.skeleton import SkeletonLoader, Tensors, keep_no_unread_kv
 from mmlu_fast.engine.memory.specs import WeightSpec
 from mmlu_fast.engine.memory.tables import StreamedTable
 from mmlu_fast.engine.memory.weights import Embeds, Weights
@@ -47,6 +47,7 @@ class StreamedWeights(Weights):
     ) -> None:
         super().__init__(model, plan)
         self._device = model.device
+        keep_no_unread_kv(model)
         self._parts = parts = streamed_parts(model, specs, split=plan.splits_blocks)
         self.splits = parts.splits
         new_reader = partial(Reader, model.device, plan.copy_bytes, plan.dequantise_bytes)

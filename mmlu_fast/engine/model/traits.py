@@ -51,6 +51,11 @@ def longest_dense_prompt(model: LanguageModel) -> int | None:
     return min(indexers(model.base).values(), default=None)
 
 
+def shares_kv(model: LanguageModel) -> bool:
+    """Whether its last blocks attend to the keys and values that earlier blocks made."""
+    return bool(getattr(model.text_config, "num_kv_shared_layers", 0))
+
+
 def quantisation_name(model: LanguageModel) -> str | None:
     """A loaded model's quantised format: as its config states it, or else the class of its weights."""
     if stated := format_of(quantisation_of(model.config)):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmlu_fast.engine.memory.weights import Weights
+from mmlu_fast.engine.model.traits import shares_kv
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.paths.batches import BatchPath, by_length, unaudited
 from mmlu_fast.engine.paths.cache_trial import CacheTrial
@@ -18,7 +19,7 @@ _LEAST_SAVING = 64  # tokens: below this, a call for the prefix costs more than 
 class CachedPath(BatchPath):
     def __init__(self, weights: Weights, *, probe: np.ndarray) -> None:
         super().__init__(weights)
-        self._probe_length = len(probe)
+        self._probe_length, self._shares_kv = len(probe), shares_kv(self.model)
         if self.model.layers is None:
             raise Unsupported("it has no single list of layers to check its cache against")
         with trial(CacheTrial.what):
@@ -26,6 +27,12 @@ class CachedPath(BatchPath):
 
     def trial(self, probe: np.ndarray) -> CacheTrial:
         return CacheTrial(self, np.resize(probe, np.clip(len(probe), 4, self._probe_length)))
+
+    def tokens_held(self, microbatch: Microbatch) -> int:
+        """Where later blocks take an earlier block's keys and values, each row keeps those of its prefix too."""
+        if self._shares_kv and isinstance(microbatch, Endings):
+            return microbatch.tokens.size + microbatch.copied_tokens
+        return microbatch.tokens.size
 
     def microbatches(self, job: Job, sequences: np.ndarray) -> list[Microbatch]:
         requests, microbatches = job.requests, list[Microbatch]()

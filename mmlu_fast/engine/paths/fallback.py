@@ -83,7 +83,7 @@ class FallbackOrder:
             elif hook.module is None:  # it may act anywhere, so no module can be replaced by a kernel
                 self._go_to("cached" if hook.replaces_attention else "tree", has_hook)
         if reason := why_unshared(self._structure, longest):
-            self._go_to("plain", Unsupported(reason))
+            self._go_to("plain", Unsupported(reason), which="the remaining prompts")
         if self.current in TREE_PATHS:
             follows_state = bool(delta_nets(self._structure, self._device))
             try:
@@ -161,11 +161,12 @@ class FallbackOrder:
         else:
             self._announce_if_unshared()
 
-    def _announce_if_unshared(self) -> None:
+    def _announce_if_unshared(self, which: str = "prompts") -> None:
         if self._has_started and self._why_unshared:
-            warn(f"prompts share no prefixes and are each computed whole, since {self._why_unshared}")
+            warn(f"{which} share no prefixes and are each computed whole, since {self._why_unshared}")
 
-    def _go_to(self, path: str, reason: Unsupported) -> None:
+    def _go_to(self, path: str, reason: Unsupported, *, which: str = "prompts") -> None:
+        """`which` names the prompts that this affects, if the run has started."""
         if _ORDER.index(path) <= _ORDER.index(self.current):
             return
         if path == UNBATCHED:
@@ -177,6 +178,6 @@ class FallbackOrder:
         reason.announce(f"the {given_up} path")
         if self.current in _SHARING_PATHS and path not in _SHARING_PATHS:
             self._why_unshared = str(reason)
-            self._announce_if_unshared()
+            self._announce_if_unshared(which)
         self.current, self._why_unfused = path, {}
         self._reasons.append(str(reason))

@@ -63,6 +63,22 @@ class Prefix(Batch):
             self.name, self.placeholders = names[0], _placeholders(self.cache.layers, length=self.tokens.size)
             self.cache.layers[:skipped_steps] = self.placeholders[:skipped_steps]
 
+    def run(self, step: Step) -> ExpertRequest | None:
+        request = super().run(step)
+        self._detach_cache(step.block)
+        return request
+
+    def resume(self, step: Step, expert_sums: Tensor) -> ExpertRequest | None:
+        request = super().resume(step, expert_sums)
+        self._detach_cache(step.block)
+        return request
+
+    def _detach_cache(self, block: int) -> None:
+        """The paused `forward` may hold the cache's very tensors, and its tensors are emptied when they leave a GPU."""
+        if block < len(self.placeholders):
+            held = vars(self.cache.layers[block])
+            held.update(tree_map_only(Tensor, Tensor.detach, held))
+
     def finish(self) -> Iterable[HeadInput]:
         if self.path.weights.streamed:
             return ()
@@ -84,6 +100,11 @@ class Endings(Batch):
         super().__init__(path, endings)
         self._prefix, self._last = prefix, last
         self._fork: Any = None
+
+    @property
+    def copied_tokens(self) -> int:
+        """Those of the prefix, in all the rows' copies of its cache."""
+        return len(self.rows) * self._prefix.tokens.size if self._prefix else 0
 
     def forward(self, tokens: Tensor) -> Any:
         prefix, inputs = self._prefix, {}
