@@ -336,6 +336,27 @@ def study_cost():
     return table(["The whole study", "Time", "Times llama.cpp's speed", "Disk, at its peak"], rows)
 
 
+def study_check():
+    facts = facts_of("kl_against_plain_pytorch")
+    worst = max(abs(errors["kl"]) for errors in facts["errors"].values())
+    return f"On the first {facts['chunks']} chunks, each variant's mean KL is within {worst:.3%} of plain PyTorch's.\n"
+
+
+def study_letter():
+    on_text = facts_of("study_beside_llama_cpp")["ours"]
+    rows = [
+        [kind, f"{on_text[kind]['kl']:.4f}", f"{letter['mean']:.4f}", f"{100 * letter['top_agreement']:.0f}"]
+        for kind, letter in facts_of("kl_at_the_answer_letter")["divergence"].items()
+    ]
+    return table(["", "KL on the text", "KL at the letter", "Same top token at the letter %"], rows)
+
+
+def text_memory():
+    facts = facts_of("memory_at_ten_times_the_text")
+    rows = [[f"{tokens:,}", mib(peak)] for tokens, peak in zip(facts["tokens"], facts["peak_bytes"], strict=True)]
+    return table(["Tokens of text", "Peak memory"], rows)
+
+
 def fill(path, *sections):
     page = path.read_text()
     for section in sections:
@@ -346,5 +367,6 @@ def fill(path, *sections):
 
 if __name__ == "__main__":
     fill(PAGE, evaluation, whole_test, limit, profile, kernels, scans, host, streaming, shapes, counts, backend, server)
-    fill(PAGE.with_name("quantisation.md"), study, study_figures, study_cost)
+    fill(PAGE.with_name("quantisation.md"), study, study_check, study_figures, study_cost, study_letter)
+    fill(PAGE.with_name("perplexity.md"), text_memory)
     plot()
