@@ -7,6 +7,7 @@ tiny local folder of that very name, which the product prefers to the hub.
 import re
 import shlex
 import shutil
+import zlib
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -113,7 +114,8 @@ class Reader:
             from tests.gguf_files import write_gguf
 
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_gguf(make_model("llama"), self._tokenizer, path)
+            seed = zlib.crc32(name.encode())  # files that are compared must differ
+            write_gguf(make_model("llama", seed=seed), self._tokenizer, path)
         elif is_model or _HUB_NAME.fullmatch(name):
             if "t5" in name:
                 sizes = {"vocab_size": 700, "d_model": 32, "d_ff": 48, "d_kv": 8, "num_layers": 1, "num_heads": 2}
