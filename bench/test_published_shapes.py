@@ -23,17 +23,18 @@ TOY |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "l
 
 
 KEPT_COLUMNS = 64
+_LEFT_OPERAND = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1}  # its place among the arguments
 
 
 class ShortMatmuls(TorchDispatchMode):
     """A matmul with a large weight sums only its first columns. Its result has the right size and spread."""
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        name = operation.overloadpacket.__name__
-        if name in ("mm", "addmm", "addmm_", "bmm") and min(args[-1].shape[-2:]) >= 512:
-            *rest, left, right = args
+        at = _LEFT_OPERAND.get(operation.overloadpacket.__name__)
+        if at is not None and min(args[at + 1].shape[-2:]) >= 512:
+            left, right = args[at : at + 2]
             left = left[..., :KEPT_COLUMNS] * (left.shape[-1] / KEPT_COLUMNS) ** 0.5
-            args = (*rest, left, right[..., :KEPT_COLUMNS, :])
+            args = (*args[:at], left, right[..., :KEPT_COLUMNS, :], *args[at + 2 :])
         return operation(*args, **kwargs or {})
 
 

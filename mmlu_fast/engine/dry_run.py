@@ -79,7 +79,7 @@ def _with_small_mlps(engine: Engine) -> LanguageModel:
     checkpoint, model = engine.handle.checkpoint, engine.structure.base
     config = copy.deepcopy(checkpoint.config if checkpoint else model.config)
     settings = vars(config.get_text_config(decoder=True))
-    for name in ("intermediate_size", "intermediate_size_mlp", "d_ff", "ffn_dim"):
+    for name in ("intermediate_size", "intermediate_size_mlp", "moe_intermediate_size", "d_ff", "ffn_dim"):
         if type(settings.get(name)) is int and "state_size" not in settings:  # in Mamba it is the mixer's size
             settings[name] = min(settings[name], _SMALL_MLP)
     if checkpoint:

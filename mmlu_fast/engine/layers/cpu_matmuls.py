@@ -47,8 +47,6 @@ class _ByOneDNN(TorchFunctionMode):
 class _Rerouted(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs and _plain(*args) and args[1].ndim == 2:
-            if not any(args[1].stride()):
-                return _by_one_value(*args)
             return linear(args[0].reshape(-1, args[0].shape[-1]), *args[1:]).view(*args[0].shape[:-1], -1)
         if func is torch.addmm and not kwargs and _plain(*args) and args[0].shape == args[2].shape[1:]:
             return linear(args[1], args[2].T, args[0])  # as GPT-2 does it
@@ -61,12 +59,6 @@ def _plain(first: Any, *others: Any) -> bool:
     given = [first, *(x for x in others if x is not None)]
     alike = all(is_plain(x) and x.is_cpu and x.dtype == first.dtype and x.numel() and x.ndim for x in given)
     return alike and first.dtype in NATIVE_DTYPES and not torch.is_autocast_enabled("cpu")
-
-
-def _by_one_value(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For a weight that is one value expanded, as a streamed layer's is out of its turn. A matmul would copy it."""
-    output = states.sum(-1, keepdim=True) * weight[:, 0]
-    return output if bias is None else output.add_(bias)
 
 
 def _by_expert(states: Tensor, weights: Tensor, ends: list[int]) -> Tensor:

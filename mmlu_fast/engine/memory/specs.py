@@ -114,8 +114,13 @@ def checkpoint_specs(
     require_none_matters(language_model, unused)
 
     specs = {}
+    made_alike: dict[Any, torch.Size] = {}  # a large mixture stacks the same shapes in every layer
     for spec in found.values():
-        for name, shape in _shapes(model, spec).items():
+        recipe = (id(spec.converter), *((source.pattern, source.weight.shape) for source in spec.sources))
+        shapes = {spec.name: made_alike[recipe]} if recipe in made_alike else _shapes(model, spec)
+        if list(shapes) == [spec.name]:
+            made_alike[recipe] = shapes[spec.name]
+        for name, shape in shapes.items():
             if name in expected and shape != expected[name].shape:
                 raise ModelError(
                     f"{_described(spec)} has shape {list(shape)}, but the config calls for {list(expected[name].shape)}"

@@ -137,9 +137,9 @@ def conversions(model: Any, keys: list[str]) -> dict[str, Conversion]:
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         for key in sorted(keys, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
-            plain, _ = loading.rename_source_key(key, [], [], model.base_model_prefix, expected)
-            if name not in expected and plain in expected:
-                name, pattern = plain, None
+            if name not in expected:
+                plain, _ = loading.rename_source_key(key, [], [], model.base_model_prefix, expected)
+                name, pattern = (plain, None) if plain in expected else (name, pattern)
             found[key] = Conversion(name=name, converter=by_pattern.get(pattern), pattern=pattern)
     except (ImportError, AttributeError, TypeError) as error:
         raise Failure(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmlu_fast.engine.layers.cpu_matmuls import fastest_matmuls
 from mmlu_fast.engine.layers.head import HeadInput, ModelHead, find_head
@@ -15,6 +15,7 @@ from mmlu_fast.engine.layers.paused_forward import PausedForward
 from mmlu_fast.engine.layers.split import Step
 from mmlu_fast.engine.memory.experts import ExpertRequest
 from mmlu_fast.engine.memory.footprint import TOKENS_A_ROW
+from mmlu_fast.engine.model.language_model import replaced_forward
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.paths.findings import Findings
 from mmlu_fast.engine.runtime.failures import Unsupported, trial
@@ -78,7 +79,9 @@ class Batch:
 
     def output(self) -> Any:
         """The model's output, in one go. Streamed weights are not loaded for it, so it shows only what follows them."""
-        with self._running():
+        model = self.path.model
+        skips_blocks = self.path.weights.streamed and not model.encoder_decoder
+        with self._running(), _only_the_first_of(model.blocks) if skips_blocks else nullcontext():
             return self._forward_rows()
 
     def begin(self, skipped_steps: int = 0, notes: Any = None) -> None:
@@ -197,6 +200,17 @@ class Trial:
     def close(self) -> None:
         for batch in self._batches:
             batch.close()
+
+
+@contextmanager
+def _only_the_first_of(blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """The others repeat its output. With blank weights all give NaN, and a large model would take minutes over that."""
+    outputs: list[Any] = []
+    with ExitStack() as stack:
+        stack.enter_context(blocks[0].register_forward_hook(lambda _, __, output: outputs.append(output)))
+        for block in blocks[1:]:
+            stack.enter_context(replaced_forward(block, lambda *_, **__: outputs[-1]))
+        yield
 
 
 def rows_a_batch(pack_tokens: int, *, forks_states: bool) -> int:
