@@ -207,9 +207,41 @@ def streaming():
         work = f"{device}, {facts['shape']}, {facts['checkpoint'] / 1e9:.1f} GB{depth}, {facts['cap']}"
         for way, own in facts["ways"].items():
             speed = facts["ways"]["resident"]["seconds"] / own["seconds"]
-            rows.append([work, way, f"{own['seconds']:,.0f} s", f"{speed:.0%}", mib(own["peak"])])
+            share = f"{speed:.0%}"
+            if way == "streamed" and (audit_share := facts["ways"]["resident"].get("audit_share")):
+                share += f" ({speed * (1 - audit_share):.0%} without the audit)"
+            rows.append([work, way, f"{own['seconds']:,.0f} s", share, mib(own["peak"])])
         rows += [[work, way, "Fails on it", "", ""] for way in facts.get("failed", ())]
     return table(["Work", "Way", "Time", "Of resident speed", "Peak memory"], rows)
+
+
+def whole_model():
+    ((_, _, facts),) = cases("whole_model")
+    rows = [
+        [name, attempt["layers"], f"{attempt['read'] / 1e9:.0f} GB", mib(attempt["peak"])]
+        for name, attempt in zip(("Killed", "Resumed"), facts["attempts"], strict=True)
+    ]
+    checked = f"The two questions' log-probabilities are within {facts['difference']:.0e} of that `forward`'s.\n"
+    return table(["Attempt", "Layers finished", "Read", "Peak memory"], rows) + "\n" + checked
+
+
+def plans():
+    rows = [
+        [
+            case["param"],
+            f"{facts['budget'] / 2**30:.0f} GiB",
+            f"`{facts['expected_path']}`",
+            facts["waves"],
+            f"{facts['host_memory_bytes'] / 2**30:.0f} GiB",
+            f"{facts['read_bytes'] / 1e9:,.0f} GB",
+            f"{facts['sent_to_device_bytes'] / 1e12:.1f} TB",
+            f"{facts['flop'] / 1e15:,.0f}",
+        ]
+        for _, case, facts in cases("plan")
+        if facts["waves"]
+    ]
+    header = ["Shape", "`max_memory`", "Path", "Waves", "Host memory", "Read", "Sent to the device", "PFLOP"]
+    return table(header, rows)
 
 
 def shapes():
@@ -369,4 +401,6 @@ if __name__ == "__main__":
     fill(PAGE, evaluation, whole_test, limit, profile, kernels, scans, host, streaming, shapes, counts, backend, server)
     fill(PAGE.with_name("quantisation.md"), study, study_check, study_figures, study_cost, study_letter)
     fill(PAGE.with_name("perplexity.md"), text_memory)
+    fill(PAGE, whole_model)
+    fill(PAGE.with_name("large-models.md"), plans)
     plot()
