@@ -21,7 +21,7 @@ import pytest
 import torch
 import transformers
 
-from bench.setting import RUN_MODULE, TINY, cpu_only, model_of
+from bench.setting import RUN_MODULE, SMOLLM2, TINY, cpu_only, model_of
 from mmlu_fast import load_result, perplexity
 from mmlu_fast.analysis.plots import render
 from mmlu_fast.cli import main
@@ -49,6 +49,11 @@ def text(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def tokenizer():
+    return make_tokenizer() if TINY else transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+
+
+@pytest.fixture(scope="module")
 def model():
     return model_of("SmolLM2")
 
@@ -59,7 +64,7 @@ def files(text, model, tokenizer, tmp_path_factory):
     if not (shutil.which("llama-quantize") and shutil.which("llama-perplexity")):
         pytest.skip("needs llama.cpp's llama-quantize and llama-perplexity on the PATH")
     folder = tmp_path_factory.mktemp("gguf")
-    found = {"F32": write_gguf(model, tokenizer, folder / "F32.gguf", rule="smollm")}
+    found = {"F32": write_gguf(model, tokenizer, folder / "F32.gguf", rule="gpt-2" if TINY else "smollm")}
     for kind in VARIANTS:
         found[kind] = folder / f"{kind}.gguf"
         subprocess.run(["llama-quantize", found["F32"], found[kind], kind], check=True, capture_output=True)

@@ -60,19 +60,16 @@ class _Report:
         }
 
     def plot(self) -> "Figure":
-        """A matplotlib figure of mean KL against the size of the weights."""
+        """A matplotlib figure of mean KL against the size of the weights. A KL of 0 or infinity gets no point."""
         reference, floor = self._records()[0].reference, self.noise_floor
         if reference is None:
             raise ResultError("the plot is of KL, which needs a reference")
         points = [
-            (label, each.model.weight_bytes, each.divergence and each.divergence.mean)
+            (label, each.model.weight_bytes, each.divergence.mean if each.divergence else None)
             for label, each in self._labelled()
         ]
         noise = floor.divergence.mean if floor and floor.divergence else None
-        figure = kl_against_size(points, over="the vocabulary", base_bytes=reference.weight_bytes, noise_floor=noise)
-        if figure is None:
-            raise ResultError("there is nothing to plot: a KL of 0 or infinity has no place on a logarithmic axis")
-        return figure
+        return kl_against_size(points, over="the vocabulary", base_bytes=reference.weight_bytes, noise_floor=noise)
 
     def failures(
         self,

@@ -145,10 +145,13 @@ def steps_plot(sweep: Sweep) -> "Figure":
 
 def divergence_plot(variants: Variants) -> "Figure | None":
     whole = any(own.divergence for own in variants)
-    measured = [
-        (label, own.weight_bytes_b, own.divergence and own.divergence.mean if whole else own.kl_divergence)
-        for label, own in zip(variants.labels, variants, strict=True)
-    ]
+    if whole:
+        kls = [each.divergence.mean if each.divergence else None for each in variants]
+    else:
+        kls = [each.kl_divergence for each in variants]
+    measured = list(zip(variants.labels, [each.weight_bytes_b for each in variants], kls, strict=True))
+    if not any(size and _is_on_a_log_axis(kl) for _, size, kl in measured):
+        return None
     over = "the vocabulary" if whole else "the choices"
     return kl_against_size(measured, over=over, base_bytes=variants[0].weight_bytes_a)
 
@@ -159,22 +162,28 @@ def kl_against_size(
     over: str,
     base_bytes: int | None,
     noise_floor: float | None = None,
-) -> "Figure | None":
-    """A point for each label, bytes and KL. A KL of 0 or infinity has no place on the logarithmic axis."""
-    if not (shown := [(label, size, kl) for label, size, kl in measured if size and kl and kl < math.inf]):
-        return None
-    unit, per = ("GB", 1e9) if max(size for _, size, _ in shown) >= 1e9 else ("MB", 1e6)
+) -> "Figure":
+    """A point for each label, bytes and KL. A KL of 0 or infinity is given in the legend instead."""
+    shown = [(label, size, kl) for label, size, kl in measured if size and kl is not None]
+    unit, per = ("GB", 1e9) if any(size >= 1e9 for _, size, _ in shown) else ("MB", 1e6)
     with _axes(3.7) as axes:
         axes.set(xlabel=f"Weights, {unit}", ylabel=f"Mean KL over {over}, nats", yscale="log")
         legend: list[tuple[str, Any]] = []
         for number, (label, size, kl) in enumerate(shown):
             style: Any = {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
-            legend.append((label, axes.plot([size / per], [kl], linestyle="", markersize=7, **style)[0]))
+            if _is_on_a_log_axis(kl):
+                legend.append((label, axes.plot([size / per], [kl], linestyle="", markersize=7, **style)[0]))
+            else:
+                legend.append((f"{label}: KL is {kl:g}", _patch("none")))
         if base_bytes:
             legend.append(("the base's size", axes.axvline(base_bytes / per, color=_GREY, linestyle="--")))
         if noise_floor:
             legend.append(("noise floor", axes.axhline(noise_floor, color=_GREY, linestyle=":")))
         return _with_legend(axes, legend)
+
+
+def _is_on_a_log_axis(kl: float | None) -> bool:
+    return kl is not None and 0 < kl < math.inf
 
 
 RESULT_PLOTS: dict[str, Callable[[Record], "Figure"]] = {

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from mmlu_fast.terminal import printable
 
@@ -27,7 +28,8 @@ def add_format_flags(parser: argparse.ArgumentParser) -> None:
     formats.add_argument("--markdown", action="store_true", help="print Markdown, as for a model card")
 
 
-def limits_of(args: argparse.Namespace, gates: Gates) -> dict[str, float | None]:
+def limits_of(args: argparse.Namespace, gates: Gates) -> dict[str, Any]:
+    """The keyword arguments of `failures`."""
     return {limit: getattr(args, f"fail_if_{limit}") for limit in gates}
 
 

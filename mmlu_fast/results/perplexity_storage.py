@@ -31,7 +31,7 @@ def summary_of(result: PerplexityRecord) -> dict[str, Any]:
         return None if math.isnan(value) else strict_number(value)
 
     def estimate(mean: LogMean | None) -> dict[str, Any] | None:
-        return mean and {"value": number(mean.value), "stderr": number(mean.stderr)}
+        return {"value": number(mean.value), "stderr": number(mean.stderr)} if mean else None
 
     divergence = result.divergence
     return {

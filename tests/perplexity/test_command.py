@@ -14,6 +14,7 @@ from markdown_it import MarkdownIt
 
 from mmlu_fast import perplexity
 from mmlu_fast.analysis.perplexity import Perplexities
+from mmlu_fast.analysis.plots import render
 from mmlu_fast.cli import main
 from mmlu_fast.engine import Engine
 from mmlu_fast.errors import ResultError
@@ -79,6 +80,12 @@ def test_bfloat16_is_not_advised_where_kl_is_measured(family, monkeypatch, capsy
     for reference, is_advised in ((None, True), (family.folders.base, False)):
         perplexity(family.folders.near, TEXT, reference=reference, noise_floor=False, context=32, chunks=1)
         assert ("Try bfloat16" in capsys.readouterr().err) == is_advised
+
+
+def test_a_lossless_variant_is_named_in_the_plot(results):
+    chunks = tuple(replace(chunk, kl=floats_to_text(np.zeros(15))) for chunk in results[1].chunks)
+    figure = replace(results[1], chunks=chunks, noise_floor=None).plot()
+    assert b"far: KL is 0" in render(figure, "svg")
 
 
 def test_each_limit_fails_just_below_the_figure(results):

@@ -25,4 +25,4 @@ class PendingCopy:
         return self._scores.result()
 
     def last_states(self) -> States | None:
-        return self._states and States(self._dtype, self._are_logits, self._states.result())
+        return None if self._states is None else States(self._dtype, self._are_logits, self._states.result())
