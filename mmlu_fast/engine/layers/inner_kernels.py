@@ -25,7 +25,7 @@ class InnerKernels:
         self._forwards[experts.module] = experts.forward
 
     def add_norm(self, norm: Norm) -> None:
-        self._add(norm.module, norm, input_size=None if norm.weight is None else len(norm.weight))
+        self._add(norm.module, norm.__call__, input_size=None if norm.weight is None else len(norm.weight))
 
     def add_mlp(self, module: nn.Module, mlp: GatedMlp) -> None:
         self._add(module, mlp.whole, input_size=mlp.gate.module.in_features)
