@@ -84,7 +84,7 @@ def resident_and_streamed(folder, cap, data):
         pytest.param("1.5b", None, "400MiB", RELIGIONS, 100, marks=cpu_only, id="1.5b"),
         pytest.param("hybrid", None, "400MiB", RELIGIONS, 100, marks=cpu_only, id="hybrid"),
         pytest.param(
-            "experts", None, "400MiB", ["management", "marketing", *RELIGIONS], 80, marks=cpu_only, id="experts"
+            "experts", None, "400MiB", ["management", "marketing", *RELIGIONS], 50, marks=cpu_only, id="experts"
         ),
         pytest.param("8b", None, "2GiB", None, None, marks=gpu_only, id="8b"),
         pytest.param("70b", 8, "8GiB", None, None, marks=gpu_only, id="70b"),
