@@ -80,7 +80,7 @@ def has_quantiser(method: str) -> bool:
 
 def only_records_outputs(hook: Any) -> bool:
     """transformers leaves such hooks on a model that has once been asked for its hidden states."""
-    return "output_capturing" in getattr(hook, "__module__", "")
+    return "output_capturing" in (getattr(hook, "__module__", None) or "")
 
 
 def loaded_commit(config: Any) -> str | None:
