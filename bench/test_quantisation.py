@@ -32,7 +32,7 @@ from tests.tiny import make_model, make_tokenizer, saved
 pytestmark = cpu_only
 VARIANTS = ["Q8_0"] if TINY else ["Q8_0", "Q4_K_M", "Q4_0"]
 CONTEXT = 32 if TINY else 512
-CHUNKS = 4 if TINY else int(os.environ.get("MMLU_FAST_BENCH_CHUNKS", 24))
+CHUNKS = 8 if TINY else int(os.environ.get("MMLU_FAST_BENCH_CHUNKS", 24))  # llama.cpp needs 100 scored tokens
 CHECKED_CHUNKS = 2  # against plain PyTorch
 QUESTIONS = 50  # for KL at the answer letter
 USUAL_TOKENS = 3_000 if TINY else 300_000  # WikiText-2's test set has about as many
