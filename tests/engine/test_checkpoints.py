@@ -17,7 +17,7 @@ from mmlu_fast.engine.model import handle
 from mmlu_fast.engine.runtime.sizes import parse_size
 from mmlu_fast.errors import ModelError
 from tests.engine.families import FAMILIES, rope
-from tests.engine.test_streaming import CPU, least_budget, streamed
+from tests.engine.test_streaming import BY_NAME, CPU, least_budget, streamed
 from tests.tiny import assert_scores, edit_config, make_model, own_logprobs, saved
 
 both = pytest.mark.parametrize("run", [lambda folder: evaluate(folder, **CPU), streamed], ids=["resident", "streamed"])
@@ -342,3 +342,11 @@ def test_a_real_models_revision_is_the_same_loaded_and_by_name(pretrained):
     name = pretrained("google/flan-t5-small")
     revision = ModelHandle(transformers.AutoModelForSeq2SeqLM.from_pretrained(name)).revision
     assert len(revision) == 40 and revision == ModelHandle(name).revision
+
+
+@both
+def test_a_missing_buffer_is_named(run, tokenizer, tmp_path):
+    folder = saved(BY_NAME["DeepSeek-V3"].model(), tokenizer, tmp_path)
+    edit_tensors(folder, lambda tensors: {name: x for name, x in tensors.items() if "correction_bias" not in name})
+    with pytest.raises(ModelError, match=r"no tensor for \S+e_score_correction_bias"):
+        run(folder)

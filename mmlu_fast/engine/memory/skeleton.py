@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from mmlu_fast.engine.memory.parts import needed_parameters
 from mmlu_fast.engine.memory.reader import Reader
 from mmlu_fast.engine.memory.specs import WeightSpec
+from mmlu_fast.engine.model import internals
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.engine.model.traits import shares_kv
 from mmlu_fast.errors import ModelError
@@ -57,6 +58,13 @@ class SkeletonLoader:
 def require_specs(names: Iterable[str], specs: Mapping[str, WeightSpec]) -> None:
     if missing := [name for name in names if name not in specs]:
         raise ModelError(f"the checkpoint has no tensor for {missing[0]} ({len(missing)} are missing in all)")
+
+
+def stored_buffers(model: LanguageModel) -> list[str]:
+    """The blocks' buffers that a checkpoint has to hold, such as a router's bias. Their defaults would go unnoticed."""
+    in_blocks = {id(buffer) for block in model.blocks for buffer in block.buffers()}
+    saved = model.base.state_dict(keep_vars=True)
+    return [name for name, x in saved.items() if id(x) in in_blocks and not internals.may_be_missing(model.base, name)]
 
 
 def keep_no_unread_kv(model: LanguageModel) -> None:

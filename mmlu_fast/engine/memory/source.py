@@ -14,7 +14,7 @@ from mmlu_fast.engine.memory.adapters import adapted_skeleton
 from mmlu_fast.engine.memory.footprint import Footprint, StoredSize
 from mmlu_fast.engine.memory.parts import StreamedParts
 from mmlu_fast.engine.memory.quantised_blocks import conversion_bytes
-from mmlu_fast.engine.memory.skeleton import require_specs
+from mmlu_fast.engine.memory.skeleton import require_specs, stored_buffers
 from mmlu_fast.engine.memory.specs import WeightSpec, checkpoint_specs, direct_specs
 from mmlu_fast.engine.memory.streaming import refusal, streamed_parts
 from mmlu_fast.engine.model.checkpoint import Checkpoint
@@ -52,6 +52,8 @@ class WeightSource:
         model, specs = self.skeleton() if adapter else (self._structure, self._specs)
         parts = streamed_parts(model, specs)
         require_specs(parts.parameters, specs)
+        if self._checkpoint and not self._checkpoint.may_omit_buffers:
+            require_specs(stored_buffers(model), specs)
         stored_bytes, counted = {}, set()
         for name in parts.parameters:
             sources = specs[name].sources

@@ -74,6 +74,7 @@ class Checkpoint:
 
     adapter: Adapter | None = None
     by_ranges = False  # its weights are read from the hub as they are needed
+    may_omit_buffers = False  # in its format, an absent buffer has its default value
     _modelopt_config: Mapping[str, Any] = {}  # where that is not in config.json
 
     def __init__(self, name: str, revision: str | None, trust_remote_code: bool, download: bool = True) -> None:

@@ -103,6 +103,11 @@ def known_to_be_spare(model: Any, key: str) -> bool:
     return any(re.search(pattern, key) for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
 
 
+def may_be_missing(model: Any, name: str) -> bool:
+    """Whether the model's class lists this tensor as one that a checkpoint need not hold."""
+    return any(re.search(pattern, name) for pattern in getattr(model, "_keys_to_ignore_on_load_missing", None) or ())
+
+
 def optional_file(source: str, name: str, revision: str | None) -> Path | None:
     """The path of a file in a folder or hub repository, downloaded if need be. None if there is no such file."""
     try:

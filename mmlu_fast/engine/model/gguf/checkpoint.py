@@ -22,6 +22,8 @@ from mmlu_fast.errors import ModelError, UsageError, import_extra
 
 
 class GgufCheckpoint(Checkpoint):
+    may_omit_buffers = True  # llama.cpp runs without a router's bias or a layer's scale
+
     def __init__(self, name: str, revision: str | None) -> None:
         if revision:
             raise UsageError(f"{name} is a file, so it has no revision")
