@@ -1,6 +1,6 @@
-"""Step 3 of a run, the loop: for each wave, for each sublayer, for each microbatch.
+"""Step 3 of a run, the loop: for each wave, for each step (a sublayer or a whole block), for each microbatch.
 
-A path cuts a job into microbatches, and so says how tokens are shared. `Weights` say where each sublayer's weights are.
+A path cuts a job into microbatches, and so says how tokens are shared. `Weights` say where each step's weights are.
 Neither knows the other's choice.
 """
 

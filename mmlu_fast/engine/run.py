@@ -37,7 +37,7 @@ _FAILURES = (Unsupported, NotFinite, RuntimeError, MemoryError)  # that `_recove
 
 
 class Run:
-    """Making a run plans for its first queries, so a budget that is too small is refused before any weight is read.
+    """The constructor plans for the first queries, so a budget that is too small is refused before any weight is read.
 
     Then iterate once over `score` or `generate`.
     """
@@ -110,7 +110,7 @@ class Run:
                         self._free_memory()
 
     def _score_stage(self, stage: Stage, *, isolate: bool = False) -> Iterator[list[Answer]]:
-        """Score a stage. If a check fails, retry on the next slower path; if memory runs out, with half the pack."""
+        """Score a stage. If a check fails, retry on a slower path; if memory runs out, with half the pack."""
         while len(sequences := stage.pending()):
             try:
                 first_sequences: Sequence[int] = ()
@@ -218,7 +218,7 @@ class Run:
     # Verify
 
     def _verify(self, requests: Requests, sequences: np.ndarray) -> Sequence[int]:
-        """Returns the sequences that have to be scored first."""
+        """Load the weights and check the current path. Returns the sequences to score first, for the audit."""
         self._verified = None
         self._verified = verify(
             self._engine,
@@ -242,7 +242,7 @@ class Run:
         engine, self._quiet = self._engine, progress is None
         engine.handle.announce()
         self.fallback.announce()
-        measures_kl = self._queries.wanted.states  # to which a narrower dtype would add its own rounding
+        measures_kl = self._queries.wanted.states  # a lower precision would add its rounding to the KL
         if progress and not measures_kl and (hint := engine.speed_hint()):
             progress.note(hint)
         self.usage = Usage(engine.device, weights_held=engine.resident_bytes, progress=progress)

@@ -1,6 +1,6 @@
 """Step 2 of a run: build a path and check that it reproduces the model's own `forward`.
 
-The self-check compares each sublayer on a short probe, here and now. The audit compares the final scores of the
+The self-check compares each step on a short probe, here and now. The audit compares the final scores of the
 longest prompt, so it is only set up here, and ends when the run has computed those scores.
 """
 

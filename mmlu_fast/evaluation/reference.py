@@ -1,4 +1,4 @@
-"""The model that others are measured against. It runs first, and only its last states and its head are kept."""
+"""The model that others are measured against. It runs first; only its last hidden states and its head are kept."""
 
 import gc
 import os

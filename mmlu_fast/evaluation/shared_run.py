@@ -1,4 +1,4 @@
-"""A shared run of a task's questions, and the checks by which its saved answers may be used again."""
+"""A run that has several ranks or an output folder, and the checks by which its saved answers may be used again."""
 
 import os
 from contextlib import closing

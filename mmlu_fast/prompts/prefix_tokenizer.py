@@ -2,7 +2,8 @@
 
 A beginning's tokens cannot simply be reused, since its last ones depend on what follows. So its last few
 characters (the tail) are tokenised again with what follows, and the two are joined only where they
-overlap in identical tokens. Samples are then compared with whole texts; one difference turns seams off.
+overlap in identical tokens. Such a join is a *seam*. Samples are then compared with whole texts; one
+difference turns seams off.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

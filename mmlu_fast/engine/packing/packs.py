@@ -27,7 +27,7 @@ class PackOnDevice(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Pack:
-    """A stretch of the tree. Its keys are the path from the root to its first token, and then its own tokens."""
+    """A stretch of the tree. Its keys are its first token's ancestors, from the KV cache, and then its tokens."""
 
     tokens: np.ndarray
     positions: np.ndarray  # by key

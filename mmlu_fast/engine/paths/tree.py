@@ -2,6 +2,7 @@
 
 On `fused` each block is split into sublayers, and our kernels stand in for whichever modules they can. On `tree`, and
 for a block that does not split, the model's own block runs whole, with the tree's attention inside it.
+A run on `fused` that cannot fuse every block is reported as `tree`: see `FallbackOrder.name`.
 """
 
 from collections.abc import Generator, Iterator
