@@ -131,7 +131,8 @@ class Wave:
 
     def keep_in(self, file: WaveFile, job: Job, path: ExecutionPath, sequences: np.ndarray) -> None:
         """Have it saved as it goes, and go on from the job's saved wave if that is this one."""
-        shape = (type(path).__name__, path.weights.splits.steps, list(map(len, self.segments)))
+        # The dtype may not be the one that the run began in, if float16 has overflowed.
+        shape = (type(path).__name__, path.model.dtype, path.weights.splits.steps, list(map(len, self.segments)))
         digest = hashlib.sha256(repr(shape).encode())
         for microbatch in self.microbatches:
             digest.update(b"%d " % microbatch.tokens.size + microbatch.tokens.tobytes())
@@ -150,7 +151,7 @@ class Wave:
         if (saved := job.saved) is None:
             return
         if saved.layout != self._unstarted.layout:
-            warn("the wave that was saved had other tokens or another path, so its work is done again")
+            warn("the wave that was saved had other tokens, another dtype or another path, so its work is done again")
             return
         self.first_step, self._first_segment, states = saved.step, saved.segments, iter(saved.microbatches)
         for number, segment in enumerate(self.segments):

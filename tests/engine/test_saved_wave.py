@@ -3,11 +3,14 @@
 from functools import partial
 
 import pytest
+import torch
+import transformers
 
 from mmlu_fast import evaluate
 from mmlu_fast.engine.memory import plan_cpu, plan_gpu, saved_wave
 from mmlu_fast.engine.memory.saved_wave import WaveFile
 from tests.engine.test_streaming import BY_NAME
+from tests.gpu.test_old_cards import OVERFLOW, T4, overflowing  # noqa: F401
 from tests.tiny import QUICK, assert_scores, make_model, own_logprobs, saved
 
 pytestmark = pytest.mark.filterwarnings("error:self-check", "error:.*(please report|done again)")
@@ -102,6 +105,20 @@ def test_one_that_does_not_fit_is_done_again(killed, llama, tokenizer, change, m
         (path := settings["output"] / "wave-0.pt").write_bytes(path.read_bytes()[:1000])
     with pytest.warns(UserWarning, match=message):
         assert_scores(evaluate(**settings | (change or {})), own_logprobs(llama, tokenizer, **QUESTIONS))
+
+
+def test_float32_states_are_not_given_to_float16_weights(killed, overflowing, tokenizer, simulate):  # noqa: F811
+    def is_after_the_overflow(wave):
+        return wave.microbatches[0]["tensors"]["pack.hidden_states"].dtype == torch.float32
+
+    simulate(capability=T4)
+    with pytest.warns(UserWarning, match=OVERFLOW):
+        settings = killed(overflowing, is_after_the_overflow, "cuda", limit=1, dtype="auto")
+    with pytest.warns(UserWarning, match=f"{OVERFLOW}|done again"):
+        result = evaluate(**settings)
+    assert result.model.dtype == "float16 then float32"
+    in_float32 = transformers.AutoModelForCausalLM.from_pretrained(settings["model"], dtype=torch.float32)
+    assert_scores(result, own_logprobs(in_float32, tokenizer, **QUESTIONS | {"limit": 1}), 5e-4)
 
 
 def test_a_flipped_byte_is_noticed(killed, llama, tokenizer):

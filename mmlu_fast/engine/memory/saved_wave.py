@@ -22,7 +22,7 @@ class SavedWave(NamedTuple):
     queries: list[int]  # by number
     pack_tokens: int
     tokens: int
-    layout: str  # a digest of its path, steps and microbatches
+    layout: str  # a digest of its path, dtype, steps and microbatches
     step: int  # the number of the one that is under way
     segments: int  # that have passed that step
     microbatches: list[dict[str, Any]]  # each one's tensors and notes
