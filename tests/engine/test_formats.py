@@ -13,6 +13,8 @@ from mmlu_fast.engine.memory.loading import load_whole
 from mmlu_fast.engine.memory.quantised_blocks import QuantisedBlocks
 from mmlu_fast.engine.memory.reader import Reader
 from mmlu_fast.engine.storage.quantised import DEQUANTISE_BYTES
+from mmlu_fast.engine.storage.scaled import fp8_weights
+from mmlu_fast.engine.storage.stored import read_header
 from mmlu_fast.errors import BudgetError, ModelError
 from mmlu_fast.evaluation.score import score_pairs
 from mmlu_fast.kernels.dequantise.bits import fields
@@ -345,6 +347,17 @@ def test_other_layouts_are_left_to_their_library(llama, tokenizer, tmp_path, lay
     edit_config(saved(llama, tokenizer, tmp_path), quantization_config={"quant_method": "gptq", "bits": 4} | layout)
     with pytest.raises(BudgetError, match=r"cannot be streamed: its format, \w+ .-bit, is one that only its own"):
         evaluate(tmp_path, max_memory="100KiB", **CPU)
+
+
+def test_scales_that_fit_both_sides_of_square_experts_are_refused(tmp_path):
+    def layout_with(scales):
+        codes = torch.zeros(2, 8, 8, dtype=torch.float8_e4m3fn)
+        save_file({"down_proj": codes, "down_proj_weight_scale": scales}, path := tmp_path / "model.safetensors")
+        return fp8_weights(read_header(path), {})[0].dequantise
+
+    assert layout_with(torch.ones(2, 8, 1)).block_rows == layout_with(torch.ones(2, 1, 8)).block_columns == 1
+    with pytest.raises(ModelError, match=r"down_proj_weight_scale .* each row or for each column"):
+        layout_with(torch.ones(2, 8))
 
 
 @pytest.mark.parametrize("bits", range(1, 9))

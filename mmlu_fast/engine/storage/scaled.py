@@ -75,6 +75,11 @@ def _block_of(codes: FileTensor, scales: FileTensor, stated: Sequence[Sequence[i
     shape = scales.shape
     if math.prod(shape) == 1 or shape == tuple(stack):
         return 0, 0
+    if stack and shape == (*stack, rows) == (*stack, columns):  # models differ in which side is the outputs'
+        raise ModelError(
+            f"{scales.name} has shape {list(shape)}, which may be a scale for each row or for each column of square "
+            f"matrices. Save it as {[*stack, rows, 1]} or {[*stack, 1, columns]}"
+        )
     if shape == (*stack, rows):
         return 1, 0
     if stack and shape == (*stack, columns):
