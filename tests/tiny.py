@@ -1,5 +1,6 @@
 """Tiny random models and tokenizers, and each model's own unbatched answers to compare with."""
 
+import copy
 import json
 
 import torch
@@ -61,7 +62,7 @@ def make_tokenizer(kind="bytes", template="<s> $A", size=VOCABULARY):
 def make_model(model_type, *, seed=0, sizes=SIZES, auto="AutoModelForCausalLM", **settings):
     """Weights are large enough that attention is sharp and every norm and bias matters."""
     settings = {name: value for name, value in (sizes | settings).items() if value is not ...}
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))  # a config edits them
     torch.manual_seed(seed)
     model = getattr(transformers, auto).from_config(config, dtype=torch.float32).eval()
     with torch.no_grad():

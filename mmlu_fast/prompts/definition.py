@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mmlu_fast.data.formats.encoding import decode
-from mmlu_fast.data.options import ReadOptions, nearest
+from mmlu_fast.data.options import nearest
 from mmlu_fast.data.subjects import SCHEMES
 from mmlu_fast.errors import UsageError
 from mmlu_fast.prompts.named_label import MAX_PATTERN_REPEATS, find_all, is_pattern
@@ -44,10 +43,13 @@ class Definition:
 
 def read_file(path: Path) -> tuple[dict[str, Any], Place]:
     try:
-        text = decode(path.read_bytes(), str(path), ReadOptions({}))
+        text = path.read_text("utf-8-sig")
         return tomllib.loads(text), partial(_place_in_file, path, text)
     except OSError as error:
         raise UsageError(f"cannot read the protocol {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 text, as TOML is. Save the file as UTF-8") from None
     except RecursionError:
         raise UsageError(f"{path} is not a protocol: it nests lists or tables, and no key takes those") from None
     except tomllib.TOMLDecodeError as error:

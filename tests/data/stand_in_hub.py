@@ -40,7 +40,7 @@ class StandInStorage(ThreadingHTTPServer):
     def link_to(self, data):
         path = f"/file?Signature={uuid.uuid4().hex}"
         self.links[path] = data
-        return f"http://127.0.0.1:{self.server_port}{path}"
+        return f"http://localhost:{self.server_port}{path}"  # the hub's client tells hosts apart by name
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -39,7 +39,7 @@ def storage(hub, allowed_addresses, monkeypatch):  # noqa: F811
     """The hub keeps its shards on another host, and the user has a token."""
     hub.storage = server = StandInStorage(hub)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    allowed_addresses.add(server.server_address)
+    allowed_addresses |= {(host, server.server_port) for host in ("localhost", "127.0.0.1", "::1")}
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
     yield server

@@ -51,7 +51,8 @@ def plan(capsys):
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_the_path_is_foreseen(name, folder_of, plan):
-    assert plan(folder_of(BY_NAME[name].model().config), "--device=cpu")["expected_path"] == BY_NAME[name].path
+    found = plan(folder_of(BY_NAME[name].model().config), "--device=cpu")
+    assert found["expected_path"] == BY_NAME[name].path, found["why_no_faster"]
 
 
 def test_it_is_for_a_card_that_is_not_there(folder_of, plan, capsys, monkeypatch):

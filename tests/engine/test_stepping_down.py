@@ -91,7 +91,9 @@ def test_a_wrong_head_of_ours_ends_on_the_models_own_logits(llama, tokenizer, mo
 
 
 @pytest.mark.parametrize("run", [evaluate, streamed], ids=["resident", "streamed"])
-def test_a_layer_that_cannot_be_fused_falls_back_alone(tokenizer, monkeypatch, run):
+def test_a_layer_that_cannot_be_fused_falls_back_alone(tokenizer, monkeypatch, request, run):
+    if run is streamed:  # with a class of its own, the least budget covers every path, and would hold the weights
+        request.getfixturevalue("never_resident")
     model, calls, own = make_model("llama", num_hidden_layers=3), set(), GatedMlp.__call__
     clamps_rarely(model)
 

@@ -89,13 +89,16 @@ class Homemade(nn.Module):
         return self.form(self.dropout(self.inner(idx).logits))
 
 
-@pytest.mark.filterwarnings("error::mmlu_fast.errors.MMLUFastWarning", "ignore:the letters hold")
+@pytest.mark.filterwarnings(
+    "error::mmlu_fast.errors.MMLUFastWarning", "ignore:the letters hold", "ignore:prompts share no prefixes"
+)
 @pytest.mark.parametrize(
     "form", [lambda x: x, lambda x: (x[:, -1:], None), lambda x: (x.sum(), x), lambda x: {"logits": x}]
 )
 def test_any_module_from_ids_to_logits_is_scored(llama, tokenizer, tmp_path, form):
     model = Homemade(llama, form)
     result = evaluate(model, tokenizer, output=tmp_path, **QUICK)
+    assert any("share no prefixes" in warning for warning in result.warnings)
     assert_scores(result, own_logprobs(llama, tokenizer))
     assert (result.model.name, result.model.parameters) == ("Homemade", llama.num_parameters())
     assert model.dropout.training and not llama.training

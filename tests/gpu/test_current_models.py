@@ -1,12 +1,14 @@
 """Mixtures, hybrids and heads of 512 on the simulated device, through their Triton kernels."""
 
 import csv
+import inspect
 
 import pytest
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from mmlu_fast import evaluate
+from mmlu_fast.engine.memory.experts import StreamedExperts
 from mmlu_fast.kernels import delta_rule_chunks, tuning
 from mmlu_fast.kernels.tuning import Tile
 from tests.engine.families import FAMILIES
@@ -98,11 +100,15 @@ def test_a_wrong_kernel_is_caught_at_its_first_use(tokenizer, simulate, monkeypa
 
 def test_streamed_experts_take_no_more_matmuls_or_waits_when_there_are_more(tokenizer, simulate, never_resident):
     gpu, counts = simulate(), []
-    for experts in (4, 4, 16):  # the first run also checks the kernels
-        model = BY_NAME["Qwen3-MoE"].model(num_experts=experts, moe_intermediate_size=2)  # all fit in one group
+    for experts in (4, 4, 8):  # the first run also checks the kernels
+        model = BY_NAME["Qwen3-MoE"].model(num_experts=experts, moe_intermediate_size=4)  # all fit in one group
         gpu.launches.clear()
         gpu.waits.clear()
         assert evaluate(model, tokenizer, device="cuda", max_memory="400MiB", **QUICK | FEW).stats.streamed
-        in_experts = sum(waits for place, waits in gpu.waits.items() if "experts:" in place)
-        counts.append((gpu.launches["_grouped_matmul_kernel"], in_experts))
-    assert counts[1] == counts[2] and counts[1][1] == model.config.num_hidden_layers
+        waits = {place: count for place, count in gpu.waits.items() if "experts:" in place}
+        counts.append((gpu.launches["_grouped_matmul_kernel"], waits))
+    assert counts[1] == counts[2]
+    # The others are in the self-check, which runs the model's own module of experts.
+    lines, first = inspect.getsourcelines(StreamedExperts._add_groups)
+    in_groups = sum(n for place, n in waits.items() if 0 <= int(place.split(":")[1]) - first < len(lines))
+    assert in_groups == model.config.num_hidden_layers

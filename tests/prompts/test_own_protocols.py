@@ -42,13 +42,19 @@ def file(tmp_path):
     return path
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_gives_its_prompt_to_the_byte(file, encoding, newline):
     file.write_text(FILE, encoding=encoding, newline=newline)
     protocol = find_protocol(file)
     assert protocol.prompt(ASKED, [protocol.turn(SHOT)]) == TEXT
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("cp1252", 8)])
+def test_a_file_in_another_encoding_is_named(file, encoding, line):
+    file.write_text(FILE, encoding=encoding)
+    with pytest.raises(UsageError, match=rf"mine.toml, line {line}: .* Save the file as UTF-8"):
+        find_protocol(file)
 
 
 def test_the_result_holds_all_that_is_needed_to_run_it_again(llama, tokenizer, file, tmp_path):
