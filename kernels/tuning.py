@@ -47,7 +47,7 @@ DEFAULTS: dict[Generation, dict[str, Tile]] = {
         "vocabulary": Tile(128, 256, 8, 3, block_k=64),
         "vocabulary, two heads": Tile(128, 64, 8, 3, block_k=64),
         "backward": Tile(128, 256, 8, 3, block_k=64),
-        "backward, two heads": Tile(128, 128, 8, 3, block_k=64),
+        "backward, two heads": Tile(128, 64, 8, 3, block_k=64),
         "attention, 64": Tile(128, 64, 8, 3, registers=128),
         "attention, 128": Tile(128, 64, 8, 3),
         "attention, 256": Tile(128, 32, 8, 3),

@@ -31,7 +31,8 @@ def pytest_runtest_setup(item):
 
 def run_script(results, **environment):
     """Its exit status, and each step's name, budget and outcome."""
-    status = subprocess.run([SCRIPT, results], env=os.environ | environment, capture_output=True).returncode
+    inherited = {name: value for name, value in os.environ.items() if "XDIST" not in name}  # they turn timing off
+    status = subprocess.run([SCRIPT, results], env=inherited | environment, capture_output=True).returncode
     lines = [line.split(maxsplit=5) for line in (results / "summary.txt").read_text().splitlines()]
     return status, [(name, int(budget), outcome) for name, _, _, _, budget, outcome in lines]
 

@@ -141,7 +141,7 @@ def dequantise(name, dtype, *, rows):
 
 
 def innermost_loops(ir):
-    """The body of each loop of Triton's GPU IR that holds a matrix product and no other loop."""
+    """The body of each loop of Triton's GPU IR that holds a matmul and no other loop."""
     bodies = re.findall(r"(?ms)^(?=( +)[^\n]*scf\.for[^\n]*\n(.*?)^\1\})", ir)
     return [body for _, body in bodies if "scf.for" not in body and re.search(r"tt\.dot|group_dot |_mma ", body)]
 

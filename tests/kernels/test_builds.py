@@ -47,9 +47,9 @@ def test_the_compiled_kernels(capability, dtype, shared_kib):
     assert all(binary["shared"] <= shared_kib * 1024 for binary in binaries)
     assert not [binary for binary in binaries if binary["stage"] == "other lengths"]
     assert {b["kernel"] for b in binaries if b["asserts"]} == {"_choice_softmax_kernel", "_finish_kernel"}
-    products = [binary for binary in binaries if binary["kernel"] in (ATTENTION, SCAN, GRADIENTS)]
+    matmuls = [binary for binary in binaries if binary["kernel"] in (ATTENTION, SCAN, GRADIENTS)]
     if capability < 80 or dtype == "float32":  # which is why a T4 takes SDPA and cuBLAS
-        assert not any(binary["matrix_instructions"] or any(binary["in_flight"]) for binary in products)
+        assert not any(binary["matrix_instructions"] or any(binary["in_flight"]) for binary in matmuls)
         return
 
     for binary in binaries:
@@ -60,7 +60,7 @@ def test_the_compiled_kernels(capability, dtype, shared_kib):
             assert binary["matrix_instructions"], binary
         if binary["kernel"] in (EXPERTS, DELTA_RECURRENCE) and binary["stage"] == "other families":
             assert len(binary["in_flight"]) == 1 and all(binary["in_flight"]), binary
-    for binary in products:
+    for binary in matmuls:
         assert binary["matrix_instructions"], binary
         if binary["kernel"] == ATTENTION or binary["stage"] == "llama":  # the other scan has unaligned rows
             assert len(binary["in_flight"]) == (2 if binary["kernel"] == ATTENTION else binary["heads"]), binary
