@@ -18,7 +18,7 @@ from mmlu_fast.engine.memory.allocator_cap import allocator_capped
 from mmlu_fast.engine.memory.pinning import Pinner
 from mmlu_fast.engine.memory.plan import TREE_PATHS, MemoryPlan
 from mmlu_fast.engine.memory.planner import OverBudget
-from mmlu_fast.engine.memory.saved_wave import SavedWave, WaveFile
+from mmlu_fast.engine.memory.saved_wave import MEMORY_SLACK, SavedWave, WaveFile
 from mmlu_fast.engine.memory.weights import Weights
 from mmlu_fast.engine.packing.requests import Requests
 from mmlu_fast.engine.packing.scores import Stage
@@ -70,6 +70,7 @@ class Run:
                 for stage in (stages := self._stages(share, progress)):
                     self._require_room_for(stages.longest_put_off)
                     yield from self._score_stage(stage)
+                    self._saved_wave = None  # not sooner: it may be of a path that this run has to step down to
                 yield self._inbox.receive(wait=True)
             except NotFinite as error:
                 raise ModelError(self._not_finite_message(self._first_not_finite(error))) from None
@@ -275,7 +276,9 @@ class Run:
         return self.plan.wave_tokens
 
     def _job(self, requests: Requests, sequences: np.ndarray, *, first_sequences: Sequence[int], isolate: bool) -> Job:
-        saved, self._saved_wave = self._saved_wave, None
+        saved = self._saved_wave
+        if saved and saved.pack_tokens > MEMORY_SLACK * self._pack_tokens:  # the packs have shrunk since it was read
+            saved = None
         return Job(
             requests=requests,
             sequences=sequences,

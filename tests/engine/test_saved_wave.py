@@ -1,5 +1,6 @@
 """A streamed run that is killed in the middle of a wave goes on from there."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import transformers
 
 from mmlu_fast import evaluate
+from mmlu_fast.engine.layers.sublayer import Sublayer
 from mmlu_fast.engine.memory import plan_cpu, plan_gpu, saved_wave
 from mmlu_fast.engine.memory.saved_wave import WaveFile
 from tests.engine.test_streaming import BY_NAME
@@ -66,6 +68,16 @@ def test_in_the_middle_of_a_layer(name, killed, tokenizer):
     assert [path.name for path in settings["output"].iterdir()] == ["result.json"]
     assert 0 < result.stats.computed_tokens < 0.66 * evaluate(**settings | {"output": None}).stats.computed_tokens
     assert_scores(result, own_logprobs(model, tokenizer, **QUESTIONS))
+
+
+def test_on_a_path_that_the_run_stepped_down_to(llama, killed, tokenizer, monkeypatch):
+    warnings.simplefilter("ignore")  # those of the failed check; pytest puts the filters back
+    monkeypatch.setattr(Sublayer, "add", lambda self, residual, _: residual)
+    settings = killed(llama, lambda wave: wave.step == 1 and wave.segments == 2)
+    result = evaluate(**settings)
+    assert result.stats.path == "tree"
+    assert 0 < result.stats.computed_tokens < 0.66 * evaluate(**settings | {"output": None}).stats.computed_tokens
+    assert_scores(result, own_logprobs(llama, tokenizer, **QUESTIONS))
 
 
 @pytest.mark.parametrize("path", ["tree", "cached"])

@@ -15,6 +15,7 @@ from mmlu_fast import __version__
 from mmlu_fast.errors import warn
 
 SECONDS_BETWEEN = 300
+MEMORY_SLACK = 1.25  # free memory differs a little from one attempt to the next
 
 
 class SavedWave(NamedTuple):
@@ -43,7 +44,7 @@ class WaveFile:
         saved = self.read()
         if saved is None or all(number in done for number in saved.queries):
             return None
-        slack = 1 if has_cap else 1.25  # free memory differs a little from one attempt to the next
+        slack = 1 if has_cap else MEMORY_SLACK
         if saved.pack_tokens > slack * pack_tokens or saved.tokens > slack * wave_tokens:
             warn("the wave that was saved needs more memory than this attempt has, so its work is done again")
             return None
