@@ -14,7 +14,7 @@ import llama_cpp as lc
 import numpy as np
 import torch
 
-FORMATS = ("F32", "F16", "BF16", "Q8_0", "Q4_0")
+FORMATS = ("F32", "BF16", "Q8_0", "Q4_0")
 _SEQUENCES = 32
 _BATCH_TOKENS = 512
 _SILENT = lc.llama_log_callback(lambda *_: None)

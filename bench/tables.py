@@ -1,39 +1,17 @@
-"""Writes the docs' measured tables, and their plot, from bench/results: python -m bench.tables"""
+"""Writes the docs' measured tables, and the README's picture, from bench/results: python -m bench.tables"""
 
-import json
 import re
-from pathlib import Path
-
-from matplotlib.figure import Figure
 
 from bench.counts.record import TRAFFIC_AIMS, read_record
+from bench.headline import draw_headline, headline
+from bench.recorded import ROOT, cases, facts_of, mib, table
 
-ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "performance.md"
-
-
-def cases(*functions):
-    """The recorded cases of these benchmarks, each with the device that it ran on."""
-    for path in sorted((ROOT / "bench" / "results").glob("*.json")):
-        run = json.loads(path.read_text())
-        device = run["machine_info"].get("gpu", "CPU")
-        for case in run["benchmarks"]:
-            if case["name"].partition("[")[0].removeprefix("test_") in functions:
-                yield device, case, case["extra_info"]
-
-
-def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
-
-
-def mib(size):
-    return f"{size / 2**20:,.0f} MiB"
 
 
 def comparisons():
     return [
-        (f"{facts['hardware']['cpu'] if device == 'CPU' else device}, {case['param'] or facts['model']}", facts)
+        (f"{device}, {case['param'] or facts['model']}", facts)
         for device, case, facts in cases("peers_on_a_sample", "whole_subjects")
     ]
 
@@ -106,31 +84,50 @@ def limit():
             rates.append(
                 [case["param"], dtype, libraries, f"{rate / 1e9:.0f}", f"{rate / max(own.values()):.1%}", times]
             )
-        if "bfloat16" not in facts["rates"]:
-            rates.append([case["param"], "bfloat16", *["Not measured"] * 4])
-    header = ["Work", "Ours in", "Products alone, GFLOP/s", "Whole run", "Share of the best", "Times llama.cpp's speed"]
+    header = ["Work", "Ours in", "Matmuls alone, GFLOP/s", "Whole run", "Share of the best", "Times llama.cpp's speed"]
     return table(["Work", "Way", "Time", "Mean difference", "Changed answers"], rows) + "\n" + table(header, rates)
 
 
 def profile():
     found = {case["param"]: facts for _, case, facts in cases("profile")}
-    rows = [[part, *(f"{facts[part]:.1%}" for facts in found.values())] for part in next(iter(found.values()))]
-    others = []
-    for device, _, facts in cases("the_audit_of_the_whole_test"):
-        tokens = " + ".join(f"{n:,}" for n in facts["tokens"])
-        others.append([f"{device}, the whole test's audit: {tokens} tokens", f"{facts['seconds']:.1f} s"])
-    for _, _, facts in cases("the_fixed_cost"):
-        work = f"A call on one question of {facts['tokens']} tokens"
-        others += [
-            [f"{work}, with its checks", f"{facts['first']:.2f} s"],
-            [f"{work}, again", f"{facts['later']:.2f} s"],
-        ]
-    for _, case, facts in cases("a_hybrid_beside_a_dense_model"):
-        dense, hybrid = (facts["seconds"][name] / weights for name, weights in facts["weights"].items())
-        others.append(
-            [f"Qwen3.5's time for each weight against Qwen3's, {case['param']}", f"{hybrid / dense:.2f} times"]
+
+    def share_and_rate(facts, part):
+        seconds, operations = facts["parts"][part], facts["operations"].get(part)
+        return f"{seconds / facts['seconds']:.1%}" + (
+            f", at {operations / seconds / 1e9:.0f} GFLOP/s" if operations else ""
         )
-    return table(["Part", *found], rows) + "\n" + table(["Work", "Time"], others)
+
+    parts = next(iter(found.values()))["parts"]
+    rows = [[part, *(share_and_rate(facts, part) for facts in found.values())] for part in parts]
+    rest = (1 - sum(facts["parts"].values()) / facts["seconds"] for facts in found.values())
+    return table(["Part", *found], [*rows, ["the head, tokenising and Python", *(f"{share:.1%}" for share in rest)]])
+
+
+def hybrid():
+    rows = []
+    for _, case, facts in cases("a_hybrid_beside_a_dense_model"):
+        dense, with_recurrence = (facts["seconds"][name] / weights for name, weights in facts["weights"].items())
+        rows.append([case["param"], f"{with_recurrence / dense:.2f}"])
+    return table(["dtype", "Qwen3.5's time for each weight, over Qwen3's"], rows)
+
+
+def first_call():
+    first, second = (facts_of("a_first_call")["calls"][name] for name in ("first", "second"))
+    rows = [[part, f"{seconds:.2f} s", f"{second['parts'][part]:.2f} s"] for part, seconds in first["parts"].items()]
+    times = first["seconds"] / second["seconds"]
+    rows.append(
+        ["the whole call", f"{first['seconds']:.1f} s, {times:.2f} times the second", f"{second['seconds']:.1f} s"]
+    )
+    fixed = facts_of("the_fixed_cost")
+    others = [
+        ["From starting a command to its first line", f"{facts_of('the_first_line')['seconds']:.2f} s"],
+        [f"A call on one question of {fixed['tokens']} tokens, with its checks", f"{fixed['first']:.2f} s"],
+        ["The same call again", f"{fixed['later']:.2f} s"],
+    ]
+    for device, _, facts in cases("the_audit_of_the_whole_test"):
+        tokens = " + ".join(f"{count:,}" for count in facts["tokens"])
+        others.append([f"The whole test's audit of {tokens} tokens, {device}", f"{facts['seconds']:.1f} s"])
+    return table(["100 questions", "First call", "Second call"], rows) + "\n" + table(["Work", "Time"], others)
 
 
 def timed_ways(*names):
@@ -314,25 +311,6 @@ def server():
     return table([f"{facts['questions']} questions", "Time", "Times the first"], rows)
 
 
-def plot():
-    found = comparisons()
-    figure = Figure(figsize=(7.5, 1.6 * len(found)), layout="constrained")
-    for axes, (name, facts) in zip(figure.subplots(len(found), squeeze=False)[:, 0], found, strict=True):
-        names, seconds = zip(*((t["name"], t["seconds"]) for t in facts["timings"]), strict=True)
-        bars = axes.barh(names, seconds, color=["#1f6fb2", *["#aab2ba"] * (len(names) - 1)])
-        axes.bar_label(bars, fmt="{:,.0f} s", padding=4)
-        axes.set_title(f"{facts['model']}, {facts['questions']:,} questions\n{name}", loc="left", fontsize=10)
-        axes.set(xticks=[], xlim=(0, 1.12 * max(seconds)))
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-        axes.invert_yaxis()
-    figure.savefig(PAGE.with_suffix(".png"), dpi=110)
-
-
-def facts_of(function):
-    ((_, _, facts),) = cases(function)
-    return facts
-
-
 def study():
     header, *rows = facts_of("study_beside_llama_cpp")["table"]
     return table(header, rows)
@@ -398,9 +376,10 @@ def fill(path, *sections):
 
 
 if __name__ == "__main__":
-    fill(PAGE, evaluation, whole_test, limit, profile, kernels, scans, host, streaming, shapes, counts, backend, server)
+    fill(PAGE, evaluation, whole_test, limit, profile, hybrid, first_call, kernels, scans, host)
+    fill(PAGE, streaming, whole_model, shapes, counts, backend, server)
     fill(PAGE.with_name("quantisation.md"), study, study_check, study_figures, study_cost, study_letter)
     fill(PAGE.with_name("perplexity.md"), text_memory)
-    fill(PAGE, whole_model)
     fill(PAGE.with_name("large-models.md"), plans)
-    plot()
+    fill(ROOT / "README.md", headline)
+    draw_headline(PAGE.with_suffix(".png"))

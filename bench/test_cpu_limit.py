@@ -1,4 +1,4 @@
-"""A warm `evaluate` on a CPU, in turns with llama.cpp and with the libraries' matmul rates. The best of three."""
+"""A warm `evaluate` on a CPU, in turns with llama.cpp and with the libraries' matmul rates. The best of two."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -19,7 +19,7 @@ from mmlu_fast.engine.model.language_model import LanguageModel
 
 pytestmark = cpu_only
 DTYPES = {name: getattr(torch, name) for name in CPU_DTYPES}
-ROUNDS = 1 if TINY else 3
+ROUNDS = 1 if TINY else 2
 
 
 def logprobs(model, tokenizer, data):
@@ -36,7 +36,7 @@ def llama_cpp_ways(stack, model, requests, folder):
         yield f"llama.cpp, {kind}", partial(peer.logprobs, prompts, letters)
 
 
-@pytest.mark.parametrize("subject", ["world_religions", "high_school_computer_science"])
+@pytest.mark.parametrize("subject", ["high_school_computer_science"])
 def test_beside_llama_cpp(benchmark, once, choose, tokenizer, tmp_path, subject):
     """Without llama-cpp-python and gguf, only our own rows are measured."""
     data, models = choose([subject]), {name: model_of("SmolLM2", dtype=dtype) for name, dtype in DTYPES.items()}
@@ -58,12 +58,12 @@ def test_beside_llama_cpp(benchmark, once, choose, tokenizer, tmp_path, subject)
         once(turns)
 
     facts = {}
-    for name, own in runs.items():
-        found = own[0].value
+    for name, rounds in runs.items():
+        found = rounds[0].value
         if "Q" not in name:  # its keys and values are in float16 whatever the format, and quantising moves more
             require_agreement(name, exact, found, torch.bfloat16)
         facts[name] = {
-            "seconds": min(run.seconds for run in own),
+            "seconds": min(run.seconds for run in rounds),
             "mean_difference": float((found - exact).abs().mean()),
             "changed_answers": int((found.argmax(1) != exact.argmax(1)).sum()),
         }
@@ -91,4 +91,4 @@ def test_a_hybrid_beside_a_dense_model(benchmark, once, choose, tokenizer, dtype
         weights[name] = sum(p.numel() for p in model.model.layers.parameters())
         assert ways[name]().stats.path == "fused"
     rounds = once(lambda: [{name: way().stats.seconds for name, way in ways.items()} for _ in range(ROUNDS)])
-    benchmark.extra_info.update(weights=weights, seconds={name: min(own[name] for own in rounds) for name in ways})
+    benchmark.extra_info.update(weights=weights, seconds={name: min(times[name] for times in rounds) for name in ways})

@@ -55,7 +55,7 @@ def test_fastlm(benchmark, once, data, tokenizer, work):
 def test_fastlm_generating(benchmark, once, choose, tokenizer):
     """The prompts and stops of `mmlu_generative`. A random model never writes a stop, so it has a low limit."""
     model, data = model_of("1b" if ON_GPU else "SmolLM2"), choose(["management", "security_studies", "global_facts"])
-    prompts = tokenised_task(data | ({} if ON_GPU or TINY else {"limit": 40}), model, tokenizer)[1]
+    prompts = tokenised_task(data | ({} if ON_GPU or TINY else {"limit": 15}), model, tokenizer)[1]
     settings = {"until": ["</s>", "\n"], "max_gen_toks": 3 if ON_GPU or TINY else 256}
     requests = [Instance("generate_until", {}, (prompt.text, settings), 0) for prompt in prompts]
 
