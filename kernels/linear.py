@@ -156,11 +156,17 @@ def _backend_order(
     return [backend]
 
 
-def fastest_library(hidden_states: Tensor, weight: Tensor, gate: Gate | None, *, float32_output: bool = False) -> str:
-    """The library that `linear` takes for these operands: "native", "onednn" or "torch"."""
+def fastest_library(
+    hidden_states: Tensor, weight: Tensor, gate: Gate | None, *, float32_output: bool = False, with_native: bool = True
+) -> str:
+    """The library that `linear` takes for these operands: "native", "onednn" or "torch".
+
+    Without `with_native`, the faster of the other two.
+    """
     has_contiguous_rows = weight.stride(1) == 1
+    usable = usable_libraries(hidden_states, weight, gate, float32_output=float32_output)
     return matmul_library.fastest(
-        usable_libraries(hidden_states, weight, gate, float32_output=float32_output),
+        [library for library in usable if with_native or library != "native"],
         rows=hidden_states.shape[0],
         weights=weight.numel(),
         kind=(hidden_states.dtype, *weight.shape, has_contiguous_rows, gate is not None, float32_output),

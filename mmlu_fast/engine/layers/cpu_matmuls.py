@@ -1,6 +1,7 @@
 """On a CPU, the matmuls that a model's own modules make go to the fastest library too."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from mmlu_fast.engine.layers.linear import is_plain
 from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.kernels import matmul_library
 from mmlu_fast.kernels.backends import NATIVE_DTYPES
-from mmlu_fast.kernels.linear import fastest_library, linear, usable_libraries
+from mmlu_fast.kernels.linear import fastest_library, linear
 
 _GROUPED = {torch._grouped_mm, getattr(F, "grouped_mm", torch._grouped_mm)}
 
@@ -22,11 +23,12 @@ def fastest_matmuls(model: LanguageModel) -> AbstractContextManager[Any]:
 
 
 def independent_matmuls(model: LanguageModel) -> AbstractContextManager[Any]:
-    """For the audit's `forward`, which must not share a fault with the run: oneDNN, where the run takes our own matmul.
+    """For the audit's `forward`, which must not share a fault with the run.
 
-    Elsewhere torch's default stays. On AMD's processors that is up to twice as slow in float32.
+    Where the run takes our own matmul, this takes the faster of oneDNN and torch's default. On AMD's processors with
+    AVX-512, torch's is up to twice as slow in float32.
     """
-    return _ByOneDNN() if _is_worth_rerouting(model) and model.dtype == torch.float32 else nullcontext()
+    return _NotNative() if _is_worth_rerouting(model) and model.dtype == torch.float32 else nullcontext()
 
 
 def _is_worth_rerouting(model: LanguageModel) -> bool:
@@ -35,11 +37,12 @@ def _is_worth_rerouting(model: LanguageModel) -> bool:
     return model.device.type == "cpu" and bool(large or matmul_library.pinned())
 
 
-class _ByOneDNN(TorchFunctionMode):
+class _NotNative(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs and _plain(*args) and args[1].ndim == 2:
             rows, weight = args[0].reshape(-1, args[0].shape[-1]), args[1]
-            if fastest_library(rows, weight, None) == "native" and "onednn" in usable_libraries(rows, weight, None):
+            fastest = partial(fastest_library, rows, weight, None)
+            if fastest() == "native" and fastest(with_native=False) == "onednn":
                 return linear(rows, *args[1:], backend="onednn").view(*args[0].shape[:-1], -1)
         return func(*args, **(kwargs or {}))
 
