@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from mmlu_fast import evaluate, score
 from mmlu_fast.engine import Engine
-from mmlu_fast.engine.layers import delta_net
+from mmlu_fast.engine.layers import cpu_matmuls, delta_net
+from mmlu_fast.engine.model.language_model import LanguageModel
 from mmlu_fast.kernels import linear
 from mmlu_fast.kernels.backends import native
 from tests.engine.test_streaming import BY_NAME
-from tests.tiny import QUICK, assert_scores, logprobs_of, own_logprob, own_logprobs
+from tests.tiny import QUICK, assert_scores, logprobs_of, make_model, own_logprob, own_logprobs
 
 pytestmark = pytest.mark.filterwarnings("error:self-check", "error:.*(please report|doctor)")
 
@@ -44,6 +47,30 @@ def test_the_audit_does_not_share_a_fault_of_the_runs_library(library, llama, to
     monkeypatch.setattr("mmlu_fast.engine.verify._LONGEST_PROBE", 24)
     with pytest.warns(match="away from the model's own forward"):
         assert_scores(evaluate(llama, tokenizer, **QUICK), expected)
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_the_audit_upcasts_where_bfloat16_is_slow(has_bias, monkeypatch):
+    monkeypatch.setenv("MMLU_FAST_CPU_PRODUCTS", "native")
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    monkeypatch.setattr(cpu_matmuls, "_MOST_TILE_ROWS", 16)
+    # Small whole numbers, so that a sum in float32 is exact in any order.
+    rows, weight, bias = (torch.randint(-9, 10, shape).bfloat16() for shape in [(2, 21, 70), (37, 70), (37,)])
+    bias = bias if has_bias else None
+    expected = F.linear(rows.double(), weight.double(), bias.double() if has_bias else None).bfloat16()
+
+    model, dtypes = LanguageModel(make_model("llama").bfloat16()), set()
+
+    class NoteDtypes(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is F.linear:
+                dtypes.add(args[0].dtype)
+            return func(*args, **(kwargs or {}))
+
+    with NoteDtypes(), cpu_matmuls.independent_matmuls(model):
+        found = F.linear(rows, weight, bias)
+    assert torch.equal(found, expected)
+    assert dtypes == {torch.float32}
 
 
 def test_a_hybrid_computes_no_more_tokens_than_a_llama(llama, tokenizer):

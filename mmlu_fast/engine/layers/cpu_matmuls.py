@@ -16,6 +16,8 @@ from mmlu_fast.kernels.backends import NATIVE_DTYPES
 from mmlu_fast.kernels.linear import fastest_library, linear
 
 _GROUPED = {torch._grouped_mm, getattr(F, "grouped_mm", torch._grouped_mm)}
+_LEAST_UPCAST_ROWS = 16  # with fewer, upcasting the weight costs more than it saves
+_TILE_VALUES, _MOST_TILE_ROWS = 2**20, 1024  # each operand and the result then take at most 4 MiB
 
 
 def fastest_matmuls(model: LanguageModel) -> AbstractContextManager[Any]:
@@ -26,9 +28,14 @@ def independent_matmuls(model: LanguageModel) -> AbstractContextManager[Any]:
     """For the audit's `forward`, which must not share a fault with the run.
 
     Where the run takes our own matmul, this takes the faster of oneDNN and torch's default. On AMD's processors with
-    AVX-512, torch's is up to twice as slow in float32.
+    AVX-512, torch's is up to twice as slow in float32. Where oneDNN has no bfloat16, torch's is several times as slow
+    as upcasting.
     """
-    return _NotNative() if _is_worth_rerouting(model) and model.dtype == torch.float32 else nullcontext()
+    if not _is_worth_rerouting(model):
+        return nullcontext()
+    if model.dtype == torch.bfloat16 and not matmul_library.has_onednn(torch.bfloat16):
+        return _Upcast()
+    return _NotNative() if model.dtype == torch.float32 else nullcontext()
 
 
 def _is_worth_rerouting(model: LanguageModel) -> bool:
@@ -45,6 +52,27 @@ class _NotNative(TorchFunctionMode):
             if fastest() == "native" and fastest(with_native=False) == "onednn":
                 return linear(rows, *args[1:], backend="onednn").view(*args[0].shape[:-1], -1)
         return func(*args, **(kwargs or {}))
+
+
+class _Upcast(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and _plain(*args) and args[1].ndim == 2:
+            rows = args[0].reshape(-1, args[0].shape[-1])
+            if len(rows) >= _LEAST_UPCAST_ROWS:
+                return _summed_in_float32(rows, *args[1:]).view(*args[0].shape[:-1], -1)
+        return func(*args, **(kwargs or {}))
+
+
+def _summed_in_float32(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` by torch's float32 matmul, rounded once. It goes tile by tile, so no whole copy is made."""
+    output = rows.new_empty((len(rows), len(weight)))
+    step = min(_MOST_TILE_ROWS, max(1, _TILE_VALUES // weight.shape[1]))
+    for first_output in range(0, len(weight), step):
+        outputs = slice(first_output, first_output + step)
+        weight_tile, bias_tile = weight[outputs].float(), None if bias is None else bias[outputs].float()
+        for rows_tile, output_tile in zip(rows.split(step), output[:, outputs].split(step), strict=True):
+            output_tile.copy_(F.linear(rows_tile.float(), weight_tile, bias_tile))
+    return output
 
 
 class _Rerouted(TorchFunctionMode):
