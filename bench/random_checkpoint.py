@@ -84,10 +84,13 @@ def _write(config, folder, *, hollow):
         del parameters["lm_head.weight"]
     tensors = [each for name, p in parameters.items() for each in _stored_as(name, tuple(p.shape), config)]
 
-    shard_of, total = {}, 0
+    numbers, total = {}, 0
     for tensor in tensors:
-        shard_of[tensor.name] = f"model-{total // _SHARD_BYTES}.safetensors"
+        numbers[tensor.name] = 1 + total // _SHARD_BYTES
         total += tensor.nbytes
+    last = max(numbers.values())
+    # transformers' names for shards, which AirLLM parses.
+    shard_of = {name: f"model-{number:05}-of-{last:05}.safetensors" for name, number in numbers.items()}
     config.save_pretrained(folder)
     offsets = random.Random(0)
     for shard, its_tensors in groupby(tensors, key=lambda tensor: shard_of[tensor.name]):
