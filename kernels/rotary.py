@@ -137,8 +137,10 @@ def _run(backend: str, states: Tensor, cos: Tensor, sin: Tensor, form: _Form) ->
     tile = tuning.tile("rotary", states)
     norm = form.norm
     half_block = power_of_two(head_size // 2 if norm else pairs)
-    block_heads = min(power_of_two(heads), max(1, tile.columns // half_block))
-    block_tokens = max(1, tile.columns // (block_heads * half_block))  # a few key heads would not fill a block
+    # Splitting neighbours takes more registers, and a whole tile of them spills on sm_90.
+    columns = tile.columns if form.pairing == "halves" else tile.columns // 2
+    block_heads = min(power_of_two(heads), max(1, columns // half_block))
+    block_tokens = max(1, columns // (block_heads * half_block))  # a few key heads would not fill a block
     launch(
         _rotary_kernel,
         (ceil_div(tokens, block_tokens), ceil_div(heads, block_heads)),
