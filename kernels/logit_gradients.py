@@ -99,6 +99,7 @@ def _run(
         pitch=pitch,
         first_token=first_token,
         choices=0 if terms.ids is None else terms.ids.shape[1],
+        TWO_HEADS=len(heads) == 2,  # Triton 3.6 cannot compare a tuple such as `head_q` with None
         HIDDEN_SIZE=heads[0].hidden_size,
         HIDDEN_SIZE_Q=heads[-1].hidden_size,
         ROWS=tile.rows,
@@ -208,6 +209,7 @@ def _logit_gradients_kernel(
     pitch: tl.tensor,
     first_token: tl.tensor,
     choices: tl.tensor,
+    TWO_HEADS: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
     HIDDEN_SIZE_Q: tl.constexpr,
     ROWS: tl.constexpr,
@@ -221,14 +223,14 @@ def _logit_gradients_kernel(
     # The padding up to the pitch is written too, which lets the stores be vectors.
     cell, inside = place[:, None] * pitch + column[None, :], (place < rows)[:, None] & (column < pitch)[None, :]
 
-    if head_q is not None:
+    if TWO_HEADS:
         logits_q = tile_logits(head_q, row, token, tokens, HIDDEN_SIZE_Q, BLOCK_K)
     logits = tile_logits(head, row, token, tokens, HIDDEN_SIZE, BLOCK_K)
     log_ratio = _log_probs(logits, terms.row_max + row, terms.log_sum + row)
     p = tl.exp(log_ratio)
     if terms.factor is not None:
         factor = tl.load(terms.factor + row)[:, None]
-    if head_q is not None:
+    if TWO_HEADS:
         log_q = _log_probs(logits_q, terms.row_max_q + row, terms.log_sum_q + row)
         log_ratio -= log_q
         if grads_q is not None:

@@ -188,6 +188,7 @@ def scan_with_triton(
         rows=rows,
         splits=splits,
         tiles_per_split=tiles_per_split,
+        TWO_HEADS=len(heads) == 2,  # Triton 3.6 cannot compare a tuple such as `head_q` with None
         HIDDEN_SIZE=heads[0].hidden_size,
         HIDDEN_SIZE_Q=heads[-1].hidden_size,
         ROWS=tile.rows,
@@ -261,6 +262,7 @@ def _scan_kernel(
     rows: tl.tensor,
     splits: tl.tensor,
     tiles_per_split: tl.tensor,
+    TWO_HEADS: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
     HIDDEN_SIZE_Q: tl.constexpr,
     ROWS: tl.constexpr,
@@ -284,7 +286,7 @@ def _scan_kernel(
     moment = tl.zeros((ROWS,), tl.float32)
     for start in range(first, stop, COLUMNS):
         token = (start + tl.arange(0, COLUMNS)).to(tl.int64)
-        if head_q is not None:
+        if TWO_HEADS:
             logits_q = tile_logits(head_q, row, token, vocabulary, HIDDEN_SIZE_Q, BLOCK_K)
             best_q, top_id_q = _new_top(logits_q, row_max_q, top_id_q, start, top_ids is not None)
             gap_q, shift_q = logits_q - best_q[:, None], row_max_q - best_q
@@ -295,7 +297,7 @@ def _scan_kernel(
         weights, factor = tl.exp(gap), tl.exp(shift)
         sum_exp *= factor
         if moments is not None:
-            if head_q is not None:
+            if TWO_HEADS:
                 gap, shift = gap - gap_q, shift - shift_q
             moment = tl.where(sum_exp > 0, factor * moment + sum_exp * shift, 0.0)
             moment += tl.sum(tl.where(weights > 0, weights * gap, 0.0), 1)
@@ -308,7 +310,7 @@ def _scan_kernel(
         tl.store(top_ids + cell, top_id, inside)
     if moments is not None:
         tl.store(moments + cell, moment, inside)
-    if head_q is not None:
+    if TWO_HEADS:
         cell += rows * splits
         tl.store(row_maxes + cell, row_max_q, inside)
         tl.store(sum_exps + cell, sum_exp_q, inside)
